@@ -1,0 +1,40 @@
+// Checked calls into the CUDA runtime.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include "common/error.h"
+
+namespace fd::cuda {
+
+// `action` completes the sentence "CUDA could not ...".
+inline void check(cudaError_t status, const char* action) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();  // or the next launch would report it again
+  fail(status == cudaErrorMemoryAllocation ? FD_OUT_OF_MEMORY : FD_DEVICE_ERROR, "CUDA could not ",
+       action, ": ", cudaGetErrorString(status));
+}
+
+inline cudaStream_t stream_of(const FdQueue& queue) {
+  return static_cast<cudaStream_t>(queue.stream);
+}
+
+// Makes a device current for one scope.
+class DeviceGuard {
+ public:
+  explicit DeviceGuard(int device_id) : wanted_(device_id) {
+    check(cudaGetDevice(&previous_), "find the current device");
+    if (previous_ != wanted_) check(cudaSetDevice(wanted_), "select the device");
+  }
+  ~DeviceGuard() {
+    if (previous_ != wanted_) cudaSetDevice(previous_);
+  }
+  DeviceGuard(const DeviceGuard&) = delete;
+  DeviceGuard& operator=(const DeviceGuard&) = delete;
+
+ private:
+  int wanted_;
+  int previous_ = 0;
+};
+
+}  // namespace fd::cuda

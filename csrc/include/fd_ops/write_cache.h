@@ -1,0 +1,47 @@
+/* RoPE, quantisation and scatter of new keys and values into a paged cache. */
+#ifndef FD_OPS_WRITE_CACHE_H_
+#define FD_OPS_WRITE_CACHE_H_
+
+#include "fd_ops/types.h"
+
+typedef enum FdRopeStyle {
+  FD_ROPE_NEOX = 0,        /* column i pairs with column i + rotary_dim / 2 */
+  FD_ROPE_INTERLEAVED = 1, /* column 2i pairs with column 2i + 1 */
+} FdRopeStyle;
+
+/* Every device stores the same bits for finite input. All arithmetic is float32, rounded to
+ * nearest after each operation, without fused multiply-add:
+ *
+ *   RoPE   (a, b) -> (a * cos - b * sin, b * cos + a * sin)
+ *   FP8    scale = max(absmax / 448, FLT_MIN), rounded up to scale_dtype and capped at its largest
+ *          finite value, or 0 if absmax is 0
+ *          code  = E4M3(x * (1 / scale)), saturating, or 0 if scale is 0
+ *
+ * A rotated key is rounded once, straight to the cache's format. */
+typedef struct FdWriteCacheParams {
+  FdQueue queue;
+  FdCache cache;
+  FdDtype dtype; /* of q, k and v */
+  int32_t num_tokens;
+  FdHeads k;
+  FdHeads v; /* data is null for MLA */
+
+  /* [num_tokens], block * block_size + offset. A token with slot -1 is padding: nothing of it is
+   * read or written, its query included. If null, token i is the last token of sequence i in
+   * `sequences`, and a sequence of length 0 is padding. */
+  const void* slots;
+  FdDtype slots_dtype; /* FD_INT32 or FD_INT64 */
+  FdSequences sequences;
+
+  /* RoPE turns the first rotary_dim columns, for MLA the last. Off if cos_sin is null. */
+  const float* cos_sin;    /* [max_position, rotary_dim]: cosines, then sines */
+  const void* positions;   /* [num_tokens] */
+  FdDtype positions_dtype; /* FD_INT32 or FD_INT64 */
+  int32_t max_position;
+  int32_t rotary_dim; /* a multiple of 16, at most head_dim */
+  FdRopeStyle rope_style;
+  FdHeads q; /* rotated in place; data may be null */
+  int32_t num_heads;
+} FdWriteCacheParams;
+
+#endif /* FD_OPS_WRITE_CACHE_H_ */
