@@ -1,0 +1,158 @@
+"""What the ops compute, in plain NumPy. Nothing here is shared with the kernels."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike, NDArray
+
+__all__ = ["dense_attention", "dequantize", "quantize", "relative_error", "rope"]
+
+_FP8_MAX = np.float32(448)
+_FP8_VALUES = np.arange(256, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn).astype(np.float64)
+_MAX_LOGITS = 1 << 20  # held at once; bounds the memory of a long prefill
+
+
+def dense_attention(
+    q: ArrayLike,
+    k: ArrayLike,
+    v: ArrayLike,
+    *,
+    scale: float | None = None,
+    causal: bool = True,
+    window_left: int = -1,
+    window_right: int = -1,
+    softcap: float = 0.0,
+    alibi_slopes: ArrayLike | None = None,
+    use_sqrt_alibi: bool = False,
+    tree_mask: ArrayLike | None = None,
+    query_positions: ArrayLike | None = None,
+) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+    """Attention of one sequence in float64, with the options of `fd_ops.attention`.
+
+    `q` is `[n, num_heads, head_dim]`, `k` is `[m, num_kv_heads, head_dim]` and `v` is
+    `[m, num_kv_heads, v_head_dim]`. The queries are the last `n` tokens unless `query_positions`
+    places them. `tree_mask` (`[n]`) takes the place of the causal mask and the windows.
+
+    Returns the output `[n, num_heads, v_head_dim]` and the LSE `[n, num_heads]`.
+    """
+    q, k, v = (np.asarray(x, np.float64) for x in (q, k, v))
+    (n, num_heads, head_dim), (m, num_kv_heads, v_head_dim) = q.shape, v.shape
+    if num_heads % num_kv_heads:
+        raise ValueError(f"q has {num_heads} heads, not a multiple of {num_kv_heads} KV heads")
+    group = num_heads // num_kv_heads
+    q = q * (1 / math.sqrt(head_dim) if scale is None else scale)
+    positions = np.arange(m - n, m) if query_positions is None else np.asarray(query_positions)
+    out, lse = np.zeros((n, num_heads, v_head_dim)), np.full((n, num_heads), -np.inf)
+
+    step = max(1, _MAX_LOGITS // max(1, m * group))
+    for rows in (slice(start, start + step) for start in range(0, n, step)):
+        behind = positions[rows, None] - np.arange(m)  # [rows, m]: how far back each key lies
+        if tree_mask is None:
+            visible = _in_window(behind, window_left, 0 if causal else window_right)
+        else:
+            visible = _in_tree(np.asarray(tree_mask, np.int64)[rows], m, num_new=n)
+        seen = np.flatnonzero(visible.any(axis=0))
+        if not seen.size:
+            continue
+        keys = slice(seen[0], seen[-1] + 1)
+        for kv_head in range(num_kv_heads):
+            heads = slice(kv_head * group, (kv_head + 1) * group)
+            logits = _product(q[rows, heads], k[keys, kv_head].T)  # [rows, group, keys]
+            if softcap:
+                logits = softcap * np.tanh(logits / softcap)
+            if alibi_slopes is not None:
+                distance = np.abs(behind[:, None, keys]) ** (0.5 if use_sqrt_alibi else 1.0)
+                logits -= np.asarray(alibi_slopes, np.float64)[heads, None] * distance
+            weights, lse[rows, heads] = _softmax(np.where(visible[:, None, keys], logits, -np.inf))
+            out[rows, heads] = _product(weights, v[keys, kv_head])
+    return out, lse
+
+
+def _in_window(behind: NDArray[Any], left: int, right: int) -> NDArray[np.bool_]:
+    return ((left < 0) | (behind <= left)) & ((right < 0) | (-behind <= right))
+
+
+def _in_tree(bits: NDArray[np.int64], num_keys: int, num_new: int) -> NDArray[np.bool_]:
+    new_index = np.arange(num_keys) - (num_keys - num_new)
+    shown = (bits[:, None] >> new_index.clip(0, 63)) & 1
+    return np.logical_or(new_index < 0, shown)  # type: ignore[no-any-return]
+
+
+def _product(a: NDArray[np.float64], b: NDArray[np.float64]) -> NDArray[np.float64]:
+    """`a @ b` for a 3-D `a`, as one matrix product and not a stack of thin ones."""
+    return (a.reshape(-1, a.shape[-1]) @ b).reshape(*a.shape[:-1], -1)
+
+
+def _softmax(logits: NDArray[np.float64]) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+    """Weights and LSE over the last axis; a row of -inf gives zeros and -inf."""
+    peak = logits.max(axis=-1, keepdims=True)
+    empty = np.isneginf(peak)
+    weights = np.exp(logits - np.where(empty, 0.0, peak))
+    total = np.where(empty, 1.0, weights.sum(axis=-1, keepdims=True))
+    return weights / total, (peak + np.log(total))[..., 0]
+
+
+def rope(
+    x: ArrayLike, positions: ArrayLike, cos_sin: ArrayLike, style: str = "neox", last: bool = False
+) -> NDArray[np.float32]:
+    """`x` (`[n, heads, head_dim]`) rotated in float32, exactly as `write_cache` rotates.
+
+    `cos_sin` is `[max_position, rotary_dim]`. The first `rotary_dim` columns turn, or with `last`
+    (MLA) the last.
+    """
+    out = np.array(x, np.float32)
+    table = np.asarray(cos_sin, np.float32)[np.asarray(positions), None]
+    rotary_dim = table.shape[-1]
+    cos, sin = np.split(table, 2, axis=-1)
+    turned = out[..., -rotary_dim:] if last else out[..., :rotary_dim]
+    if style == "neox":
+        a, b = np.split(turned, 2, axis=-1)
+    elif style == "interleaved":
+        a, b = turned[..., 0::2], turned[..., 1::2]
+    else:
+        raise ValueError(f"style must be 'neox' or 'interleaved', got {style!r}")
+    a[...], b[...] = a * cos - b * sin, b * cos + a * sin
+    return out
+
+
+def quantize(x: ArrayLike, scale_dtype: DTypeLike) -> tuple[NDArray[np.uint8], NDArray[Any]]:
+    """The E4M3 codes and the scales (one per row of the last axis) that `write_cache` stores."""
+    x = np.asarray(x, np.float32)
+    absmax = np.abs(x).max(axis=-1)
+    exact = np.maximum(absmax / _FP8_MAX, np.finfo(np.float32).tiny)
+    scales = _round_up(np.where(absmax == 0, np.float32(0), exact), np.dtype(scale_dtype))
+    stored = scales.astype(np.float32)[..., None]
+    scaled = x * (np.float32(1) / np.where(stored == 0, np.float32(1), stored))
+    codes = scaled.clip(-_FP8_MAX, _FP8_MAX).astype(ml_dtypes.float8_e4m3fn).view(np.uint8)
+    return np.where(stored == 0, np.uint8(0), codes), scales
+
+
+def _round_up(x: NDArray[np.float32], dtype: np.dtype[Any]) -> NDArray[Any]:
+    """The least value of `dtype` that is not below `x` >= 0, or else its largest."""
+    x = np.minimum(x, np.float32(ml_dtypes.finfo(dtype).max))
+    nearest = np.asarray(x).astype(dtype)
+    bits = nearest.view(f"u{dtype.itemsize}")  # non-negative floats are ordered like their bits
+    bits += nearest.astype(np.float32) < x
+    return nearest
+
+
+def dequantize(codes: ArrayLike, scales: ArrayLike) -> NDArray[np.float64]:
+    """The values that E4M3 `codes` (`[..., head_dim]`) and their `scales` (`[...]`) stand for."""
+    return _FP8_VALUES[np.asarray(codes, np.uint8)] * np.asarray(scales, np.float64)[..., None]
+
+
+def relative_error(got: ArrayLike, want: ArrayLike) -> float:
+    """The L2 distance over the L2 norm of `want`. Never NaN: what cannot be right gives inf."""
+    got, want = np.asarray(got, np.float64), np.asarray(want, np.float64)
+    if got.shape != want.shape:
+        raise ValueError(f"got has shape {got.shape} but want has shape {want.shape}")
+    if not (np.isfinite(got).all() and np.isfinite(want).all()):
+        return math.inf
+    distance, norm = float(np.linalg.norm(got - want)), float(np.linalg.norm(want))
+    if norm == 0:
+        return math.inf if distance else 0.0
+    return distance / norm

@@ -1,0 +1,106 @@
+"""Devices and markers for every test, and the rule that benchmarks run only when named."""
+
+import importlib.util
+import os
+from pathlib import Path
+
+import pytest
+
+BENCHMARKS = Path(__file__).parent / "benchmarks"
+DEVICE_KINDS = ("cpu", "cuda")
+MARKERS = (
+    "cuda: needs an NVIDIA GPU; skipped without one",
+    "paddle: needs Paddle; skipped without it",
+    "hub: downloads a model from the Hugging Face hub",
+    "sanitize: the short subset that reaches every kernel, for compute-sanitizer",
+)
+
+# Parallel workers would each start a BLAS thread per core for the reference, and starve each other.
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+
+def available(kind):
+    from fd_ops import devices  # loads native code, which not every test needs
+
+    return devices.available(kind)
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--device",
+        action="append",
+        choices=DEVICE_KINDS,
+        help="test only this kind of device (may be repeated); cuda alone drops the host's tests",
+    )
+    parser.addoption("--no-peers", action="store_true", help="GPU benchmarks time only our kernels")
+
+
+def pytest_configure(config):
+    for marker in MARKERS:
+        config.addinivalue_line("markers", marker)
+    for kind in config.getoption("device") or ():
+        if not available(kind):
+            raise pytest.UsageError(f"--device {kind}: no such device, or its library is not built")
+
+
+def pytest_ignore_collect(collection_path, config):
+    if collection_path != BENCHMARKS:
+        return None
+    named = (config.invocation_params.dir / arg.split("::")[0] for arg in config.args)
+    return None if any(path.resolve().is_relative_to(BENCHMARKS) for path in named) else True
+
+
+def pytest_generate_tests(metafunc):
+    """Runs a test once per device that it can have, and with `kernels` once per kernel set."""
+    if "device" not in metafunc.fixturenames:
+        return
+    from fd_ops import devices
+
+    kinds = metafunc.config.getoption("device") or list(filter(available, DEVICE_KINDS))
+    if metafunc.definition.get_closest_marker("cuda"):
+        kinds = [kind for kind in kinds if kind == "cuda"]
+    if "kernels" in metafunc.fixturenames:
+        pairs = [(kind, name) for kind in kinds for name in devices.kernel_sets(kind)]
+        metafunc.parametrize(("device", "kernels"), pairs, indirect=True)
+    else:
+        metafunc.parametrize("device", kinds, indirect=True)
+
+
+def pytest_collection_modifyitems(config, items):
+    kinds = config.getoption("device")
+    if kinds:
+        config.hook.pytest_deselected(items=[i for i in items if device_kind(i) not in kinds])
+        items[:] = [item for item in items if device_kind(item) in kinds]
+
+
+def device_kind(item):
+    if item.get_closest_marker("cuda"):
+        return "cuda"
+    kind = item.callspec.params.get("device") if hasattr(item, "callspec") else None
+    return kind if isinstance(kind, str) else "cpu"
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not available("cuda"):
+        pytest.skip("needs an NVIDIA GPU")
+    if item.get_closest_marker("paddle") and not importlib.util.find_spec("paddle"):
+        pytest.skip("needs Paddle")
+
+
+@pytest.fixture
+def device(request):
+    """The first device of each available kind, as a `fd_ops.devices.Device`."""
+    from fd_ops import devices
+
+    return devices.Device(request.param, 0)
+
+
+@pytest.fixture
+def kernels(request, device):
+    """The name of each kernel set of `device`, which is selected while the test runs."""
+    from fd_ops import devices
+
+    devices.select_kernels(device.kind, request.param)
+    yield request.param
+    devices.select_kernels(device.kind, devices.kernel_sets(device.kind)[0])
