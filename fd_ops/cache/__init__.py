@@ -1,0 +1,27 @@
+"""The paged KV cache: its layout and tensors, and the manager that decides what they hold."""
+
+from fd_ops.cache.eviction import EvictionPolicy
+from fd_ops.cache.keys import Image
+from fd_ops.cache.layout import CacheLayout, TensorSpec, heads_per_rank
+from fd_ops.cache.lease import Lease
+from fd_ops.cache.manager import CacheManager
+from fd_ops.cache.results import Allocation, BlockCopy, CacheStats, Lookup, StopReason, Usage
+from fd_ops.cache.storage import KVCache, LayerCache
+
+__all__ = [
+    "Allocation",
+    "BlockCopy",
+    "CacheLayout",
+    "CacheManager",
+    "CacheStats",
+    "EvictionPolicy",
+    "Image",
+    "KVCache",
+    "LayerCache",
+    "Lease",
+    "Lookup",
+    "StopReason",
+    "TensorSpec",
+    "Usage",
+    "heads_per_rank",
+]

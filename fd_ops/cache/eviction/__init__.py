@@ -1,0 +1,24 @@
+"""Eviction policies, by name."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from fd_ops.cache.eviction.lru import LruPolicy
+from fd_ops.cache.eviction.policy import EvictionPolicy
+
+__all__ = ["POLICIES", "EvictionPolicy", "PolicyFactory", "policy_factory"]
+
+# Called with a pool's capacity in blocks.
+PolicyFactory = Callable[[int], EvictionPolicy]
+
+POLICIES: dict[str, PolicyFactory] = {"adaptive": LruPolicy, "lru": LruPolicy}
+
+
+def policy_factory(eviction: str | PolicyFactory) -> PolicyFactory:
+    if callable(eviction):
+        return eviction
+    if eviction not in POLICIES:
+        names = ", ".join(POLICIES)
+        raise ValueError(f"eviction must be one of {names} or a policy class, got {eviction!r}")
+    return POLICIES[eviction]

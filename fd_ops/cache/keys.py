@@ -1,0 +1,162 @@
+"""Block keys: a SHA-256 chain over everything that decides a block's contents.
+
+Stored blocks are found by these keys, so the encoding is a stored format. Every field is a
+one-byte tag, a little-endian 64-bit length and the bytes; no two inputs share an encoding.
+"""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from hashlib import sha256
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+TokenIds = Sequence[int] | NDArray[np.integer[Any]]
+
+_FORMAT = b"fd-ops block key 1"
+_TOKEN_BYTES = 4
+_INT32 = np.iinfo(np.int32)
+
+
+@dataclass(frozen=True)
+class Image:
+    """An image, or any other embedded input, that fills tokens [offset, offset + length)."""
+
+    offset: int
+    length: int
+    hash: str
+
+    def __post_init__(self) -> None:
+        check_count("an image's offset", self.offset)
+        check_count("an image's length", self.length, minimum=1)
+        if not isinstance(self.hash, str) or not self.hash:
+            raise ValueError(f"an image's hash must be a non-empty string, got {self.hash!r}")
+
+    @property
+    def end(self) -> int:
+        return self.offset + self.length
+
+
+def check_count(name: str, value: int, minimum: int = 0) -> None:
+    """Refuses anything but an integer of at least `minimum`."""
+    if type(value) is not int and (isinstance(value, bool) or not isinstance(value, Integral)):
+        raise TypeError(f"{name} must be an integer, got {value!r}")
+    if value < minimum:
+        raise ValueError(f"{name} must be at least {minimum}, got {value}")
+
+
+def field(tag: bytes, value: bytes) -> bytes:
+    return _field_header(tag, len(value)) + value
+
+
+def _field_header(tag: bytes, length: int) -> bytes:
+    return tag + length.to_bytes(8, "little")
+
+
+def _text_field(tag: bytes, name: str, text: str) -> bytes:
+    if not isinstance(text, str):
+        raise TypeError(f"{name} must be a string, got {text!r}")
+    return field(tag, text.encode("utf-8", "surrogatepass"))
+
+
+def root_key(identity: str, block_size: int) -> bytes:
+    """What every chain of one model starts from."""
+    size = field(b"B", struct.pack("<q", block_size))
+    return sha256(field(b"F", _FORMAT) + size + _text_field(b"W", "identity", identity)).digest()
+
+
+def _pack_tokens(token_ids: TokenIds) -> bytes:
+    if isinstance(token_ids, np.ndarray):
+        if token_ids.ndim != 1 or token_ids.dtype.kind not in "iu":
+            got = f"{token_ids.dtype}{list(token_ids.shape)}"
+            raise TypeError(f"token_ids must be a one-dimensional integer array, got {got}")
+        if token_ids.size and not _INT32.min <= token_ids.min() <= token_ids.max() <= _INT32.max:
+            raise ValueError("token_ids must be integers that fit in 32 bits")
+        return token_ids.astype("<i4", copy=False).tobytes()
+    try:
+        return struct.pack(f"<{len(token_ids)}i", *token_ids)
+    except struct.error as error:
+        raise ValueError(f"token_ids must be integers that fit in 32 bits: {error}") from None
+
+
+class KeyChain:
+    """One sequence's tokens and the keys of its full blocks, computed as they are asked for."""
+
+    def __init__(
+        self, block_size: int, token_ids: TokenIds, images: Iterable[Image], salt: str | None
+    ) -> None:
+        self._block_size = block_size
+        self._tokens = bytearray(_pack_tokens(token_ids))
+        self._salt = b"" if salt is None else _text_field(b"S", "cache_salt", salt)
+        self._images = self._checked(list(images))
+        self._images_by_block: dict[int, list[Image]] = {}
+        for image in self._images:
+            for block in range(image.offset // block_size, (image.end - 1) // block_size + 1):
+                self._images_by_block.setdefault(block, []).append(image)
+        self.start(b"")
+
+    def _checked(self, images: list[Image]) -> list[Image]:
+        for image in images:
+            if not isinstance(image, Image):
+                raise TypeError(f"images must hold fd_ops.cache.Image objects, got {image!r}")
+            if image.end > len(self):
+                raise ValueError(f"{image} ends after the last of the {len(self)} tokens")
+        return sorted(images, key=lambda image: (image.offset, image.length, image.hash))
+
+    def __len__(self) -> int:
+        return len(self._tokens) // _TOKEN_BYTES
+
+    def start(self, root: bytes) -> None:
+        """Hangs the chain from `root`, forgetting any keys computed so far."""
+        self.root = root
+        self._keys: list[bytes] = []
+        self._draft_keys: list[bytes] = []
+
+    def append(self, token_ids: TokenIds) -> None:
+        self._tokens += _pack_tokens(token_ids)
+
+    def keys(self, num_tokens: int) -> list[bytes]:
+        """The keys of the full blocks among the first `num_tokens` tokens."""
+        count = min(num_tokens, len(self)) // self._block_size
+        keys, tokens = self._keys, self._tokens
+        stride = self._block_size * _TOKEN_BYTES
+        parent_header, token_header = _field_header(b"P", 32), _field_header(b"T", stride)
+        key = keys[-1] if keys else sha256(field(b"R", self.root) + self._salt).digest()
+        for block in range(len(keys), count):
+            data = parent_header + key + token_header + tokens[block * stride : (block + 1) * stride]
+            if block in self._images_by_block:
+                data += _image_fields(self._images_by_block[block])
+            key = sha256(data).digest()
+            keys.append(key)
+        return keys[:count]
+
+    def draft_keys(self, num_tokens: int) -> list[bytes]:
+        """Like `keys`, for draft layers, whose entry at a position depends on the next token."""
+        keys = self.keys(min(num_tokens, len(self) - 1))
+        for block in range(len(self._draft_keys), len(keys)):
+            after = (block + 1) * self._block_size
+            token = bytes(self._tokens[after * _TOKEN_BYTES : (after + 1) * _TOKEN_BYTES])
+            images = [i for i in self._images_by_block.get(block + 1, ()) if i.offset <= after]
+            data = field(b"D", keys[block]) + field(b"T", token) + _image_fields(images)
+            self._draft_keys.append(sha256(data).digest())
+        return self._draft_keys[: len(keys)]
+
+    def outside_images(self, position: int) -> int:
+        """The last position at or before `position` where a cut splits no image."""
+        for image in reversed(self._images):
+            if image.offset < position < image.end:
+                position = image.offset
+        return position
+
+
+def _image_fields(images: list[Image]) -> bytes:
+    return b"".join(
+        field(b"O", struct.pack("<qq", image.offset, image.length))
+        + _text_field(b"I", "an image's hash", image.hash)
+        for image in images
+    )

@@ -1,0 +1,48 @@
+"""The line between bookkeeping and data: what a pool asks of the tiers below the device."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from fd_ops.cache.results import Tier
+
+
+class BlockMover:
+    """Moves the blocks of one pool. Moves take effect in the order of the calls.
+
+    This base moves nothing and stores nothing, which is all that a simulation needs.
+    """
+
+    def __init__(self, num_host_blocks: int = 0) -> None:
+        self.num_host_blocks = num_host_blocks
+        self.save_errors = 0
+
+    def swap_out(self, blocks: Sequence[int], host_blocks: Sequence[int]) -> None:
+        """Starts copying device blocks to the host."""
+
+    def swap_in(self, host_blocks: Sequence[int], blocks: Sequence[int]) -> None:
+        """Starts copying host blocks to the device."""
+
+    def wait(self) -> None:
+        """Orders the caller's stream after every move so far."""
+
+    def find(self, keys: Sequence[bytes]) -> list[Tier | None]:
+        """The first store that has each key."""
+        return [None] * len(keys)
+
+    def save(self, keys: Sequence[bytes], blocks: Sequence[int]) -> None:
+        """Starts writing device blocks to the stores."""
+
+    def load(self, keys: Sequence[bytes], blocks: Sequence[int]) -> list[Tier]:
+        """Starts filling device blocks from the stores, up to the first that cannot be read."""
+        return []
+
+
+class Tiers(Protocol):
+    """What a manager needs of `CacheTiers`."""
+
+    def movers(
+        self, num_blocks: int, block_size: int, num_draft_blocks: int
+    ) -> tuple[BlockMover, BlockMover]:
+        """The movers of the model's pool and of the draft pool, if the sizes are the cache's."""

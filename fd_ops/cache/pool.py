@@ -1,0 +1,104 @@
+"""The blocks of one memory: who holds them, and under which key they can be found."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from fd_ops.cache.eviction import PolicyFactory
+from fd_ops.cache.results import Usage
+
+
+class BlockPool:
+    """A block is free, held (it has references), or cached (it has only a key).
+
+    The state is flat lists indexed by block id: an object per block would make the garbage
+    collector's work grow with the pool.
+    """
+
+    def __init__(self, capacity: int, make_policy: PolicyFactory) -> None:
+        self.capacity = capacity
+        self.index: dict[bytes, int] = {}
+        self._policy = make_policy(capacity)
+        self._free = list(range(capacity - 1, -1, -1))
+        self._references = [0] * capacity
+        self._keys: list[bytes | None] = [None] * capacity
+        self._num_cached = 0
+
+    @property
+    def available(self) -> int:
+        return len(self._free) + self._num_cached
+
+    def usage(self) -> Usage:
+        free, held = len(self._free), self.capacity - self.available
+        return Usage(capacity=self.capacity, free=free, cached=self._num_cached, held=held)
+
+    def references(self, block: int) -> int:
+        return self._references[block]
+
+    def record(self, keys: Sequence[bytes]) -> None:
+        self._policy.record(keys)
+
+    def hold(self, keys: Sequence[bytes]) -> list[int]:
+        """Takes a reference on the block of each key."""
+        references = self._references
+        blocks = [self.index[key] for key in keys]
+        cached = [key for key, block in zip(keys, blocks, strict=True) if not references[block]]
+        self._policy.remove(cached)
+        self._num_cached -= len(cached)
+        for block in blocks:
+            references[block] += 1
+        return blocks
+
+    def take(self, count: int) -> tuple[list[int], list[bytes]]:
+        """Holds `count` blocks without keys; the caller has checked that they are available.
+
+        Also returns the keys evicted for them, which belonged to the last blocks, in order.
+        """
+        num_free = min(count, len(self._free))
+        blocks = [self._free.pop() for _ in range(num_free)]
+        evicted = self._policy.evict(count - num_free) if count > num_free else []
+        self._num_cached -= len(evicted)
+        blocks += map(self.index.pop, evicted)
+        references, keys = self._references, self._keys
+        for block in blocks:
+            references[block] = 1
+            keys[block] = None
+        return blocks, evicted
+
+    def publish(self, keys: Sequence[bytes], blocks: Sequence[int]) -> None:
+        """Makes held blocks findable. A twin of a findable block stays private."""
+        index = self.index
+        for key, block in zip(keys, blocks, strict=True):
+            if key not in index:
+                index[key] = block
+                self._keys[block] = key
+
+    def unpublish(self, block: int) -> None:
+        """Takes the key from a held block, which will be free once released."""
+        key = self._keys[block]
+        if key is not None:
+            del self.index[key]
+            self._keys[block] = None
+
+    def release(self, blocks: Sequence[int]) -> None:
+        """Drops a reference on each block, given in sequence order."""
+        references, keys = self._references, self._keys
+        cached, freed = [], []
+        for block in blocks:
+            references[block] -= 1
+            if not references[block]:
+                key = keys[block]
+                if key is None:
+                    freed.append(block)
+                else:
+                    cached.append(key)
+        self._free += reversed(freed)
+        self._num_cached += len(cached)
+        self._policy.add(cached)
+
+    def discard(self, keys: Sequence[bytes]) -> None:
+        """Forgets whichever of these keys are here."""
+        blocks = self.hold([key for key in keys if key in self.index])
+        for block in blocks:
+            self.unpublish(block)
+        self.release(blocks)

@@ -1,0 +1,110 @@
+"""A device pool with the tiers below it, and the part of it that one sequence holds."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from fd_ops.cache.eviction import PolicyFactory
+from fd_ops.cache.mover import BlockMover
+from fd_ops.cache.pool import BlockPool
+from fd_ops.cache.results import Tier
+
+
+class EvictedKeys:
+    """Remembers recent evictions in fixed memory, only to tell users why a lookup stopped."""
+
+    def __init__(self, capacity: int) -> None:
+        self._slots = np.zeros(max(1 << 20, 8 * capacity), np.uint64)
+
+    def add(self, keys: Sequence[bytes]) -> None:
+        marks = np.frombuffer(b"".join(keys), np.uint64)[::4]
+        self._slots[marks % np.uint64(len(self._slots))] = marks
+
+    def __contains__(self, key: bytes) -> bool:
+        mark = int(np.frombuffer(key, np.uint64)[0])
+        return int(self._slots[mark % len(self._slots)]) == mark
+
+
+@dataclass
+class Counters:
+    evicted_blocks: int = 0
+    swapped_out_blocks: int = 0
+    swapped_in_blocks: int = 0
+    load_errors: int = 0
+
+
+@dataclass
+class TieredPool:
+    """A block goes to the host when the device evicts it, and leaves the host when it comes
+    back, so the two capacities add up. Stores get a copy as soon as a block is published."""
+
+    capacity: int
+    make_policy: PolicyFactory
+    mover: BlockMover
+    counters: Counters = field(default_factory=Counters)
+
+    def __post_init__(self) -> None:
+        self.device = BlockPool(self.capacity, self.make_policy)
+        self.host = BlockPool(self.mover.num_host_blocks, self.make_policy)
+        self.evicted = EvictedKeys(self.capacity + self.host.capacity)
+
+    def find(self, keys: Sequence[bytes]) -> list[Tier]:
+        """The fastest tier of each key, up to the first that is nowhere."""
+        tiers: list[Tier] = []
+        device, host = self.device.index, self.host.index
+        stored: dict[bytes, Tier | None] = {}
+        for key in keys:
+            tier: Tier | None = "device" if key in device else "host" if key in host else None
+            if tier is None:
+                if key not in stored:
+                    # Doubling batches: few round trips for a long hit, little work for a miss.
+                    batch = keys[len(tiers) : len(tiers) + max(8, len(stored))]
+                    stored.update(zip(batch, self.mover.find(batch), strict=True))
+                tier = stored[key]
+                if tier is None:
+                    break
+            tiers.append(tier)
+        return tiers
+
+    def take(self, count: int) -> list[int]:
+        """Holds `count` device blocks, moving what they cached to the host."""
+        blocks, evicted = self.device.take(count)
+        if evicted:
+            self.counters.evicted_blocks += len(evicted)
+            self.evicted.add(evicted)
+            if self.host.capacity:
+                self._swap_out(evicted, blocks[-len(evicted) :])
+        return blocks
+
+    def _swap_out(self, keys: list[bytes], blocks: list[int]) -> None:
+        # Most valuable first, which is also sequence order.
+        pairs = zip(reversed(keys), reversed(blocks), strict=True)
+        moving = [pair for pair in pairs if pair[0] not in self.host.index][: self.host.available]
+        if not moving:
+            return
+        host_blocks, dropped = self.host.take(len(moving))
+        self.evicted.add(dropped)
+        try:
+            self.mover.swap_out([block for _, block in moving], host_blocks)
+            self.host.publish([key for key, _ in moving], host_blocks)
+        finally:
+            self.host.release(host_blocks)
+        self.counters.swapped_out_blocks += len(moving)
+
+    def publish(self, keys: Sequence[bytes], blocks: Sequence[int]) -> None:
+        """Makes device blocks findable, and frees the host's copies of them."""
+        self.device.publish(keys, blocks)
+        if self.host.index:
+            self.host.discard(keys)
+
+    def record(self, keys: Sequence[bytes]) -> None:
+        self.device.record(keys)
+        if self.host.capacity:
+            self.host.record(keys)
+
+    def clear(self) -> None:
+        for pool in (self.device, self.host):
+            pool.discard(list(pool.index))
