@@ -46,10 +46,10 @@ FdStatus copy_blocks(const FdCopyParams* params) {
   for (int g = 0; g < params->num_groups; ++g) {
     const FdCopyGroup& group = params->groups[g];
     for (int t = 0; t < group.num_tensors; ++t) {
-      const auto [src, dst, bytes] = group.tensors[t];
+      const auto [src, dst, src_stride, dst_stride, bytes] = group.tensors[t];
       for (int i = 0; i < group.num_ids; ++i) {
-        std::memcpy(static_cast<char*>(dst) + group.dst_ids[i] * bytes,
-                    static_cast<const char*>(src) + group.src_ids[i] * bytes, bytes);
+        std::memcpy(static_cast<char*>(dst) + group.dst_ids[i] * dst_stride,
+                    static_cast<const char*>(src) + group.src_ids[i] * src_stride, bytes);
       }
     }
   }

@@ -23,9 +23,7 @@ constexpr int kHostLinkGrid = 16;
 
 // One tensor's share of the launch's chunks, which are numbered by tensor, block and offset.
 struct Span {
-  const char* src;
-  char* dst;
-  int64_t block_bytes;
+  FdCopyTensor tensor;
   uint32_t first_chunk;
   uint32_t first_pair;  // in the table's list of (source, destination) ids
 };
@@ -72,20 +70,21 @@ __device__ void copy_chunk(const char* src, char* dst, int bytes, int lane) {
   }
 }
 
-__global__ void __launch_bounds__(kThreads) copy_kernel(const __grid_constant__ Job job) {
+__global__ void __launch_bounds__(kThreads, 4) copy_kernel(const __grid_constant__ Job job) {
   const char* table = job.staged_table ? job.staged_table : job.inline_table;
   const Span* spans = reinterpret_cast<const Span*>(table);
   const int2* pairs = reinterpret_cast<const int2*>(spans + job.num_spans);
   for (uint32_t chunk = blockIdx.x * kWarps + threadIdx.x / kLanes; chunk < job.num_chunks;
        chunk += gridDim.x * kWarps) {
     const Span span = span_of(spans, job.num_spans, chunk);
-    const uint32_t per_block = chunks_in(span.block_bytes);
+    const FdCopyTensor& tensor = span.tensor;
+    const uint32_t per_block = chunks_in(tensor.block_bytes);
     const uint32_t index = chunk - span.first_chunk;
     const int2 ids = pairs[span.first_pair + index / per_block];
     const int64_t offset = int64_t(index % per_block) * kChunkBytes;
-    copy_chunk(span.src + ids.x * span.block_bytes + offset,
-               span.dst + ids.y * span.block_bytes + offset,
-               min(int64_t(kChunkBytes), span.block_bytes - offset), threadIdx.x % kLanes);
+    copy_chunk(static_cast<const char*>(tensor.src) + ids.x * tensor.src_stride + offset,
+               static_cast<char*>(tensor.dst) + ids.y * tensor.dst_stride + offset,
+               min(int64_t(kChunkBytes), tensor.block_bytes - offset), threadIdx.x % kLanes);
   }
 }
 
@@ -99,8 +98,7 @@ std::vector<char> build_table(const FdCopyParams& params, Job& job) {
     for (int t = 0; t < group.num_tensors && group.num_ids > 0; ++t) {
       const FdCopyTensor& tensor = group.tensors[t];
       if (tensor.block_bytes == 0) continue;
-      spans.push_back({static_cast<const char*>(tensor.src), static_cast<char*>(tensor.dst),
-                       tensor.block_bytes, uint32_t(num_chunks), uint32_t(num_pairs)});
+      spans.push_back({tensor, uint32_t(num_chunks), uint32_t(num_pairs)});
       num_chunks += int64_t(group.num_ids) * chunks_in(tensor.block_bytes);
       require(num_chunks <= INT_MAX, "too many blocks for one copy");
     }

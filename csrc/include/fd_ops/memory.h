@@ -10,10 +10,12 @@ typedef enum FdRoute {
   FD_DEVICE_TO_DEVICE = 2, /* either end may come from ipc_open */
 } FdRoute;
 
-/* Two arrays of blocks. Block i starts i * block_bytes into its array. */
+/* Two arrays of blocks. Block i starts i strides into its array. All sizes are bytes. */
 typedef struct FdCopyTensor {
   const void* src;
   void* dst;
+  int64_t src_stride;
+  int64_t dst_stride;
   int64_t block_bytes;
 } FdCopyTensor;
 
