@@ -1,0 +1,32 @@
+add_library(fd_ops_cpu SHARED
+  api.cc
+  attention.cc
+  memory.cc
+  schedule.cc
+  thread_limit.cc
+  thread_pool.cc
+  write_cache.cc
+)
+find_package(Threads REQUIRED)
+target_link_libraries(fd_ops_cpu PRIVATE Threads::Threads rt)
+# Worker threads live as long as the process, so their code must too.
+target_link_options(fd_ops_cpu PRIVATE LINKER:-z,nodelete)
+
+# Compiles the kernels for one instruction set. The compiler may not fuse multiplies and adds on
+# its own: write_cache's bits, and deterministic attention's, depend on where that happens.
+function(fd_add_cpu_kernels name lanes)
+  set(target fd_ops_cpu_${name})
+  add_library(${target} OBJECT kernels/kernels.cc)
+  set_target_properties(${target} PROPERTIES
+    POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden INTERPROCEDURAL_OPTIMIZATION OFF)
+  target_compile_definitions(${target} PRIVATE FD_ISA=${name} FD_LANES=${lanes})
+  target_compile_options(${target} PRIVATE -ffp-contract=off -fno-math-errno ${ARGN})
+  target_link_libraries(fd_ops_cpu PRIVATE ${target})
+endfunction()
+
+fd_add_cpu_kernels(portable 4)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64)$")
+  fd_add_cpu_kernels(avx2 8 -mavx2 -mfma -mf16c)
+  fd_add_cpu_kernels(avx512 16 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma)
+  target_compile_definitions(fd_ops_cpu PRIVATE FD_X86_KERNELS)
+endif()

@@ -1,0 +1,86 @@
+// The CPU's function table, and the choice of kernels for this machine.
+#include <atomic>
+#include <string>
+#include <vector>
+
+#include "common/error.h"
+#include "cpu/memory.h"
+#include "cpu/ops.h"
+#include "fd_ops/device_api.h"
+
+namespace fd::cpu {
+namespace {
+
+// Scheduling takes microseconds here, so every call does its own and a plan holds nothing.
+constexpr int64_t kPlanBytes = 16;
+
+// Best first. The features are those that CMakeLists.txt compiles each set with.
+std::vector<const KernelSet*> supported_sets() {
+  std::vector<const KernelSet*> sets;
+#ifdef FD_X86_KERNELS
+  __builtin_cpu_init();
+  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
+    sets.push_back(&avx512::kKernels);
+  }
+  // Every CPU with these two has F16C, which not every compiler can ask about.
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+    sets.push_back(&avx2::kKernels);
+  }
+#endif
+  sets.push_back(&portable::kKernels);
+  return sets;
+}
+
+std::string names_of(const std::vector<const KernelSet*>& sets) {
+  std::string names;
+  for (const KernelSet* set : sets) names.append(names.empty() ? "" : ",").append(set->name);
+  return names;
+}
+
+const std::vector<const KernelSet*> kSets = supported_sets();
+const std::string kSetNames = names_of(kSets);
+std::atomic<const KernelSet*> selected{kSets.front()};
+
+void select_kernels(const std::string& name) {
+  for (const KernelSet* set : kSets) {
+    if (name == set->name) {
+      selected = set;
+      return;
+    }
+  }
+  fail(FD_INVALID_ARGUMENT, "kernel set: expected one that this CPU runs (", kSetNames, "), got '",
+       name, "'");
+}
+
+FdDeviceApi make_api() {
+  FdDeviceApi api{};
+  api.abi_version = FD_ABI_VERSION;
+  api.last_error = last_error;
+  api.device_count = [](int32_t* count) { return guarded([&] { *count = 1; }); };
+  api.kernel_sets = [] { return kSetNames.c_str(); };
+  api.select_kernels = [](const char* name) { return guarded([&] { select_kernels(name); }); };
+  api.write_cache = [](const FdWriteCacheParams* p) {
+    return guarded([&] { write_cache(*selected, *p); });
+  };
+  api.plan_bytes = [](const FdAttentionParams* p, int64_t* bytes) {
+    *bytes = kPlanBytes;
+    return guarded([&] { check_attention_limits(*p); });
+  };
+  api.plan_attention = [](const FdAttentionParams* p) {
+    return guarded([&] { check_attention_limits(*p); });
+  };
+  api.attention = [](const FdAttentionParams* p) {
+    return guarded([&] { attention(*selected, *p); });
+  };
+  api.check_errors = [](FdQueue) { return FD_OK; };  // the ops have reported theirs already
+  api.memory = memory_api();
+  return api;
+}
+
+const FdDeviceApi kApi = make_api();
+
+}  // namespace
+}  // namespace fd::cpu
+
+const FdDeviceApi* fd_device_api(void) { return &fd::cpu::kApi; }

@@ -1,0 +1,38 @@
+// The CPU's own limits, and checks of the indices that both ops read from tensors.
+#pragma once
+
+#include "common/error.h"
+#include "cpu/kernel_set.h"
+
+namespace fd::cpu {
+
+inline void check_head_dim(const char* name, int size, int largest) {
+  require(size > 0 && size <= largest && size % kHeadDimMultiple == 0, name,
+          ": expected a multiple of ", kHeadDimMultiple, " up to ", largest, ", got ", size);
+}
+
+inline void check_cache(const FdCache& cache) {
+  check_head_dim("head_dim", cache.head_dim, kMaxHeadDim);
+  const int size = cache.block_size;
+  require(size >= kRunKeys && (size & (size - 1)) == 0,
+          "block_size: expected a power of two of at least ", kRunKeys, ", got ", size);
+}
+
+inline int32_t checked_length(const FdCache& cache, const FdSequences& sequences, int seq) {
+  const int32_t length = sequences.seq_lens[seq];
+  const int64_t room = int64_t{sequences.table_width} * cache.block_size;
+  require(length >= 0 && length <= room, "seq_lens[", seq, "]: expected a length from 0 to ", room,
+          " (block_table has ", sequences.table_width, " columns of ", cache.block_size,
+          " tokens), got ", length);
+  return length;
+}
+
+inline int32_t checked_block(const FdCache& cache, const FdSequences& sequences, int seq,
+                             int64_t column) {
+  const int32_t block = sequences.block_table[seq * sequences.table_stride + column];
+  require(block >= 0 && block < cache.num_blocks, "block_table[", seq, ", ", column,
+          "]: expected a block id from 0 to ", cache.num_blocks - 1, ", got ", block);
+  return block;
+}
+
+}  // namespace fd::cpu

@@ -1,0 +1,108 @@
+// What the drivers hand to the kernels, and the kernels of one instruction set.
+//
+// This header is compiled under every instruction set. It holds plain data and static functions
+// only: the linker keeps one copy of an ordinary inline function, which might be the AVX-512 one.
+#pragma once
+
+#include <stdint.h>
+
+#include "fd_ops/attention.h"
+#include "fd_ops/write_cache.h"
+
+namespace fd::cpu {
+
+constexpr int kHeadDimMultiple = 32;  // two vectors of the widest instruction set
+constexpr int kMaxHeadDim = 576;
+constexpr int kMaxTileRows = 192;
+constexpr int kStepKeys = 64;  // keys per softmax step; steps start at multiples of it
+constexpr int kRunKeys = 16;   // keys that are adjacent in memory at any block size
+constexpr int kLineFloats = 16;
+
+struct Range {
+  int64_t begin, end;
+};
+
+// The queries of one sequence.
+struct Queries {
+  int32_t seq;
+  int32_t first_token;  // in q and out
+  int32_t count;
+  int32_t seq_len;
+};
+
+// Rows that attend together. With G query heads per KV head, row r of a sequence and KV head is
+// query r / G and head r % G of the group.
+struct Tile {
+  Queries queries;
+  int32_t kv_head;
+  int32_t num_rows;
+  int64_t first_row;
+  Range keys;  // those that any row sees
+};
+
+// A softmax state is `num_rows` rows of state_stride() floats: the weighted sum of values, then
+// the largest base-2 logit and the sum of weights.
+static constexpr int state_stride(int v_head_dim) { return v_head_dim + kLineFloats; }
+
+// One thread's scratch. Only the part that a shape needs is ever touched.
+struct alignas(64) Workspace {
+  float queries[kMaxTileRows * (kMaxHeadDim + kLineFloats)];
+  float unpacked[kStepKeys * (kMaxHeadDim + kLineFloats)];  // a step's keys, then its values
+  float weights[kMaxTileRows * kStepKeys];
+  float lane_sums[kMaxTileRows * kLineFloats];
+  float total[kMaxTileRows * state_stride(kMaxHeadDim)];
+  float part[kMaxTileRows * state_stride(kMaxHeadDim)];
+};
+
+// The keys inside the windows of queries `first` to `last`, both included.
+static inline Range visible_keys(const FdAttentionParams& p, const Queries& queries, int64_t first,
+                                 int64_t last) {
+  const int64_t offset = int64_t{queries.seq_len} - queries.count;
+  const int64_t right = p.causal ? 0 : p.window_right;
+  int64_t begin = p.window_left < 0 ? 0 : offset + first - p.window_left;
+  int64_t end = right < 0 ? queries.seq_len : offset + last + right + 1;
+  if (begin < 0) begin = 0;
+  if (end > queries.seq_len) end = queries.seq_len;
+  return {begin, end < begin ? begin : end};
+}
+
+static constexpr int element_bytes(FdDtype dtype) {
+  return dtype == FD_FLOAT32 ? 4 : dtype == FD_UINT8 ? 1 : 2;
+}
+
+static inline char* head_address(const FdHeads& heads, FdDtype dtype, int64_t token, int64_t head) {
+  return static_cast<char*>(heads.data) +
+         (token * heads.token_stride + head * heads.head_stride) * element_bytes(dtype);
+}
+
+// The index of a token and head in the scales; times head_dim, in the cache.
+static inline int64_t cache_row(const FdCache& cache, int64_t block, int head, int64_t offset) {
+  return (block * cache.num_kv_heads + head) * cache.block_size + offset;
+}
+
+// Kernels trust their arguments: the drivers have checked every index.
+struct KernelSet {
+  const char* name;
+  // Overwrites `state` with the attention of a tile over `keys`: tile.keys, or a piece of them
+  // cut at multiples of kStepKeys.
+  void (*attend)(const FdAttentionParams& p, const Tile& tile, Range keys, Workspace& workspace,
+                 float* state);
+  // Adds the state of later keys to `total`.
+  void (*merge)(const FdAttentionParams& p, const Tile& tile, const float* part, float* total);
+  // Writes the tile's output and LSE.
+  void (*finish)(const FdAttentionParams& p, const Tile& tile, const float* state);
+  // Rotates and stores one token. `position` is unused without RoPE.
+  void (*write_token)(const FdWriteCacheParams& p, int64_t token, int64_t slot, int64_t position);
+};
+
+namespace portable {
+extern const KernelSet kKernels;
+}
+namespace avx2 {
+extern const KernelSet kKernels;
+}
+namespace avx512 {
+extern const KernelSet kKernels;
+}
+
+}  // namespace fd::cpu

@@ -1,0 +1,116 @@
+// Attention of one tile: KernelSet's attend, merge and finish.
+#pragma once
+
+#include "cpu/kernels/products.h"
+#include "cpu/kernels/softmax.h"
+
+namespace fd::cpu::FD_ISA {
+
+// Rows from which converting a step once beats converting it per row block (measured on Zen 3).
+constexpr int kManyRows = 16;
+
+inline Matrix read_queries(const FdAttentionParams& p, const Tile& tile, float* buffer) {
+  const Matrix q{buffer, tile.num_rows, p.cache.head_dim, p.cache.head_dim + kLineFloats};
+  for (int r = 0; r < q.rows; ++r) {
+    const RowIndex index(p, tile, r);
+    read_floats(p.dtype, head_address(p.q, p.dtype, index.token, index.head), q.columns,
+                query_factor(p), q.row(r));
+    to_strip_order(p.cache.dtype, q.row(r), q.columns);
+  }
+  return q;
+}
+
+inline void prefetch_scales(const FdCache& cache, const Step& step) {
+  const void* const tensors[] = {cache.k_scale, cache.v_scale};
+  for (const void* tensor : tensors) {
+    if (!tensor) continue;
+    const Runs scales = step.in(tensor, element_bytes(cache.scale_dtype));
+    for (const char* run : scales.run) __builtin_prefetch(run);
+  }
+}
+
+template <typename Format>
+void attend_as(const FdAttentionParams& p, const Tile& tile, Range keys, Workspace& workspace,
+               const Matrix& out, Softmax& softmax) {
+  const Matrix q = read_queries(p, tile, workspace.queries);
+  const int64_t row_bytes = p.cache.head_dim * Format::kBytes;
+  const bool many_rows = tile.num_rows >= kManyRows;
+  // Panels add a logit's terms in another order than dots do. Nothing else depends on the tile.
+  const bool panels = many_rows && !p.deterministic;
+
+  Step step(p, tile, keys.begin & -kStepKeys, tile.keys);
+  for (int64_t origin = step.origin; origin < keys.end; origin += kStepKeys) {
+    const bool last = origin + kStepKeys >= tile.keys.end;
+    const Step next = last ? step : Step(p, tile, origin + kStepKeys, tile.keys);
+    const Runs k = step.in(p.cache.k, row_bytes), next_k = next.in(p.cache.k, row_bytes);
+    const Runs v = p.cache.v ? step.in(p.cache.v, row_bytes) : k;
+    prefetch_scales(p.cache, next);
+
+    const Prefetcher early(p.cache.v ? v : next_k), late(next_k);
+    if (panels) {
+      logits_by_panels<Format>(q, k, step, workspace.unpacked, workspace.weights, early);
+    } else {
+      logits_by_dots<Format>(q, k, step, workspace.weights, early);
+    }
+    const float* decay = softmax.advance(step);
+    if (many_rows) {
+      const Runs floats = unpack<Format>(v, step, out.columns, workspace.unpacked);
+      add_values<Float32>(out, decay, workspace.weights, floats, step, late);
+    } else {
+      add_values<Format>(out, decay, workspace.weights, v, step, late);
+    }
+    step = next;
+  }
+}
+
+inline void attend(const FdAttentionParams& p, const Tile& tile, Range keys, Workspace& workspace,
+                   float* state) {
+  const Matrix out{state, tile.num_rows, p.v_head_dim, state_stride(p.v_head_dim)};
+  __builtin_memset(state, 0, out.rows * out.stride * sizeof(float));
+  Softmax softmax(p, tile, workspace);
+  if (keys.begin < keys.end) {
+    with_cache_format(p.cache.dtype, [&](auto format) {
+      attend_as<decltype(format)>(p, tile, keys, workspace, out, softmax);
+    });
+  }
+  for (int r = 0; r < out.rows; ++r) {
+    out.row(r)[out.columns] = softmax.max_logit(r);
+    out.row(r)[out.columns + 1] = softmax.sum(r);
+  }
+}
+
+// Merging with a state that has seen no key changes no bit of the other.
+inline void merge(const FdAttentionParams& p, const Tile& tile, const float* part, float* total) {
+  const int columns = p.v_head_dim, stride = state_stride(columns);
+  for (int r = 0; r < tile.num_rows; ++r, part += stride, total += stride) {
+    const float largest = greater(total[columns], part[columns]);
+    const Floats kept = exp2(splat(total[columns] - largest));
+    const Floats added = exp2(splat(part[columns] - largest));
+    for (int i = 0; i < columns; i += kLanes) {
+      store(total + i, fma(load(part + i), added, load(total + i) * kept));
+    }
+    total[columns] = largest;
+    total[columns + 1] = total[columns + 1] * kept[0] + part[columns + 1] * added[0];
+  }
+}
+
+inline void finish(const FdAttentionParams& p, const Tile& tile, const float* state) {
+  const int columns = p.v_head_dim;
+  for (int r = 0; r < tile.num_rows; ++r, state += state_stride(columns)) {
+    const float largest = state[columns], sum = state[columns + 1];
+    float row[kMaxHeadDim];
+    for (int i = 0; i < columns; i += kLanes) {
+      // Adding zero clears the sign of a zero, which masked keys can flip.
+      store(row + i, sum == 0 ? Floats{} : load(state + i) / sum + 0.0f);
+    }
+    from_strip_order(p.cache.dtype, row, columns);
+    const RowIndex index(p, tile, r);
+    write_floats(p.dtype, row, columns, head_address(p.out, p.dtype, index.token, index.head));
+    if (p.lse) {
+      p.lse[index.token * p.num_heads + index.head] =
+          sum == 0 ? -kInfinity : largest * kLn2 + __builtin_logf(sum);
+    }
+  }
+}
+
+}  // namespace fd::cpu::FD_ISA

@@ -1,0 +1,121 @@
+// Conversions between float32 and the formats of tensors and caches.
+#pragma once
+
+#include "cpu/kernel_set.h"
+#include "cpu/simd/simd.h"
+
+namespace fd::cpu::FD_ISA {
+
+// Attention reads a cache in strips of two vectors.
+constexpr int kStrip = 2 * kLanes;
+static_assert(kHeadDimMultiple % kStrip == 0 && kStepKeys % kStrip == 0 && kRunKeys % kLanes == 0);
+
+// A format has kBytes per element. `read` and `write` move one vector, rounding to nearest even.
+// `read_strip` is the fastest way to read two, and may reorder them (see to_strip_order).
+struct Float32 {
+  static constexpr int kBytes = 4;
+  static FD_INLINE Floats read(const char* from) { return load(from); }
+  static FD_INLINE void write(char* to, Floats x) { store(to, x); }
+  static FD_INLINE Pair read_strip(const char* from) {
+    return {read(from), read(from + kLanes * kBytes)};
+  }
+};
+
+struct Float16 {
+  static constexpr int kBytes = 2;
+  static FD_INLINE Floats read(const char* from) { return from_half(load<Shorts>(from)); }
+  static FD_INLINE void write(char* to, Floats x) { store(to, to_half(x)); }
+  static FD_INLINE Pair read_strip(const char* from) {
+    return {read(from), read(from + kLanes * kBytes)};
+  }
+};
+
+struct BFloat16 {
+  static constexpr int kBytes = 2;
+  static FD_INLINE Floats read(const char* from) {
+    return from_bits(widen(load<Shorts>(from)) << 16);
+  }
+  static FD_INLINE void write(char* to, Floats x) {
+    const Words bits = bits_of(x);
+    const Words rounded = x == x ? bits + 0x7fff + (bits >> 16 & 1) : bits | 0x400000;
+    store(to, __builtin_convertvector(rounded >> 16, Shorts));
+  }
+  // The even columns, then the odd ones: one instruction per vector.
+  static FD_INLINE Pair read_strip(const char* from) {
+    const Words both = load<Words>(from);
+    return {from_bits(both << 16), from_bits(both & 0xffff0000)};
+  }
+};
+
+struct E4M3 {
+  static constexpr int kBytes = 1;
+  static constexpr float kLargest = 448;
+  static constexpr float kStripFactor = 256;  // read_strip gives value / kStripFactor
+  // Saturates.
+  static FD_INLINE void write(char* to, Floats x) {
+    const Floats size = abs(x) > kLargest ? splat(kLargest) : abs(x);
+    const Words bits = bits_of(size);
+    const Words normal = (bits - (120 << 23) + 0x7ffff + (bits >> 20 & 1)) >> 20;
+    const Words subnormal = bits_of(size + 0x1p14f) & 0xf;  // the last bit of 2^14 is worth 2^-9
+    const Words code = size < 0x1p-6f ? subnormal : size == size ? normal : Words{} + 0x7f;
+    const Shorts narrow = __builtin_convertvector(code | (bits_of(x) >> 24 & 0x80), Shorts);
+    store(to, __builtin_convertvector(narrow, Bytes));
+  }
+  static FD_INLINE Pair read_strip(const char* from) { return load_e4m3(from); }
+};
+
+template <typename Body>
+FD_INLINE void with_float_format(FdDtype dtype, Body body) {
+  if (dtype == FD_BFLOAT16) return body(BFloat16{});
+  if (dtype == FD_FLOAT16) return body(Float16{});
+  body(Float32{});
+}
+
+template <typename Body>
+FD_INLINE void with_cache_format(FdDtype dtype, Body body) {
+  if (dtype == FD_UINT8) return body(E4M3{});
+  with_float_format(dtype, body);
+}
+
+// Here and below, `count` is a whole number of vectors.
+inline void read_floats(FdDtype dtype, const char* from, int count, float factor, float* to) {
+  with_float_format(dtype, [=](auto format) {
+    for (int i = 0; i < count; i += kLanes) {
+      store(to + i, format.read(from + i * format.kBytes) * factor);
+    }
+  });
+}
+
+inline void write_floats(FdDtype dtype, const float* from, int count, char* to) {
+  with_cache_format(dtype, [=](auto format) {
+    for (int i = 0; i < count; i += kLanes) format.write(to + i * format.kBytes, load(from + i));
+  });
+}
+
+// Puts a row's columns into the order in which read_strip gives those of a `cache_dtype` cache.
+// Queries and softmax states are kept so, and the cache's elements are never shuffled.
+inline void to_strip_order(FdDtype cache_dtype, float* row, int count) {
+  if (cache_dtype != FD_BFLOAT16) return;
+  for (float* strip = row; strip < row + count; strip += kStrip) {
+    float natural[kStrip];
+    __builtin_memcpy(natural, strip, sizeof natural);
+    for (int i = 0; i < kLanes; ++i) {
+      strip[i] = natural[2 * i];
+      strip[kLanes + i] = natural[2 * i + 1];
+    }
+  }
+}
+
+inline void from_strip_order(FdDtype cache_dtype, float* row, int count) {
+  if (cache_dtype != FD_BFLOAT16) return;
+  for (float* strip = row; strip < row + count; strip += kStrip) {
+    float split[kStrip];
+    __builtin_memcpy(split, strip, sizeof split);
+    for (int i = 0; i < kLanes; ++i) {
+      strip[2 * i] = split[i];
+      strip[2 * i + 1] = split[kLanes + i];
+    }
+  }
+}
+
+}  // namespace fd::cpu::FD_ISA

@@ -1,0 +1,178 @@
+// Masks, logit options and the running softmax of a tile. Logits are in base 2.
+#pragma once
+
+#include "cpu/kernels/step.h"
+
+namespace fd::cpu::FD_ISA {
+
+static_assert(kStepKeys == 64, "a row's mask for one step is one word");
+static_assert(kMaxTileRows % kLanes == 0 && kLanes <= kLineFloats);
+
+// Which query and head a row of a tile stands for.
+struct RowIndex {
+  int64_t query, token;
+  int head;
+
+  RowIndex(const FdAttentionParams& p, const Tile& tile, int row) {
+    const int group = p.num_heads / p.cache.num_kv_heads;
+    query = (tile.first_row + row) / group;
+    token = tile.queries.first_token + query;
+    head = tile.kv_head * group + (tile.first_row + row) % group;
+  }
+};
+
+// What queries are multiplied by before the product with the keys.
+inline float query_factor(const FdAttentionParams& p) {
+  return p.softcap > 0 ? p.scale : p.scale * kLog2E;
+}
+
+// A word whose lowest `count` bits are set, for any count.
+inline uint64_t low_bits(int64_t count) {
+  return count <= 0 ? 0 : count >= 64 ? ~uint64_t{0} : (uint64_t{1} << count) - 1;
+}
+
+// Replaces each vector of a row of a step by change(vector, its first key).
+template <typename Change>
+FD_INLINE void update_row(float* row, Change change) {
+  FD_UNROLL
+  for (int key = 0; key < kStepKeys; key += kLanes) store(row + key, change(load(row + key), key));
+}
+
+class Softmax {
+ public:
+  Softmax(const FdAttentionParams& p, const Tile& tile, Workspace& workspace)
+      : p_(p),
+        num_rows_(tile.num_rows),
+        first_new_key_(int64_t{tile.queries.seq_len} - tile.queries.count),
+        weights_(workspace.weights),
+        lane_sums_(workspace.lane_sums) {
+    for (int r = 0; r < num_rows_; ++r) {
+      const RowIndex index(p, tile, r);
+      rows_[r] = {visible_keys(p, tile.queries, index.query, index.query),
+                  first_new_key_ + index.query,
+                  p.tree_mask ? static_cast<uint64_t>(p.tree_mask[index.token]) : 0,
+                  p.alibi_slopes ? -p.alibi_slopes[index.head] * kLog2E : 0};
+      store(lane_sums_ + r * kLanes, Floats{});
+    }
+    // A finite floor spares a row that has seen no key from infinity minus infinity.
+    for (int r = 0; r < num_rows_; r += kLanes) {
+      store(max_ + r, splat(-__FLT_MAX__));
+      store(step_max_ + r, splat(-__FLT_MAX__));
+    }
+  }
+
+  // Turns the step's products in workspace.weights into the weights of its values, and returns by
+  // how much each row's earlier sums shrink. A row that sees none of the step keeps its bits.
+  const float* advance(const Step& step) {
+    const bool scaled = p_.cache.dtype == FD_UINT8;
+    if (scaled) apply_scales(step, p_.cache.k_scale);
+    if (p_.softcap > 0) apply_softcap();
+    if (p_.alibi_slopes) apply_alibi(step);
+    mask_and_find_maxima(step);
+    exponentiate();
+    if (scaled) apply_scales(step, p_.cache.v ? p_.cache.v_scale : p_.cache.k_scale);
+    return decay_;
+  }
+
+  float max_logit(int row) const { return max_[row]; }
+  float sum(int row) const { return sum_of(load(lane_sums_ + row * kLanes)); }
+
+ private:
+  struct Row {
+    Range keys;
+    int64_t position;
+    uint64_t tree;
+    float slope;
+  };
+
+  float* weights(int row) const { return weights_ + row * kStepKeys; }
+
+  // FP8 scales go onto logits and weights, head_dim times fewer than the cache's elements.
+  void apply_scales(const Step& step, const void* tensor) {
+    const Runs runs = step.in(tensor, element_bytes(p_.cache.scale_dtype));
+    float scales[kStepKeys];
+    for (int i = 0; i < kStepRuns; ++i) {
+      read_floats(p_.cache.scale_dtype, runs.run[i], kRunKeys, E4M3::kStripFactor,
+                  scales + i * kRunKeys);
+    }
+    for (int r = 0; r < num_rows_; ++r) {
+      update_row(weights(r), [&](Floats x, int key) { return x * load(scales + key); });
+    }
+  }
+
+  void apply_softcap() {
+    const float inverse = 1 / p_.softcap, cap = p_.softcap;
+    for (int r = 0; r < num_rows_; ++r) {
+      update_row(weights(r), [=](Floats x, int) { return tanh(x * inverse) * cap * kLog2E; });
+    }
+  }
+
+  void apply_alibi(const Step& step) {
+    const bool root = p_.use_sqrt_alibi;
+    const Floats lanes = __builtin_convertvector(lane_numbers(), Floats);
+    for (int r = 0; r < num_rows_; ++r) {
+      const Floats offsets = lanes + static_cast<float>(step.origin - rows_[r].position);
+      const Floats slope = splat(rows_[r].slope);
+      update_row(weights(r), [=](Floats x, int key) {
+        const Floats distance = abs(offsets + static_cast<float>(key));
+        return fma(slope, root ? sqrt(distance) : distance, x);
+      });
+    }
+  }
+
+  // Bit i says whether the row sees key step.origin + i.
+  uint64_t visible_bits(const Row& row, const Step& step) const {
+    const uint64_t window =
+        low_bits(row.keys.end - step.origin) & ~low_bits(row.keys.begin - step.origin);
+    const int64_t older = first_new_key_ - step.origin;
+    if (!p_.tree_mask || older >= kStepKeys) return window;
+    return window & (older >= 0 ? low_bits(older) | row.tree << older : row.tree >> -older);
+  }
+
+  void mask_and_find_maxima(const Step& step) {
+    const Ints lane_bits = (Ints{} + 1) << lane_numbers();
+    for (int r = 0; r < num_rows_; ++r) {
+      float* logits = weights(r);
+      if (const uint64_t visible = visible_bits(rows_[r], step); ~visible) {
+        update_row(logits, [=](Floats x, int key) {
+          return (lane_bits & static_cast<int32_t>(visible >> key)) != 0 ? x : splat(-kInfinity);
+        });
+      }
+      Floats largest = load(logits);
+      FD_UNROLL
+      for (int key = kLanes; key < kStepKeys; key += kLanes) {
+        largest = max(largest, load(logits + key));
+      }
+      step_max_[r] = max_of(largest);
+    }
+  }
+
+  void exponentiate() {
+    for (int r = 0; r < num_rows_; r += kLanes) {
+      const Floats before = load(max_ + r), after = max(load(step_max_ + r), before);
+      store(decay_ + r, exp2(before - after));
+      store(max_ + r, after);
+    }
+    for (int r = 0; r < num_rows_; ++r) {
+      const Floats largest = splat(max_[r]);
+      Floats sum{};
+      update_row(weights(r), [&](Floats x, int) {
+        const Floats weight = exp2(x - largest);
+        sum += weight;
+        return weight;
+      });
+      float* sums = lane_sums_ + r * kLanes;
+      store(sums, fma(load(sums), splat(decay_[r]), sum));
+    }
+  }
+
+  const FdAttentionParams& p_;
+  const int num_rows_;
+  const int64_t first_new_key_;
+  float* const weights_;    // [rows][kStepKeys]
+  float* const lane_sums_;  // [rows][kLanes]
+  Row rows_[kMaxTileRows];
+  alignas(64) float max_[kMaxTileRows], step_max_[kMaxTileRows], decay_[kMaxTileRows];
+};
+
+}  // namespace fd::cpu::FD_ISA

@@ -1,0 +1,14 @@
+// The ops on the CPU. Each checks every index first, and writes nothing if one is bad.
+#pragma once
+
+#include "cpu/kernel_set.h"
+
+namespace fd::cpu {
+
+void write_cache(const KernelSet& kernels, const FdWriteCacheParams& p);
+
+// Checks shapes and options alone.
+void check_attention_limits(const FdAttentionParams& p);
+void attention(const KernelSet& kernels, const FdAttentionParams& p);
+
+}  // namespace fd::cpu

@@ -1,0 +1,127 @@
+#include "cpu/schedule.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "cpu/checks.h"
+#include "cpu/thread_pool.h"
+
+namespace fd::cpu {
+namespace {
+
+constexpr int kMaxTreeTokens = 64;
+constexpr int kTasksPerThread = 4;  // so that threads of unequal speed finish together
+constexpr int64_t kMinPieceKeys = 256;
+constexpr int kRowsToReadKey = 3;  // reading a key takes as long as this many rows use it
+
+int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+Queries checked_queries(const FdAttentionParams& p, int seq) {
+  const int32_t begin = p.cu_seqlens_q ? p.cu_seqlens_q[seq] : seq;
+  const int32_t end = p.cu_seqlens_q ? p.cu_seqlens_q[seq + 1] : seq + 1;
+  require(seq > 0 || begin == 0, "cu_seqlens_q[0]: expected 0, got ", begin);
+  require(begin <= end && end <= p.num_tokens, "cu_seqlens_q[", seq + 1,
+          "]: expected an offset from ", begin, " to the ", p.num_tokens, " tokens of q, got ",
+          end);
+  require(!p.tree_mask || end - begin <= kMaxTreeTokens, "tree_mask: expected at most ",
+          kMaxTreeTokens, " new tokens per sequence, got ", end - begin, " in sequence ", seq);
+  return {seq, begin, end - begin, checked_length(p.cache, p.sequences, seq)};
+}
+
+void check_live_blocks(const FdAttentionParams& p, const Queries& queries) {
+  const Range keys = visible_keys(p, queries, 0, queries.count - 1);
+  if (queries.count == 0 || keys.begin == keys.end) return;
+  const int64_t end = ceil_div(keys.end, p.cache.block_size);
+  for (int64_t column = keys.begin / p.cache.block_size; column < end; ++column) {
+    checked_block(p.cache, p.sequences, queries.seq, column);
+  }
+}
+
+// A tile's queries and sums stay in a 512 KiB L2 cache. It also spans few tokens, since all its
+// rows multiply the keys that only the last of them sees.
+int64_t tile_rows(const FdAttentionParams& p, int64_t group) {
+  const int64_t fitting = p.cache.head_dim <= 128 ? kMaxTileRows : kMaxTileRows / 2;
+  return std::min(fitting, group == 1 ? 96 : 48 * group);
+}
+
+void add_tiles(const FdAttentionParams& p, const Queries& queries, std::vector<Tile>& tiles) {
+  const int64_t group = p.num_heads / p.cache.num_kv_heads;
+  const int64_t rows = queries.count * group, most = tile_rows(p, group);
+  for (int kv_head = 0; kv_head < p.cache.num_kv_heads; ++kv_head) {
+    for (int64_t first = 0; first < rows; first += most) {
+      const auto count = static_cast<int32_t>(std::min(most, rows - first));
+      const Range keys = visible_keys(p, queries, first / group, (first + count - 1) / group);
+      tiles.push_back({queries, kv_head, count, first, keys});
+    }
+  }
+}
+
+std::vector<Tile> make_tiles(const FdAttentionParams& p) {
+  std::vector<Tile> tiles;
+  tiles.reserve(int64_t{p.sequences.num_seqs} * p.cache.num_kv_heads);
+  int32_t used = 0;
+  for (int seq = 0; seq < p.sequences.num_seqs; ++seq) {
+    const Queries queries = checked_queries(p, seq);
+    check_live_blocks(p, queries);
+    add_tiles(p, queries, tiles);
+    used += queries.count;
+  }
+  add_tiles(p, {0, used, p.num_tokens - used, 0}, tiles);  // padding: a sequence without keys
+  return tiles;
+}
+
+// In multiply-adds. Starting and finishing a task costs about as much as one step.
+double work_of(const FdAttentionParams& p, const Tile& tile, Range keys) {
+  return static_cast<double>(keys.end - keys.begin + kStepKeys) * (tile.num_rows + kRowsToReadKey) *
+         (p.cache.head_dim + p.v_head_dim);
+}
+
+// The length of the pieces that bring a tile's work down to `share` each.
+int64_t piece_keys(const FdAttentionParams& p, Range keys, double work, double share) {
+  if (p.deterministic) return kSegmentKeys;
+  const auto pieces = static_cast<int64_t>(std::ceil(work / share));
+  const int64_t steps = ceil_div(keys.end - keys.begin, pieces * kStepKeys);
+  return std::max(kMinPieceKeys, steps * kStepKeys);
+}
+
+void add_tasks(const FdAttentionParams& p, int64_t index, double share, Schedule& schedule) {
+  const Tile& tile = schedule.tiles[index];
+  const double work = work_of(p, tile, tile.keys);
+  if (work <= share || tile.keys.end - tile.keys.begin <= kMinPieceKeys) {
+    schedule.tasks.push_back({index, tile.keys, 0, 1, 0, work});
+    return;
+  }
+  const int64_t length = piece_keys(p, tile.keys, work, share);
+  const int64_t first = tile.keys.begin / length;
+  const auto pieces = static_cast<int32_t>(ceil_div(tile.keys.end, length) - first);
+  for (int32_t piece = 0; piece < pieces; ++piece) {
+    const int64_t start = (first + piece) * length;
+    const Range keys{std::max(start, tile.keys.begin), std::min(start + length, tile.keys.end)};
+    schedule.tasks.push_back(
+        {index, keys, piece, pieces, schedule.state_floats, work_of(p, tile, keys)});
+  }
+  if (pieces > 1) schedule.state_floats += pieces * state_size(p, tile);
+}
+
+}  // namespace
+
+Schedule make_schedule(const FdAttentionParams& p) {
+  Schedule schedule;
+  schedule.tiles = make_tiles(p);
+  double work = 0;
+  for (const Tile& tile : schedule.tiles) work += work_of(p, tile, tile.keys);
+  schedule.threads = threads_for(work);
+
+  const double share = schedule.threads == 1 ? work : work / (schedule.threads * kTasksPerThread);
+  schedule.tasks.reserve(schedule.tiles.size());
+  for (size_t index = 0; index < schedule.tiles.size(); ++index) {
+    add_tasks(p, index, share, schedule);
+  }
+  if (schedule.threads > 1) {
+    std::stable_sort(schedule.tasks.begin(), schedule.tasks.end(),
+                     [](const Task& a, const Task& b) { return a.work > b.work; });
+  }
+  return schedule;
+}
+
+}  // namespace fd::cpu

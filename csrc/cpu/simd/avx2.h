@@ -1,0 +1,38 @@
+// The primitives on AVX2 with FMA and F16C. portable.h says what each one does.
+#pragma once
+
+#include <immintrin.h>
+
+#include "cpu/simd/vectors.h"
+
+namespace fd::cpu::avx2 {
+
+// 16 registers.
+constexpr int kProductRows = 6;
+constexpr int kDotRows = 5;
+constexpr int kDotKeys = 2;
+
+FD_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+FD_INLINE Floats max(Floats a, Floats b) { return _mm256_max_ps(a, b); }
+FD_INLINE Floats sqrt(Floats x) { return _mm256_sqrt_ps(x); }
+
+FD_INLINE Pair unzip_lanes(Floats a, Floats b) {
+  return {_mm256_shuffle_ps(a, b, 0x88), _mm256_shuffle_ps(a, b, 0xdd)};
+}
+
+FD_INLINE Pair unzip_quads(Floats a, Floats b) {
+  return {_mm256_permute2f128_ps(a, b, 0x20), _mm256_permute2f128_ps(a, b, 0x31)};
+}
+
+FD_INLINE Words widen(Shorts x) { return Words(_mm256_cvtepu16_epi32(__m128i(x))); }
+FD_INLINE Floats from_half(Shorts x) { return _mm256_cvtph_ps(__m128i(x)); }
+FD_INLINE Shorts to_half(Floats x) { return Shorts(_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
+
+FD_INLINE Pair load_e4m3(const void* codes) {
+  const __m256i shifted = _mm256_slli_epi16(_mm256_cvtepi8_epi16(load<__m128i>(codes)), 7);
+  const __m256i halves = _mm256_and_si256(shifted, _mm256_set1_epi16(~0x4000));
+  return {_mm256_cvtph_ps(_mm256_castsi256_si128(halves)),
+          _mm256_cvtph_ps(_mm256_extracti128_si256(halves, 1))};
+}
+
+}  // namespace fd::cpu::avx2

@@ -1,0 +1,75 @@
+// The primitives that each instruction set provides, for any little-endian CPU. Four lanes map
+// onto SSE2 and NEON.
+#pragma once
+
+#include "cpu/simd/vectors.h"
+
+namespace fd::cpu::portable {
+
+static_assert(kLanes == 4 && __BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__);
+
+// Register blocks: rows of a matrix product (two vectors each), and rows by keys of dot products.
+constexpr int kProductRows = 5;
+constexpr int kDotRows = 4;
+constexpr int kDotKeys = 2;
+
+// a * b + c, fused where the hardware can.
+FD_INLINE Floats fma(Floats a, Floats b, Floats c) {
+#ifdef __FP_FAST_FMAF
+  return Floats{__builtin_fmaf(a[0], b[0], c[0]), __builtin_fmaf(a[1], b[1], c[1]),
+                __builtin_fmaf(a[2], b[2], c[2]), __builtin_fmaf(a[3], b[3], c[3])};
+#else
+  return a * b + c;
+#endif
+}
+
+// Gives b where either is NaN.
+FD_INLINE Floats max(Floats a, Floats b) { return a > b ? a : b; }
+
+FD_INLINE Floats sqrt(Floats x) {
+  for (int i = 0; i < kLanes; ++i) x[i] = __builtin_sqrtf(x[i]);
+  return x;
+}
+
+// The even and the odd lanes of a, then of b, within each quad of four lanes.
+FD_INLINE Pair unzip_lanes(Floats a, Floats b) {
+  return {Floats{a[0], a[2], b[0], b[2]}, Floats{a[1], a[3], b[1], b[3]}};
+}
+
+// The even and the odd quads of a, then of b.
+FD_INLINE Pair unzip_quads(Floats a, Floats b) { return {a, b}; }
+
+FD_INLINE Words widen(Shorts x) { return __builtin_convertvector(x, Words); }
+
+FD_INLINE Floats from_half(Shorts x) {
+  const Words half = widen(x);
+  const Words shifted = (half & 0x7fff) << 13;
+  const Floats finite = from_bits(shifted + (112 << 23));
+  const Floats subnormal = from_bits(shifted + (113 << 23)) - 0x1p-14f;
+  const Floats special = from_bits(shifted | 0x7f800000);
+  const Floats size = finite < 0x1p-14f ? subnormal : finite >= 0x1p16f ? special : finite;
+  return from_bits(bits_of(size) | (half & 0x8000) << 16);
+}
+
+// Rounds to nearest even.
+FD_INLINE Shorts to_half(Floats x) {
+  const Words bits = bits_of(x) & 0x7fffffff;
+  const Floats size = from_bits(bits);
+  const Words normal = (bits - (112 << 23) + 0xfff + (bits >> 13 & 1)) >> 13;
+  const Words subnormal = bits_of(size + 0.5f) & 0x7ff;  // the last bit of 0.5 is worth 2^-24
+  const Words special = size == size ? Words{} + 0x7c00 : Words{} + 0x7e00;
+  const Words half = size < 0x1p-14f ? subnormal : size < 0x1p16f ? normal : special;
+  return __builtin_convertvector(half | (bits_of(x) >> 16 & 0x8000), Shorts);
+}
+
+// Two vectors of E4M3 codes, each as its value / 256: that is the float16 with the same sign,
+// exponent and mantissa fields, subnormals included.
+FD_INLINE Pair load_e4m3(const void* codes) {
+  using Codes = int8_t __attribute__((vector_size(2 * kLanes)));
+  using Halves = uint16_t __attribute__((vector_size(4 * kLanes)));
+  const Halves halves = __builtin_convertvector(load<Codes>(codes), Halves) << 7 & 0xbfff;
+  const char* bytes = reinterpret_cast<const char*>(&halves);
+  return {from_half(load<Shorts>(bytes)), from_half(load<Shorts>(bytes + sizeof(Shorts)))};
+}
+
+}  // namespace fd::cpu::portable
