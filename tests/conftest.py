@@ -33,6 +33,7 @@ def pytest_addoption(parser):
         choices=DEVICE_KINDS,
         help="test only this kind of device (may be repeated); cuda alone drops the host's tests",
     )
+    parser.addoption("--kernel-set", help="GPU benchmarks time this kernel set, not the best")
     parser.addoption("--no-peers", action="store_true", help="GPU benchmarks time only our kernels")
 
 
@@ -51,9 +52,11 @@ def pytest_ignore_collect(collection_path, config):
     return None if any(path.resolve().is_relative_to(BENCHMARKS) for path in named) else True
 
 
+@pytest.hookimpl(trylast=True)  # so that a case meets each kernel set in turn, and can be cached
 def pytest_generate_tests(metafunc):
     """Runs a test once per device that it can have, and with `kernels` once per kernel set."""
-    if "device" not in metafunc.fixturenames:
+    own = any("device" in mark.args[0] for mark in metafunc.definition.iter_markers("parametrize"))
+    if own or "device" not in metafunc.fixturenames:
         return
     from fd_ops import devices
 

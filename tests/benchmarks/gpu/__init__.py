@@ -1,0 +1,1 @@
+"""GPU benchmarks. `pytest tests/benchmarks/gpu --benchmark-quiet` ends with one table."""

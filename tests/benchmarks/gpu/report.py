@@ -1,0 +1,156 @@
+"""The GPU benchmarks' rows as a table, and as a chart.
+
+    pytest tests/benchmarks/gpu --benchmark-quiet --benchmark-json gpu.json
+    python tests/benchmarks/gpu/report.py gpu.json --chart docs/performance.svg
+
+prints the table in Markdown and draws the comparison with FlashInfer, which needs matplotlib.
+"""
+
+import argparse
+import json
+import statistics
+import sys
+from pathlib import Path
+
+DECODE_BF16_SECTION = "decode, bf16"
+DECODE_FP8_SECTION = "decode, FP8"
+OTHER_SECTION = "shared prefix, MLA, prefill"
+MEAN_TARGETS = {DECODE_BF16_SECTION: 1.04, DECODE_FP8_SECTION: 1.15}
+COLORS = {DECODE_BF16_SECTION: "#4477aa", DECODE_FP8_SECTION: "#228833", OTHER_SECTION: "#aa3377"}
+HEADER = ("workload", "ours µs", "peer", "peer µs", "ratio", "target", "error", "peer's", "rate")
+COMPUTE_BOUND = 200  # FLOP per byte, from which TFLOP/s says more than GB/s
+
+
+def sections(rows):
+    grouped = {}
+    for row in rows:
+        grouped.setdefault(row["section"], []).append(row)
+    return grouped
+
+
+def ratio(row):
+    return row["peer_us"] / row["us"] if "peer_us" in row else None
+
+
+def _number(value, spec):
+    return "" if value is None else format(value, spec)
+
+
+def _goal(text, met):
+    return text if met else f"{text} missed"
+
+
+def _cells(row):
+    target = rate = ""
+    if row.get("target"):
+        target = _goal(f"{row['target']:.2f}", ratio(row) >= row["target"])
+    elif row.get("limit_us"):
+        target = _goal(f"{row['limit_us']} µs", row["us"] < row["limit_us"])
+    if "gbps" in row:
+        compute_bound = row.get("tflops", 0) * 1e3 > COMPUTE_BOUND * row["gbps"]
+        rate = f"{row['tflops']:.0f} TFLOP/s" if compute_bound else f"{row['gbps']:.0f} GB/s"
+    times = f"{row['us']:.1f}", row.get("peer", ""), _number(row.get("peer_us"), ".1f")
+    errors = (_number(row.get(key), ".4f") for key in ("error", "peer_error"))
+    return row["workload"], *times, _number(ratio(row), ".2f"), target, *errors, rate
+
+
+def _section_cells(name, rows):
+    lines = [_cells(row) for row in rows]
+    ratios = [ratio(row) for row in rows if ratio(row)]
+    if name in MEAN_TARGETS and len(ratios) > 1:
+        mean, target = statistics.geometric_mean(ratios), MEAN_TARGETS[name]
+        goal = _goal(f"{target:.2f}", mean >= target)
+        lines.append(
+            (f"geometric mean of {len(ratios)}", "", "", "", f"{mean:.2f}", goal, "", "", "")
+        )
+    return lines
+
+
+def _used_columns(lines):
+    """The header and the lines, without the columns that are empty throughout."""
+    columns = zip(HEADER, *lines, strict=True)
+    return list(zip(*(column for column in columns if any(column[1:])), strict=True))
+
+
+def terminal_table(rows):
+    text = []
+    for name, members in sections(rows).items():
+        header, *lines = _used_columns(_section_cells(name, members))
+        lines = [(f"[{name}]", *header[1:]), *lines]
+        first, *widths = (max(map(len, column)) for column in zip(*lines, strict=True))
+        text += [
+            " ".join([line[0].ljust(first), *map(str.rjust, line[1:], widths)]).rstrip()
+            for line in lines
+        ]
+    return "\n".join(text)
+
+
+def markdown_tables(rows):
+    tables = []
+    for name, members in sections(rows).items():
+        header, *lines = _used_columns(_section_cells(name, members))
+        lines = [(name, *header[1:]), ("---", *["--:"] * (len(header) - 1)), *lines]
+        tables.append("\n".join(f"| {' | '.join(line)} |" for line in lines))
+    return "\n\n".join(tables)
+
+
+def draw_chart(rows, path):
+    """A bar from 1 to the ratio for each workload that ran beside FlashInfer."""
+    rows = [row for row in rows if row["section"] in COLORS and ratio(row)]
+    if not rows:
+        raise ValueError("no workload ran beside FlashInfer, so there is nothing to chart")
+    import matplotlib
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(7.5, 1 + 0.24 * len(rows)), layout="constrained")
+    axes = figure.subplots()
+    for name, members in sections(rows).items():
+        ratios = [ratio(row) for row in members]
+        names = [row["workload"] for row in members]
+        bars = axes.barh(names, [r - 1 for r in ratios], left=1, color=COLORS[name], label=name)
+        axes.bar_label(bars, [f"{r:.2f}" for r in ratios], padding=3, fontsize=9)
+    low, high = min(1, *map(ratio, rows)) / 1.15, max(1, *map(ratio, rows)) * 1.15
+    ticks = [
+        tick for tick in (0.125, 0.25, 0.5, 0.75, 1, 1.5, 2, 3, 4, 6, 8) if low <= tick <= high
+    ]
+    axes.set(xscale="log", xlim=(low, high), ylim=(len(rows) - 0.4, -0.6), title=rows[0]["card"])
+    axes.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
+    axes.set_xlabel("FlashInfer's best time over ours (above 1, ours is faster)")
+    axes.minorticks_off()
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(loc="upper right", frameon=False)
+    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "fd-ops"}):
+        figure.savefig(path, metadata={"Date": None})
+
+
+def read_rows(path):
+    try:
+        extras = [entry["extra_info"] for entry in json.loads(path.read_bytes())["benchmarks"]]
+        rows = [row for row in extras if "section" in row]
+        markdown_tables(rows)
+    except (KeyError, TypeError, ValueError) as error:
+        raise ValueError(f"{path} is not a report from --benchmark-json: {error!r}") from error
+    if not rows:
+        raise ValueError(f"{path} holds no GPU benchmark")
+    return rows
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("report", type=Path, help="the file written by --benchmark-json")
+    parser.add_argument("--chart", type=Path, help="where to write the SVG")
+    arguments = parser.parse_args()
+    try:
+        rows = read_rows(arguments.report)
+        print(markdown_tables(rows))
+        if arguments.chart:
+            draw_chart(rows, arguments.chart)
+    except (ImportError, OSError, ValueError) as error:
+        sys.exit(f"error: {error}")
+
+
+if __name__ == "__main__":
+    main()

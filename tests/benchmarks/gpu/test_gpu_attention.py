@@ -1,0 +1,101 @@
+"""Attention against the best of FlashInfer's kernels, on its neighbours, and the price of options.
+
+A missed speed target is reported in the table. An error above the tolerance fails the row.
+"""
+
+import pytest
+import torch
+
+import fd_ops
+
+from .data import Step, worst_error
+from .peers import best_peer, unpaged_cudnn
+from .report import DECODE_BF16_SECTION, DECODE_FP8_SECTION, OTHER_SECTION
+from .timing import Graph, gpu_benchmark, race
+from .workloads import DECODE, DECODE_FP8, NEIGHBOURS, PREFILL, REFERENCE
+
+pytestmark = [pytest.mark.cuda, gpu_benchmark]
+
+TOLERANCE = 0.005
+TARGETS = {  # the peer's time over ours
+    **dict.fromkeys([*DECODE, *DECODE_FP8], 0.98),
+    "shared8k": 4.0,
+    "mla_h16": 1.0,
+    "mla_h128": 1.0,
+    "prefill4x4k": 1.1,
+    "chunk2k_of_16k": 1.1,
+    "prefill4x4k_fp8": 1.7,
+    "mixed": 1.1,
+}
+SECTIONS = dict.fromkeys(DECODE, DECODE_BF16_SECTION) | dict.fromkeys(
+    DECODE_FP8, DECODE_FP8_SECTION
+)
+DETERMINISTIC_DECODE_TARGET = 1 / 1.15
+PLANNING_LIMIT_US = 20
+
+
+def report(record, step, ours, **row):
+    """Records the row, with the error of the output that the timed graph itself produced."""
+    fd_ops.check_errors(step.q)
+    us, error = ours.microseconds, worst_error(ours.result, step.expected())
+    rates = dict(gbps=step.workload.cache_bytes / us / 1e3, tflops=step.workload.flops / us / 1e6)
+    record(us=us, error=error, **rates, **row)
+    assert error <= TOLERANCE
+
+
+@pytest.mark.parametrize("name", REFERENCE)
+def test_reference(benchmark, record, flashinfer, name):
+    step = Step(REFERENCE[name])
+    row = dict(section=SECTIONS.get(name, OTHER_SECTION), workload=name)
+    ours = Graph(step.ours(), step.layers)
+    if flashinfer:
+        peer_name, peer = best_peer(flashinfer, step)
+        race(benchmark, ours, peer)
+        out = torch.cat([part.flatten() for part in peer.result])
+        row |= dict(peer=peer_name, peer_us=peer.microseconds, target=TARGETS[name])
+        row["peer_error"] = worst_error(out, step.expected(scaled=False))
+    else:
+        race(benchmark, ours)
+    report(record, step, ours, **row)
+
+
+def test_unpaged_prefill(benchmark, record, pytestconfig):
+    if pytestconfig.getoption("no_peers"):
+        pytest.skip("--no-peers")
+    step = Step(PREFILL)
+    ours, peer = Graph(step.ours(), step.layers), unpaged_cudnn(step)
+    race(benchmark, ours, peer)
+    row = dict(section="beside an unpaged kernel", workload="prefill4x4k")
+    report(record, step, ours, peer="cudnn", peer_us=peer.microseconds, **row)
+
+
+@pytest.mark.parametrize("name", [*DECODE, "b64x4k_fp8", "b8x2k_fp8", "mla_h16", "prefill4x4k"])
+def test_deterministic(benchmark, record, name):
+    step = Step(REFERENCE[name])
+    ours, default = (Graph(step.ours(deterministic=on), step.layers) for on in (True, False))
+    race(benchmark, ours, default)
+    target = None if step.workload == PREFILL else DETERMINISTIC_DECODE_TARGET
+    row = dict(section="deterministic=True", workload=name, target=target)
+    report(record, step, ours, peer="default", peer_us=default.microseconds, **row)
+
+
+@pytest.mark.parametrize(
+    "name", ["b64x4k", "b256x1k", "b1x32k", "ragged128", "shared8k", "mla_h128", "mixed"]
+)
+def test_planning(benchmark, record, name):
+    step = Step(REFERENCE[name], num_layers=1)
+    arguments = step.arguments() | step.layers[0].arguments()
+    plan = fd_ops.plan_attention(**arguments)
+    ours = Graph(lambda _: fd_ops.plan_attention(**arguments, plan=plan), range(32))
+    race(benchmark, ours)
+    limit = PLANNING_LIMIT_US if max(step.new_tokens) == 1 else None
+    record(section="plan_attention", workload=name, us=ours.microseconds, limit_us=limit)
+    assert worst_error(fd_ops.attention(**arguments, plan=plan), step.expected()) <= TOLERANCE
+
+
+@pytest.mark.parametrize("name", NEIGHBOURS)
+def test_neighbours(benchmark, record, name):
+    step = Step(NEIGHBOURS[name])
+    ours = Graph(step.ours(), step.layers)
+    race(benchmark, ours)
+    report(record, step, ours, section="neighbours", workload=name)

@@ -1,0 +1,119 @@
+"""The shapes that are timed, and the least work that each needs."""
+
+import dataclasses
+from dataclasses import dataclass
+
+import numpy as np
+
+MLA_DIM, MLA_V_DIM = 576, 512
+
+
+@dataclass(frozen=True)
+class Workload:
+    seqs: tuple  # (new tokens, length) of each sequence
+    num_heads: int = 32
+    num_kv_heads: int = 8
+    head_dim: int = 128
+    block_size: int = 64
+    dtype: str = "bfloat16"
+    fp8: bool = False
+    window_left: int = -1
+    shared: int = 0  # leading tokens whose blocks all sequences have in common
+
+    but = dataclasses.replace
+
+    @property
+    def mla(self):
+        return self.head_dim == MLA_DIM
+
+    @property
+    def v_head_dim(self):
+        return MLA_V_DIM if self.mla else self.head_dim
+
+    @property
+    def cache_bytes(self):
+        """What has to be read once, scales included."""
+        reach = self.window_left if self.window_left >= 0 else np.inf
+        tokens = sum(min(length, reach + new) for new, length in self.seqs)
+        tokens -= self.shared * (len(self.seqs) - 1)
+        row = self.head_dim + 2 if self.fp8 else 2 * self.head_dim
+        return tokens * self.num_kv_heads * row * (1 if self.mla else 2)
+
+    @property
+    def flops(self):
+        seen = np.concatenate([np.arange(length - new, length) + 1 for new, length in self.seqs])
+        if self.window_left >= 0:
+            seen = seen.clip(max=self.window_left + 1)
+        return 2 * int(seen.sum()) * self.num_heads * (self.head_dim + self.v_head_dim)
+
+
+def uniform(num_seqs, length, new=1, **shape):
+    return Workload(((new, length),) * num_seqs, **shape)
+
+
+def mla(num_seqs, length, num_heads, **shape):
+    return uniform(num_seqs, length, num_heads=num_heads, num_kv_heads=1, head_dim=MLA_DIM, **shape)
+
+
+def in_fp8(workloads):
+    return {f"{name}_fp8": workload.but(fp8=True) for name, workload in workloads.items()}
+
+
+RAGGED = np.random.default_rng(0).lognormal(7, 1.2, 128).clip(16, 65536)
+DECODE = {
+    "b64x4k": uniform(64, 4096),
+    "b256x1k": uniform(256, 1024),
+    "b1x32k": uniform(1, 32768),
+    "b8x2k": uniform(8, 2048),
+    "ragged128": Workload(tuple((1, int(length)) for length in RAGGED)),
+    "ernie21b": uniform(64, 4096, num_heads=20, num_kv_heads=4),
+    "ernie300b_tp8": uniform(128, 8192, num_heads=8, num_kv_heads=1),
+    "verify4": uniform(64, 4096, new=4),
+}
+DECODE_FP8 = in_fp8(DECODE)
+PREFILL = uniform(4, 4096, new=4096)
+CHUNK = uniform(1, 16384, new=2048)
+REFERENCE = {
+    **DECODE,
+    **DECODE_FP8,
+    "shared8k": uniform(64, 8192 + 256, shared=8192),
+    "mla_h16": mla(128, 4096, 16),
+    "mla_h128": mla(128, 4096, 128),
+    "prefill4x4k": PREFILL,
+    "chunk2k_of_16k": CHUNK,
+    "prefill4x4k_fp8": PREFILL.but(fp8=True),
+    "mixed": Workload(CHUNK.seqs + DECODE["b64x4k"].seqs),
+}
+
+# Near the reference workloads, so that a heuristic which suits only those would show.
+_BASE = uniform(48, 3000)
+_DECODE_NEIGHBOURS = {
+    "b1x2k": uniform(1, 2048),
+    "b3x20k": uniform(3, 20_000),
+    "b17x5k": uniform(17, 5000),
+    "b512x200": uniform(512, 200),
+    **{f"group{group}": _BASE.but(num_heads=8 * group) for group in (1, 2, 7, 16)},
+    "dim64": _BASE.but(head_dim=64),
+    "dim96": _BASE.but(head_dim=96),
+    "dim256": _BASE.but(head_dim=256, num_heads=16, num_kv_heads=4),
+    "block16": _BASE.but(block_size=16),
+    "fp16": _BASE.but(dtype="float16"),
+    "window1k": _BASE.but(window_left=1023),
+    "verify8": uniform(48, 3000, new=8),
+    "shared2k": uniform(24, 2048 + 500, shared=2048),
+    "mla_h64": mla(48, 3000, 64),
+}
+_PREFILL = uniform(3, 3000, new=3000)
+NEIGHBOURS = {
+    **_DECODE_NEIGHBOURS,
+    **in_fp8(_DECODE_NEIGHBOURS),
+    "prefill32x300": uniform(32, 300, new=300),
+    "chunk128_of_8k": uniform(4, 8192, new=128),
+    "prefill_group1": _PREFILL.but(num_heads=16, num_kv_heads=16),
+    "prefill_group7": _PREFILL.but(num_heads=28, num_kv_heads=4),
+    "prefill_dim64": _PREFILL.but(head_dim=64),
+    "prefill_dim256": _PREFILL.but(head_dim=256, num_heads=16, num_kv_heads=4),
+    "prefill_block16": _PREFILL.but(block_size=16),
+    "prefill_fp16": _PREFILL.but(dtype="float16"),
+    "prefill_window1k": _PREFILL.but(window_left=1023),
+}

@@ -1,0 +1,31 @@
+import os
+
+import pytest
+
+from .backend import Backend
+
+NATIVE_FRAMEWORKS = {"cpu": "numpy", "cuda": "torch"}
+
+
+@pytest.fixture
+def backend(device, kernels):
+    """Each kernel set of each device."""
+    yield Backend(NATIVE_FRAMEWORKS[device.kind], device)
+    if device.kind == "cuda":
+        leave_cuda_clean()
+
+
+def leave_cuda_clean():
+    """Keeps one test's fault from failing the tests after it."""
+    import torch
+
+    import fd_ops
+
+    try:
+        torch.cuda.synchronize()
+    except RuntimeError as fault:
+        # The context is lost for good. A parallel worker is replaced; a lone process has to stop.
+        if "PYTEST_XDIST_WORKER" in os.environ:
+            os._exit(1)
+        pytest.exit(f"the CUDA context is lost: {fault}")
+    fd_ops.check_errors(torch.empty(1, device="cuda"))

@@ -1,0 +1,54 @@
+"""FP8 caches whose scales, and queries whose values, span far more than float16 holds."""
+
+import numpy as np
+import pytest
+
+from .batches import Batch, Rows, random_batch
+from .cases import BATCHES, FORMATS, FP8, MLA_DIM, decode, decode_and_mixed, each, every_batch
+
+RANGES = {
+    "huge_queries": FP8.but(q_gain=1e7, k_gains=(1e-11, 2e-7)),
+    "tiny_queries": FP8.but(q_gain=1e-9, k_gains=(1e5, 2e9)),
+    "huge_values": FP8.but(v_gains=(1e8, 1e12)),
+    "tiny_values": FP8.but(v_gains=(1e-14, 1e-10)),
+    "all_values": FP8.but(v_gains=(1e-6, 1e6)),
+    "all_values_peaked": FP8.but(v_gains=(1e-6, 1e6), q_gain=6.0),
+    "fp16": FORMATS["fp16_fp8"].but(q_gain=1e3, k_gains=(1e-4, 2e-3), v_gains=(1e-2, 3e3)),
+    "mla_huge_queries": FP8.but(head_dim=MLA_DIM, q_gain=1e7, k_gains=(1e-11, 2e-7)),
+    "mla_tiny_queries": FP8.but(head_dim=MLA_DIM, q_gain=1e-9, k_gains=(1e5, 2e9)),
+}
+
+
+@each("seqs", BATCHES | {"long": decode(6000)})
+@each("base", RANGES)
+def test_magnitudes(backend, base, seqs):
+    backend.check(base.but(seqs=seqs))
+
+
+@pytest.mark.sanitize
+@decode_and_mixed
+@each("base", {"bf16": FP8, "fp16": FORMATS["fp16_fp8"], "mla": FP8.but(head_dim=MLA_DIM)})
+def test_float32_scales(backend, base, seqs):
+    backend.check(base.but(seqs=seqs, scale_dtype="float32", block_size=16))
+
+
+@every_batch
+def test_each_query_has_its_own_magnitude(backend, seqs):
+    even = random_batch(FP8.but(seqs=seqs, k_gains=(5e-7, 1e-6)))
+    gains = 10.0 ** np.random.default_rng(0).choice([-20, 0, 6], (*even.q.shape[:2], 1))
+    backend.check_batch(Batch(even.case, even.q.astype(np.float32) * gains, even.keys, even.values))
+
+
+@every_batch
+def test_zero_scales(backend, seqs):
+    """All-zero tokens, singly and for whole blocks, and a head whose values are all zero."""
+    full = random_batch(FP8.but(seqs=seqs))
+
+    def zeroed(rows, heads):
+        rows = Rows(rows.data.copy(), rows.scales.copy())
+        for index in (np.s_[::3], np.s_[:130], np.s_[:, heads]):
+            rows[index] = Rows(0, 0)
+        return rows
+
+    keys, values = [zeroed(k, []) for k in full.keys], [zeroed(v, [0]) for v in full.values]
+    backend.check_batch(Batch(full.case, full.q, keys, values))

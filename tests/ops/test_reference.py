@@ -1,0 +1,90 @@
+"""The reference against torch and against values worked out by hand."""
+
+import math
+
+import numpy as np
+import pytest
+
+from fd_ops import reference
+
+
+@pytest.mark.parametrize(
+    ("options", "sees"),
+    [
+        ({}, lambda p, j: j <= p),
+        (dict(causal=False), lambda p, j: True),
+        (dict(window_left=3), lambda p, j: p - 3 <= j <= p),
+        (dict(causal=False, window_left=0, window_right=2), lambda p, j: p <= j <= p + 2),
+        (dict(tree_mask=[1, 2, 5, 10]), lambda p, j: j < 7 or j in (p, p - 2)),
+    ],
+)
+@pytest.mark.parametrize("power", [1, 0.5])
+def test_attention_agrees_with_torch(options, sees, power):
+    torch = pytest.importorskip("torch")
+    rng = np.random.default_rng(0)
+    q, k, v = (rng.standard_normal(shape) for shape in [(4, 6, 16), (11, 2, 16), (11, 2, 8)])
+    slopes = rng.random(6)
+    bias = [
+        [
+            [-slope * abs(p - j) ** power if sees(p, j) else -math.inf for j in range(11)]
+            for p in range(7, 11)
+        ]
+        for slope in slopes
+    ]
+    heads_first = [torch.from_numpy(x).transpose(0, 1) for x in (q, k, v)]
+    want = torch.nn.functional.scaled_dot_product_attention(
+        *heads_first, torch.from_numpy(np.array(bias)), enable_gqa=True
+    )
+    out, _ = reference.dense_attention(
+        q, k, v, alibi_slopes=slopes, use_sqrt_alibi=power < 1, **options
+    )
+    np.testing.assert_allclose(out, want.transpose(0, 1).numpy(), atol=1e-12)
+
+
+def test_softcap_and_lse():
+    out, lse = reference.dense_attention([[[1]]], [[[100]], [[90]]], [[[1]], [[0]]], softcap=30)
+    assert out.item() == pytest.approx(0.518, abs=1e-4)
+    assert lse.item() == pytest.approx(np.logaddexp(30 * math.tanh(10 / 3), 30 * math.tanh(3)))
+
+
+def test_query_positions_pick_rows_of_a_long_prefill():
+    q, k, v = np.random.default_rng(0).standard_normal((3, 1500, 1, 8))
+    rows = [1499, 0, 700]
+    picked, _ = reference.dense_attention(q[rows], k, v, query_positions=rows, window_left=99)
+    np.testing.assert_allclose(picked, reference.dense_attention(q, k, v, window_left=99)[0][rows])
+
+
+def test_no_visible_key():
+    out, lse = reference.dense_attention(np.ones((2, 1, 4)), np.ones((1, 1, 4)), np.ones((1, 1, 4)))
+    assert out[:, 0, 0].tolist() == [0, 1]
+    assert lse[:, 0].tolist() == [-math.inf, 2]
+
+
+@pytest.mark.parametrize(
+    ("style", "last", "want"),
+    [
+        ("neox", False, [-3, -4, 1, 2, 5, 6]),
+        ("interleaved", False, [-2, 1, -4, 3, 5, 6]),
+        ("interleaved", True, [1, 2, -4, 3, -6, 5]),
+    ],
+)
+def test_quarter_turn(style, last, want):
+    cos_sin = [[1, 1, 0, 0], [0, 0, 1, 1]]
+    assert (
+        reference.rope([[[1, 2, 3, 4, 5, 6]]], [1], cos_sin, style, last).ravel().tolist() == want
+    )
+
+
+def test_quantize_rounds_scales_up_and_saturates():
+    codes, scales = reference.quantize([[448, -1], [449, 0], [0, -0.0], [1e9, 1e-9]], "float16")
+    assert codes.tolist() == [[0x7E, 0xB8], [0x7E, 0], [0, 0], [0x7E, 0]]
+    assert scales.tolist() == [1, 1 + 3 / 1024, 0, 65504]
+    assert reference.dequantize(codes, scales)[0].tolist() == [448, -1]
+
+
+@pytest.mark.parametrize(
+    ("got", "want", "error"),
+    [([3, 5], [3, 4], 0.2), ([0], [0], 0), ([1], [0], math.inf), ([math.nan], [1], math.inf)],
+)
+def test_relative_error(got, want, error):
+    assert reference.relative_error(got, want) == error
