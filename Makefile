@@ -1,0 +1,44 @@
+# Every target sets up what it needs in .venv. ARGS goes to the runner or to pytest:
+#   make run ARGS="cache=block_wise_fp8"
+PYTHON ?= python3
+FD_OPS_CUDA ?= AUTO
+BIN := $(CURDIR)/.venv/bin
+CXX_FILES = $(shell find csrc tests -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
+export PATH := $(BIN):$(PATH)
+
+.PHONY: run test bench lint build
+
+run: build
+	$(BIN)/python -m runner $(ARGS)
+
+test: build .venv/.test
+	$(BIN)/python -m pytest $(ARGS)
+
+bench: build .venv/.test
+	$(BIN)/python -m pytest tests/benchmarks $(ARGS)
+
+lint: .venv/.lint .venv/.test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+
+# Compiles what has changed and puts the libraries into fd_ops/.
+build: .venv/.base
+	$(BIN)/cmake -S . -B build/dev -G Ninja --log-level=WARNING \
+	  -DPython_EXECUTABLE=$(BIN)/python -DFD_OPS_CUDA=$(FD_OPS_CUDA)
+	$(BIN)/cmake --build build/dev
+	$(BIN)/cmake --install build/dev --prefix . > /dev/null
+
+# The editable install only points at the source tree; `build` does the compiling.
+INSTALL := $(BIN)/python -m pip install --quiet --config-settings=wheel.cmake=false \
+  --config-settings=editable.mode=inplace --editable
+
+.venv/.base: pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(INSTALL) . cmake ninja pybind11
+	touch $@
+
+.venv/.test .venv/.lint: .venv/.%: .venv/.base
+	$(INSTALL) '.[$*]'
+	touch $@

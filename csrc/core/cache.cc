@@ -1,0 +1,114 @@
+#include "core/cache.h"
+
+#include "common/error.h"
+
+namespace fd::core {
+namespace {
+
+void check_geometry(const FdCache& cache, bool has_values) {
+  require(cache.num_blocks > 0 && cache.num_kv_heads > 0,
+          "k_cache must have at least one block and one KV head, got num_blocks=", cache.num_blocks,
+          " and num_kv_heads=", cache.num_kv_heads);
+  const int32_t size = cache.block_size;
+  require(size >= 16 && size <= 256 && (size & (size - 1)) == 0,
+          "k_cache must have block_size 16, 32, 64, 128 or 256, got ", size);
+  const int32_t dim = cache.head_dim;
+  require(dim == 64 || dim == 96 || dim == 128 || dim == 256 || dim == kMlaHeadDim,
+          "k_cache must have head_dim 64, 96, 128 or 256, or 576 for MLA, got ", dim);
+  require(has_values || dim == kMlaHeadDim,
+          "v_cache may be None only for MLA, whose head_dim is 576, got head_dim ", dim);
+  require(!has_values || dim != kMlaHeadDim, "v_cache must be None for MLA (head_dim 576)");
+}
+
+void check_scales(const CacheArgs& args, const FdCache& cache, FdDtype model_dtype) {
+  const bool fp8 = cache.dtype == FD_UINT8;
+  const char* reason = fp8 ? "k_cache is FP8 (uint8)" : "k_cache is not FP8 (uint8)";
+  require_presence(args.k_scale, fp8, reason);
+  require_presence(args.v_scale, fp8 && args.v, args.v ? reason : "v_cache is None");
+  for (const Tensor* scale : {&args.k_scale, &args.v_scale}) {
+    if (!*scale) continue;
+    require_shape(*scale, {{"num_blocks", cache.num_blocks},
+                           {"num_kv_heads", cache.num_kv_heads},
+                           {"block_size", cache.block_size}});
+    require_contiguous(*scale);
+  }
+  if (!fp8) return;
+  if (model_dtype == FD_FLOAT32) require_dtype(args.k_scale, {FD_FLOAT32});
+  require_dtype(args.k_scale, {model_dtype, FD_FLOAT32});
+  if (args.v_scale) require_same_dtype(args.v_scale, args.k_scale);
+}
+
+}  // namespace
+
+FdCache checked_cache(const CacheArgs& args, const Tensor& activations) {
+  require_shape(activations, {{"num_tokens"}, {"heads"}, {"head_dim"}});
+  require_dtype(activations, {FD_BFLOAT16, FD_FLOAT16, FD_FLOAT32});
+  require_shape(args.k, {{"num_blocks"}, {"num_kv_heads"}, {"block_size"}, {"head_dim"}});
+  require_dtype(args.k, {FD_BFLOAT16, FD_FLOAT16, FD_FLOAT32, FD_UINT8});
+  require_contiguous(args.k);
+
+  FdCache cache{};
+  cache.k = args.k.data;
+  cache.v = args.v.data;
+  cache.k_scale = args.k_scale.data;
+  cache.v_scale = args.v_scale.data;
+  cache.dtype = args.k.dtype;
+  cache.scale_dtype = args.k_scale ? args.k_scale.dtype : activations.dtype;
+  cache.num_blocks = args.k.shape[0];
+  cache.num_kv_heads = args.k.shape[1];
+  cache.block_size = args.k.shape[2];
+  cache.head_dim = args.k.shape[3];
+
+  check_geometry(cache, args.v.present);
+  if (args.v) {
+    require_shape(args.v, {{"num_blocks", cache.num_blocks},
+                           {"num_kv_heads", cache.num_kv_heads},
+                           {"block_size", cache.block_size},
+                           {"head_dim", cache.head_dim}});
+    require_same_dtype(args.v, args.k);
+    require_contiguous(args.v);
+  }
+  check_scales(args, cache, activations.dtype);
+  require_place(args.k, {&args.k, &args.v, &args.k_scale, &args.v_scale});
+  return cache;
+}
+
+FdHeads checked_heads(const Tensor& tensor, const Tensor& like, Axis tokens, Axis heads, Axis dim) {
+  require_shape(tensor, {tokens, heads, dim});
+  require_same_dtype(tensor, like);
+  require_contiguous_rows(tensor);
+  require(tensor.shape[1] > 0, tensor.name, " must have at least one head, got 0");
+  require(tensor.shape[0] * tensor.shape[1] <= INT32_MAX, tensor.name, " must have num_tokens * ",
+          heads.name, " below 2^31, got ", tensor.shape[0], " * ", tensor.shape[1]);
+  return {tensor.data, tensor.strides[0], tensor.strides[1]};
+}
+
+void* checked_vector(const Tensor& tensor, Axis length, std::initializer_list<FdDtype> dtypes) {
+  require_shape(tensor, {length});
+  require_dtype(tensor, dtypes);
+  require_contiguous(tensor);
+  return tensor.data;
+}
+
+FdQueue open_queue(Place place, Caller& caller, Launch& launch) {
+  Device& device = Device::get(place.kind);
+  device.note_use(place.index);
+  launch.device = &device;
+  return {place.index, caller.current_stream(place)};
+}
+
+FdWriteCacheParams checked_new_tokens(const Tensor& k, const Tensor& v, const CacheArgs& cache) {
+  FdWriteCacheParams params{};
+  params.cache = checked_cache(cache, k);
+  params.dtype = k.dtype;
+  params.num_tokens = k.shape[0];
+  const Axis heads{"num_kv_heads", params.cache.num_kv_heads};
+  const Axis dim{"head_dim", params.cache.head_dim};
+  params.k = checked_heads(k, k, {"num_tokens"}, heads, dim);
+  require_presence(v, cache.v.present, cache.v ? "v_cache is given" : "v_cache is None");
+  if (v) params.v = checked_heads(v, k, {"num_tokens", params.num_tokens}, heads, dim);
+  require_place(cache.k, {&k, &v});
+  return params;
+}
+
+}  // namespace fd::core

@@ -1,0 +1,93 @@
+// The ops without a framework: from described tensors to checked calls of a device's table.
+// docs/ops.md defines the arguments.
+#pragma once
+
+#include <array>
+#include <optional>
+
+#include "core/device.h"
+#include "core/tensor.h"
+
+namespace fd::core {
+
+enum class Result { kOut, kLse, kPlan };
+
+// What an op needs from the framework that calls it.
+class Caller {
+ public:
+  virtual void* current_stream(Place place) = 0;
+  // A contiguous tensor on the device of the op's inputs. The caller keeps it until the Launch has
+  // run; from then on its allocator's stream ordering protects the memory.
+  virtual void* allocate(Result result, std::initializer_list<int64_t> shape, FdDtype dtype) = 0;
+
+ protected:
+  ~Caller() = default;
+};
+
+struct CacheArgs {
+  Tensor k, v, k_scale, v_scale;
+};
+
+struct WriteCacheArgs {
+  Tensor k, v;
+  CacheArgs cache;
+  Tensor slots, q, positions, cos_sin;
+  bool interleaved = false;
+};
+
+struct AttentionOptions {
+  float scale = 0;  // 0 is 1 / sqrt(head_dim)
+  bool causal = true;
+  int64_t window_left = -1;
+  int64_t window_right = -1;
+  float softcap = 0;
+  bool use_sqrt_alibi = false;
+  int64_t v_head_dim = 0;  // 0 is not given
+  bool deterministic = false;
+};
+
+struct AttentionArgs {
+  Tensor q;
+  CacheArgs cache;
+  Tensor block_table, seq_lens, cu_seqlens_q, alibi_slopes, tree_mask;
+  AttentionOptions options;
+};
+
+struct PagedAttnArgs {
+  AttentionArgs attention;
+  Tensor k, v;
+  int64_t num_kv_heads = 0;
+  int64_t block_size = 0;
+  int64_t max_context_len = 0;
+  bool enable_cuda_graph = false;
+};
+
+// The shapes and options that a plan was made for. It stays on the host, so that checking it never
+// waits for the device. Doubles hold every int32 and float exactly.
+using PlanSignature = std::array<double, 24>;
+
+struct Plan {
+  Tensor buffer;  // absent: the op allocates one
+  PlanSignature signature{};
+};
+
+// A validated call. Running it touches no framework object, so it needs no interpreter lock.
+struct Launch {
+  const Device* device = nullptr;
+  std::optional<FdWriteCacheParams> write;
+  FdAttentionParams attention{};
+  bool plans = false;
+  bool attends = false;
+
+  void run() const;
+};
+
+Launch write_cache(const WriteCacheArgs& args, Caller& caller);
+// Sets plan.signature, which holds once the Launch has run.
+Launch plan_attention(const AttentionArgs& args, Plan& plan, Caller& caller);
+// Allocates the output if `out` is absent.
+Launch attention(const AttentionArgs& args, const Plan& plan, const Tensor& out, bool return_lse,
+                 Caller& caller);
+Launch paged_attn(const PagedAttnArgs& args, Caller& caller);
+
+}  // namespace fd::core

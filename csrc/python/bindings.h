@@ -1,0 +1,11 @@
+// The parts of the module fd_ops._native, one source file each.
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+namespace fd::python {
+
+void bind_memory(pybind11::module_& module);
+void bind_ops(pybind11::module_& module);
+
+}  // namespace fd::python

@@ -1,0 +1,53 @@
+"""The paged KV cache of an LLM server, for Paddle, torch and NumPy tensors."""
+
+from fd_ops import devices, frameworks
+from fd_ops.frameworks.calls import AttentionPlan
+from fd_ops.ops.attend import attention, paged_attn, plan_attention
+from fd_ops.ops.current_device import (
+    get_all_visible_devices,
+    get_peer_mem_addr,
+    memory_allocated,
+    set_device,
+)
+from fd_ops.ops.errors import check_errors
+from fd_ops.ops.host import cuda_host_alloc, cuda_host_free, swap_cache_all_layers
+from fd_ops.ops.swap import BlockSwapper, Swap
+from fd_ops.ops.write import write_cache
+from fd_ops.transfer.fastdeploy import (
+    get_data_ptr_ipc,
+    ipc_sent_key_value_cache_by_remote_ptr,
+    ipc_sent_key_value_cache_by_remote_ptr_block_sync,
+    set_data_ipc,
+    share_external_data_,
+    unset_data_ipc,
+)
+from fd_ops.transfer.signals import get_output_kv_signal
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "AttentionPlan",
+    "BlockSwapper",
+    "Swap",
+    "attention",
+    "check_errors",
+    "cuda_host_alloc",
+    "cuda_host_free",
+    "devices",
+    "frameworks",
+    "get_all_visible_devices",
+    "get_data_ptr_ipc",
+    "get_output_kv_signal",
+    "get_peer_mem_addr",
+    "ipc_sent_key_value_cache_by_remote_ptr",
+    "ipc_sent_key_value_cache_by_remote_ptr_block_sync",
+    "memory_allocated",
+    "paged_attn",
+    "plan_attention",
+    "set_data_ipc",
+    "set_device",
+    "share_external_data_",
+    "swap_cache_all_layers",
+    "unset_data_ipc",
+    "write_cache",
+]

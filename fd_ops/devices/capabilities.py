@@ -1,0 +1,36 @@
+"""What each kind of device can do, known without its library or a card."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Capabilities:
+    """The limits of one kind of device."""
+
+    model_dtypes: tuple[str, ...]  # of q, k, v and the output
+    mixed_dtypes: bool = False  # a float cache may differ from the model dtype
+    block_sizes: tuple[int, ...] = (16, 32, 64, 128, 256)
+    head_dims: tuple[int, ...] = (64, 96, 128, 256)
+    fp8: bool = True
+    mla: bool = True
+    graphs: bool = False  # calls can be captured and replayed
+
+    def cache_dtypes(self, model_dtype: str) -> tuple[str, ...]:
+        """The cache dtypes that go with a model dtype; uint8 is block-wise FP8."""
+        if model_dtype not in self.model_dtypes:
+            return ()
+        floats = self.model_dtypes if self.mixed_dtypes else (model_dtype,)
+        return (*floats, "uint8") if self.fp8 else floats
+
+
+_TABLE = {
+    "cpu": Capabilities(model_dtypes=("bfloat16", "float16", "float32"), mixed_dtypes=True),
+    "cuda": Capabilities(model_dtypes=("bfloat16", "float16"), graphs=True),
+}
+
+
+def capabilities(kind: str) -> Capabilities:
+    """The limits of a kind of device."""
+    if kind not in _TABLE:
+        raise ValueError(f"the device must be one of {', '.join(_TABLE)}, got {kind!r}")
+    return _TABLE[kind]

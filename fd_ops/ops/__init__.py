@@ -1,0 +1,1 @@
+"""The ops. Use them through `fd_ops`."""

@@ -1,0 +1,181 @@
+"""Attention over a paged cache."""
+
+from typing import Any
+
+from fd_ops.frameworks import Tensor, of
+from fd_ops.frameworks.calls import AttentionPlan, Options
+from fd_ops.ops.scalars import flag, integer, positive_integer, positive_real
+
+
+def attention(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor | None,
+    block_table: Tensor,
+    seq_lens: Tensor,
+    *,
+    cu_seqlens_q: Tensor | None = None,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
+    scale: float | None = None,
+    causal: bool = True,
+    window_left: int = -1,
+    window_right: int = -1,
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    use_sqrt_alibi: bool = False,
+    tree_mask: Tensor | None = None,
+    v_head_dim: int | None = None,
+    deterministic: bool = False,
+    return_lse: bool = False,
+    plan: AttentionPlan | None = None,
+    out: Tensor | None = None,
+) -> Any:
+    """Attend each sequence's new tokens to its cached ones: decode, prefill or a mix.
+
+    Args:
+        q: `[num_tokens, num_heads, head_dim]`, the last tokens of each sequence in turn.
+        k_cache, v_cache: `[num_blocks, num_kv_heads, block_size, head_dim]`, with the new tokens
+            already written. uint8 is FP8. `v_cache` is None for MLA.
+        block_table: int32 `[num_seqs, max_blocks]`, the blocks of each sequence.
+        seq_lens: int32 `[num_seqs]`, new tokens included.
+        cu_seqlens_q: int32 `[num_seqs + 1]`, where each sequence's queries start. None means one
+            query per sequence.
+        k_scale, v_scale: `[num_blocks, num_kv_heads, block_size]`, for an FP8 cache.
+        scale: multiplies the logits; `head_dim ** -0.5` by default.
+        causal: hide later tokens.
+        window_left, window_right: position p sees `p - window_left ... p + window_right`; -1 is
+            unbounded.
+        softcap: logits become `softcap * tanh(x / softcap)`; 0 is off.
+        alibi_slopes: float32 `[num_heads]`; subtracts `slope * distance` from the logits.
+        use_sqrt_alibi: take the square root of that distance.
+        tree_mask: int64 `[num_tokens]`, in place of the causal mask. Bit j shows the sequence's
+            j-th new token; older tokens are always seen.
+        v_head_dim: for MLA, how many leading columns of K are V.
+        deterministic: give a token the same bits whatever its batch and chunking.
+        return_lse: also return the float32 `[num_tokens, num_heads]` log-sum-exp of the logits.
+        plan: from `plan_attention` with the same arguments. Its scratch is overwritten.
+        out: receives the output.
+
+    Returns:
+        The output `[num_tokens, num_heads, v_head_dim]`, or `(output, lse)`.
+    """
+    tensors = (
+        q, k_cache, v_cache, k_scale, v_scale,
+        block_table, seq_lens, cu_seqlens_q, alibi_slopes, tree_mask,
+    )  # fmt: skip
+    options = _options(
+        scale, causal, window_left, window_right, softcap, use_sqrt_alibi, v_head_dim, deterministic
+    )
+    new, lse = of(q, "q")._calls.attention(
+        tensors, options, _plan(plan), out, flag("return_lse", return_lse)
+    )
+    result = new if out is None else out
+    return (result, lse) if return_lse else result
+
+
+def plan_attention(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor | None,
+    block_table: Tensor,
+    seq_lens: Tensor,
+    *,
+    cu_seqlens_q: Tensor | None = None,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
+    scale: float | None = None,
+    causal: bool = True,
+    window_left: int = -1,
+    window_right: int = -1,
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    use_sqrt_alibi: bool = False,
+    tree_mask: Tensor | None = None,
+    v_head_dim: int | None = None,
+    deterministic: bool = False,
+    return_lse: bool = False,
+    plan: AttentionPlan | None = None,
+    out: Tensor | None = None,
+) -> AttentionPlan:
+    """Schedule one step's `attention` calls once, for all layers.
+
+    Takes the arguments of `attention`, of which `return_lse` and `out` play no part. It reads the
+    lengths and the block table, so plan again whenever they change. Given a `plan`, it refreshes
+    and returns that one, allocating nothing; the batch may differ while the plan is large enough.
+    """
+    tensors = (
+        q, k_cache, v_cache, k_scale, v_scale,
+        block_table, seq_lens, cu_seqlens_q, alibi_slopes, tree_mask,
+    )  # fmt: skip
+    options = _options(
+        scale, causal, window_left, window_right, softcap, use_sqrt_alibi, v_head_dim, deterministic
+    )
+    return of(q, "q")._calls.plan_attention(tensors, options, _plan(plan))
+
+
+def paged_attn(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    block_table: Tensor,
+    seq_lens: Tensor,
+    alibi_slopes: Tensor | None,
+    k: Tensor | None,
+    v: Tensor | None,
+    num_kv_heads: int,
+    scale: float,
+    block_size: int,
+    max_context_len: int,
+    causal: bool,
+    window_left: int,
+    window_right: int,
+    softcap: float,
+    enable_cuda_graph: bool,
+    use_sqrt_alibi: bool,
+) -> Tensor:
+    """FastDeploy's decode op: `attention` with one query per sequence.
+
+    `k` and `v`, `[num_seqs, num_kv_heads, head_dim]`, are first written into the caches at position
+    `seq_len - 1`, if given. `num_kv_heads` and `block_size` must agree with the caches. With
+    `enable_cuda_graph` the launch is sized from `max_context_len`, which no length may exceed.
+    """
+    tensors = (q, k_cache, v_cache, None, None, block_table, seq_lens, None, alibi_slopes, None)
+    options = _options(
+        scale, causal, window_left, window_right, softcap, use_sqrt_alibi, None, False
+    )
+    paged = (
+        integer("num_kv_heads", num_kv_heads),
+        integer("block_size", block_size),
+        integer("max_context_len", max_context_len),
+        flag("enable_cuda_graph", enable_cuda_graph),
+    )
+    return of(q, "q")._calls.paged_attn((*tensors, k, v), options, paged)
+
+
+def _options(
+    scale: float | None,
+    causal: bool,
+    window_left: int,
+    window_right: int,
+    softcap: float,
+    use_sqrt_alibi: bool,
+    v_head_dim: int | None,
+    deterministic: bool,
+) -> Options:
+    return (
+        0.0 if scale is None else positive_real("scale", scale),
+        flag("causal", causal),
+        integer("window_left", window_left),
+        integer("window_right", window_right),
+        0.0 if softcap == 0 else positive_real("softcap", softcap),
+        flag("use_sqrt_alibi", use_sqrt_alibi),
+        0 if v_head_dim is None else positive_integer("v_head_dim", v_head_dim),
+        flag("deterministic", deterministic),
+    )
+
+
+def _plan(plan: object) -> AttentionPlan | None:
+    if plan is None or isinstance(plan, AttentionPlan):
+        return plan
+    raise TypeError(f"plan must come from plan_attention, got {type(plan).__name__}")

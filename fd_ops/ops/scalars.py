@@ -1,0 +1,46 @@
+"""Python's numbers and flags as the plain values that the compiled ops take.
+
+Only types and representability are checked here; csrc/core checks the values.
+"""
+
+import numbers
+
+import numpy as np
+
+_FLOAT32 = np.finfo(np.float32)
+_SMALLEST, _LARGEST = float(_FLOAT32.tiny), float(_FLOAT32.max)
+
+
+def flag(name: str, value: object) -> bool:
+    if value is True or value is False:
+        return value
+    if isinstance(value, numbers.Integral | np.bool_) and value in (0, 1):
+        return bool(value)
+    raise TypeError(f"{name} must be True or False, got {value!r}")
+
+
+def integer(name: str, value: object) -> int:
+    if type(value) is not int:
+        if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+            raise TypeError(f"{name} must be an integer, got {value!r}")
+        value = int(value)
+    if not -(2**63) <= value < 2**63:
+        raise ValueError(f"{name} must fit 64 bits, got {value}")
+    return value
+
+
+def positive_integer(name: str, value: object) -> int:
+    number = integer(name, value)
+    if number <= 0:
+        raise ValueError(f"{name} must be positive, got {number}")
+    return number
+
+
+def positive_real(name: str, value: object) -> float:
+    if type(value) is not float:
+        if isinstance(value, bool) or not isinstance(value, numbers.Real):
+            raise TypeError(f"{name} must be a number, got {value!r}")
+        value = float(value)
+    if not _SMALLEST <= value <= _LARGEST:
+        raise ValueError(f"{name} must be positive and finite as a float32, got {value}")
+    return value

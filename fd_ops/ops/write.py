@@ -1,0 +1,37 @@
+"""Writing new keys and values into a paged cache."""
+
+from fd_ops.frameworks import Tensor, of
+
+
+def write_cache(
+    k: Tensor,
+    v: Tensor | None,
+    k_cache: Tensor,
+    v_cache: Tensor | None,
+    slots: Tensor,
+    *,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
+    q: Tensor | None = None,
+    positions: Tensor | None = None,
+    cos_sin: Tensor | None = None,
+    rope_style: str = "neox",
+) -> None:
+    """Rotate, quantise and scatter new tokens into one layer's cache, in one pass.
+
+    Changes the caches, their scales and `q`; `k` and `v` stay as they are.
+
+    Args:
+        k, v: `[num_tokens, num_kv_heads, head_dim]`. `v` is None for MLA.
+        k_cache, v_cache: `[num_blocks, num_kv_heads, block_size, head_dim]`; uint8 is FP8.
+        slots: int32 or int64 `[num_tokens]`, `block * block_size + offset`; -1 skips the token.
+        k_scale, v_scale: `[num_blocks, num_kv_heads, block_size]`, for an FP8 cache.
+        q: `[num_tokens, num_heads, head_dim]`, rotated in place.
+        positions: int32 or int64 `[num_tokens]`, the rows of `cos_sin` to rotate with.
+        cos_sin: float32 `[max_position, rotary_dim]`, cosines then sines.
+        rope_style: "neox" pairs column i with i + rotary_dim / 2, "interleaved" 2i with 2i + 1.
+    """
+    if rope_style not in ("neox", "interleaved"):
+        raise ValueError(f"rope_style must be 'neox' or 'interleaved', got {rope_style!r}")
+    tensors = (k, v, k_cache, v_cache, k_scale, v_scale, slots, q, positions, cos_sin)
+    of(k, "k")._calls.write_cache(tensors, rope_style == "interleaved")
