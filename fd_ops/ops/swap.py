@@ -1,0 +1,224 @@
+"""Asynchronous swaps between a device's caches and pinned host memory."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fd_ops import frameworks
+from fd_ops.devices import Device
+from fd_ops.ops import blocks
+from fd_ops.ops.blocks import CopyGroup, Dense, Ids
+from fd_ops.ops.memory import HostBuffer, Route, check_integer
+from fd_ops.ops.streams import Event, Stream
+
+__all__ = ["BlockSwapper", "Swap"]
+
+_Layers = Sequence[Sequence[Any]]
+_BlockIds = Sequence[int] | NDArray[np.integer]
+
+
+class Swap:
+    """A swap that may still be running. `BlockSwapper` makes these."""
+
+    def __init__(self, swapper: BlockSwapper, events: list[Event], ids: list[Ids]) -> None:
+        self._current_stream = swapper._current_stream
+        self._events = events  # by layer
+        self._ids = ids  # device, host, draft device, draft host
+
+    def wait(self, layer: int | None = None) -> None:
+        """Makes the current stream, not the caller, wait for one layer or for all."""
+        if layer is not None:
+            check_integer(layer, "layer", 0, len(self._events) - 1)
+        self._current_stream().wait(self._events[-1 if layer is None else layer])
+
+    def done(self) -> bool:
+        return self._events[-1].done()
+
+    def synchronize(self) -> None:
+        """Returns when the swap is done."""
+        self._events[-1].synchronize()
+
+    def _touches(self, ids: list[Ids]) -> bool:
+        return any(np.isin(a, b).any() for a, b in zip(self._ids, ids, strict=True) if len(b))
+
+
+class _Pool:
+    """Layers that share block ids, and their host memory."""
+
+    def __init__(self, layers: list[list[Dense]], num_host_blocks: int, device: Device) -> None:
+        arrays = [tensor.blocks for layer in layers for tensor in layer]
+        self.block_bytes = sum(array.block_bytes for array in arrays)
+        self.num_host_blocks = num_host_blocks if layers else 0
+        self.host = HostBuffer(self.num_host_blocks * self.block_bytes, device)
+        on_host = blocks.side_by_side(arrays, self.host.address, self.num_host_blocks)
+        self.to_host = blocks.copy_table(arrays, on_host)
+        self.to_device = blocks.copy_table(on_host, arrays)
+        ends = np.cumsum([len(layer) for layer in layers])
+        self.layers_to_device = np.split(self.to_device, ends[:-1]) if layers else []
+
+
+class BlockSwapper:
+    """Pinned host blocks for a cache, and the swaps to and from them.
+
+    `layers` has, for each layer, its tensors `[num_blocks, ...]`; None entries are skipped. Draft
+    layers have block ids of their own and are numbered after the others.
+
+    A swap starts after the work that the framework's current stream already holds, and runs on a
+    stream of its own. Swaps that touch the same block, on the device or the host, run in the order
+    of the calls. Other work that touches the blocks must `wait` first. Safe to call from several
+    threads.
+    """
+
+    def __init__(
+        self,
+        layers: _Layers,
+        num_host_blocks: int,
+        *,
+        draft_layers: _Layers = (),
+        num_host_draft_blocks: int = 0,
+    ) -> None:
+        check_integer(num_host_blocks, "num_host_blocks", 0)
+        check_integer(num_host_draft_blocks, "num_host_draft_blocks", 0)
+        model, draft = _describe(layers, "layers"), _describe(draft_layers, "draft_layers")
+        device = blocks.common_device((t for layer in model + draft for t in layer), "layers")
+        # Held, so that no copy outlives the memory that it touches.
+        self._tensors = [t for layer in (*layers, *draft_layers) for t in layer if t is not None]
+        framework = frameworks.of(self._tensors[0])
+        self._current_stream = lambda: Stream(device, framework.current_stream(device))
+        self._num_layers = len(model) + len(draft)
+        self._out, self._in = Stream.create(device), Stream.create(device)
+        self._pools = [
+            _Pool(model, num_host_blocks, device),
+            _Pool(draft, num_host_draft_blocks, device),
+        ]
+        self.block_bytes, self.draft_block_bytes = (pool.block_bytes for pool in self._pools)
+        self._pending: list[Swap] = []
+        self._lock = threading.Lock()
+
+    def swap_out(
+        self,
+        device_ids: _BlockIds,
+        host_ids: _BlockIds,
+        *,
+        draft_device_ids: _BlockIds = (),
+        draft_host_ids: _BlockIds = (),
+    ) -> Swap:
+        """Copies blocks to the host, all layers in one launch."""
+        ids = _as_ids(device_ids, host_ids, draft_device_ids, draft_host_ids)
+        with self._lock:
+            model, draft = self._open_pools()
+            self._order(self._out, ids)
+            groups = [(model.to_host, ids[0], ids[1]), (draft.to_host, ids[2], ids[3])]
+            self._out.copy(Route.DEVICE_TO_HOST, groups, ("device_ids", "host_ids"))
+            return self._track([self._out.record()] * self._num_layers, ids)
+
+    def swap_in(
+        self,
+        device_ids: _BlockIds,
+        host_ids: _BlockIds,
+        *,
+        draft_device_ids: _BlockIds = (),
+        draft_host_ids: _BlockIds = (),
+    ) -> Swap:
+        """Copies blocks to the device layer by layer, so that the first can be used early."""
+        ids = _as_ids(device_ids, host_ids, draft_device_ids, draft_host_ids)
+        names = ("host_ids", "device_ids")
+        with self._lock:
+            model, draft = self._open_pools()
+            whole = [(model.to_device, ids[1], ids[0]), (draft.to_device, ids[3], ids[2])]
+            self._order(self._in, ids)
+            if not self._in.asynchronous:
+                self._in.copy(Route.HOST_TO_DEVICE, whole, names)
+                return self._track([self._in.record()] * self._num_layers, ids)
+            self._in.memory.check_copy(whole, *names)  # so that a bad id moves no layer at all
+            parts: list[CopyGroup] = [(t, ids[1], ids[0]) for t in model.layers_to_device]
+            parts += [(t, ids[3], ids[2]) for t in draft.layers_to_device]
+            events = []
+            for part in parts:
+                self._in.copy(Route.HOST_TO_DEVICE, [part], names)
+                events.append(self._in.record())
+            return self._track(events, ids)
+
+    def wait(self, layer: int | None = None) -> None:
+        """`Swap.wait` for every swap that is still running."""
+        if layer is not None:
+            check_integer(layer, "layer", 0, self._num_layers - 1)
+        with self._lock:
+            running = self._running()
+        for swap in running:
+            swap.wait(layer)
+
+    def host_block(self, host_id: int, *, draft: bool = False) -> NDArray[np.uint8]:
+        """A writable view of one host block, once the swaps that touch it are done.
+
+        It holds each layer's tensors in turn, and keeps the host memory allocated.
+        """
+        with self._lock:
+            pool = self._open_pools()[draft]
+            check_integer(host_id, "host_id", 0, pool.num_host_blocks - 1)
+            touching = [s for s in self._running() if host_id in s._ids[3 if draft else 1]]
+        for swap in touching:
+            swap.synchronize()
+        start = int(host_id) * pool.block_bytes
+        return np.asarray(pool.host)[start : start + pool.block_bytes]
+
+    def synchronize(self) -> None:
+        """Returns when every swap is done."""
+        self._out.synchronize()
+        self._in.synchronize()
+
+    def close(self) -> None:
+        """Waits for every swap, then lets go of the host memory and the tensors."""
+        with self._lock:
+            self.synchronize()
+            self._pools, self._tensors, self._pending = [], [], []
+
+    def __enter__(self) -> BlockSwapper:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __del__(self) -> None:
+        for swap in getattr(self, "_pending", ()):
+            swap.synchronize()
+
+    def _open_pools(self) -> list[_Pool]:
+        if not self._pools:
+            raise RuntimeError("the swapper is closed")
+        return self._pools
+
+    def _running(self) -> list[Swap]:
+        self._pending = [swap for swap in self._pending if not swap.done()]
+        return self._pending.copy()
+
+    def _order(self, stream: Stream, ids: list[Ids]) -> None:
+        stream.wait(self._current_stream().record())
+        for swap in self._running():
+            if swap._touches(ids):
+                stream.wait(swap._events[-1])
+
+    def _track(self, events: list[Event], ids: list[Ids]) -> Swap:
+        self._pending.append(Swap(self, events, ids))
+        return self._pending[-1]
+
+
+def _describe(layers: _Layers, name: str) -> list[list[Dense]]:
+    described = []
+    for index, layer in enumerate(layers):
+        if not isinstance(layer, Sequence):
+            raise TypeError(
+                f"{name}[{index}] must be a list or tuple of tensors, got {type(layer).__name__}"
+            )
+        described.append([blocks.dense(t, f"{name}[{index}]") for t in layer if t is not None])
+    return described
+
+
+def _as_ids(*lists: Iterable[Any]) -> list[Ids]:
+    names = ("device_ids", "host_ids", "draft_device_ids", "draft_host_ids")
+    return [blocks.as_ids(ids, name) for ids, name in zip(lists, names, strict=True)]

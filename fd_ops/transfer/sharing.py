@@ -1,0 +1,200 @@
+"""Tensors that several processes map: CUDA IPC on a GPU, POSIX shared memory on the CPU."""
+
+from __future__ import annotations
+
+import logging
+import math
+import threading
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from fd_ops import frameworks
+from fd_ops.devices import Device
+from fd_ops.frameworks import Tensor, numpy_dtype
+from fd_ops.ops.blocks import Dense, dense
+from fd_ops.ops.memory import check_integer, memory_for, memory_of
+from fd_ops.transfer import names
+from fd_ops.transfer.names import OwnerGoneError
+from fd_ops.transfer.owners import OwnerWatch
+
+_log = logging.getLogger(__name__)
+
+
+class _Segment:
+    """Shared memory of this process. It is removed with its last reference."""
+
+    def __init__(self, nbytes: int) -> None:
+        memory = memory_of("cpu")
+        self.address = memory.shared_alloc(names.process_owner().new_path().name, nbytes)
+        weakref.finalize(self, memory.shared_free, self.address).atexit = False
+
+
+class _Mapping:
+    """Another process's allocation. It is unmapped with its last reference."""
+
+    def __init__(self, device: Device, handle: bytes) -> None:
+        memory = memory_of(device.kind)
+        self.device, self.handle = device, handle
+        self.base, self.nbytes = memory.ipc_open(device.index, handle)
+        if memory.has("ipc_close"):
+            close = weakref.finalize(self, memory.ipc_close, device.index, self.base, self.nbytes)
+            close.atexit = False
+
+
+# Many tensors may share one allocation, which is mapped once.
+_mappings: weakref.WeakValueDictionary[tuple[str, Device, bytes], _Mapping] = (
+    weakref.WeakValueDictionary()
+)
+_mappings_lock = threading.Lock()
+_publications: weakref.WeakValueDictionary[str, Publication] = weakref.WeakValueDictionary()
+
+
+def shared_zeros(shape: Sequence[int], dtype: str, framework: str = "auto") -> Tensor:
+    """A CPU tensor in shared memory, which `set_data_ipc` can publish, whole or in slices."""
+    sizes = [check_integer(size, "every size in shape", 1) for size in shape]
+    wrap = frameworks.get(framework).wrap
+    segment = _Segment(check_integer(math.prod(sizes) * numpy_dtype(dtype).itemsize, "bytes", 1))
+    return wrap(segment.address, sizes, dtype, "cpu", segment)
+
+
+class Publication:
+    """Shares a tensor under a name, and keeps it alive, until `withdraw` or the last reference."""
+
+    def __init__(self, tensor: Tensor, name: str) -> None:
+        self.tensor = tensor
+        found = dense(tensor, "tensor")
+        handle, offset = _export(found)
+        # Importers read from other streams, so they must find the tensor's earlier writes done.
+        frameworks.of(tensor).synchronize(found.device)
+        fields = {"shape": list(found.shape), "dtype": found.dtype, "device": str(found.device)}
+        place = {"handle": handle.hex(), "offset": offset, "address": found.address}
+        self._claim = names.Claim(name, fields | place)
+        self.record = self._claim.record
+        _publications[name] = self
+
+    def withdraw(self) -> None:
+        self._claim.release()
+
+
+def _export(tensor: Dense) -> tuple[bytes, int]:
+    with _mappings_lock:
+        mappings = list(_mappings.values())
+    for mapping in mappings:  # a device exports only its process's own memory
+        if mapping.device == tensor.device and 0 <= tensor.address - mapping.base < mapping.nbytes:
+            return mapping.handle, tensor.address - mapping.base
+    memory = memory_for("set_data_ipc", tensor.device, "ipc_export")
+    return memory.ipc_export(tensor.device.index, tensor.address)
+
+
+@dataclass(frozen=True, eq=False)
+class Attachment:
+    """A published tensor in this process's address space, for as long as this object lives."""
+
+    name: str
+    tensor: Dense
+    record: names.Record
+    owner: OwnerWatch
+    memory: object  # keeps it mapped
+
+    def check(self) -> None:
+        if not self.owner.alive():
+            raise OwnerGoneError(
+                f"the owner of {self.name!r}, process {self.record['pid']}, is dead"
+            )
+
+    def view(self, framework: frameworks.Framework) -> Tensor:
+        return framework.wrap(*self.tensor, self)
+
+
+def attach(name: str, candidates: Sequence[Device | None] = (), *, raw: bool = False) -> Attachment:
+    """Maps the tensor published as `name`.
+
+    Processes may number their cards differently, so it is mapped on the first of `candidates` that
+    is of the right kind. With `raw`, an XPU's address is used as it is.
+    """
+    record, owner = names.read(name)
+    tensor, handle, offset = _parse(name, record)
+    same_kind = (d for d in candidates if d is not None and d.kind == tensor.device.kind)
+    local = _publications.get(name)
+    if local is not None and local.record == record:  # a GPU cannot map its own process's memory
+        return Attachment(name, tensor, record, owner, local.tensor)
+    device = next(same_kind, tensor.device)
+    if raw and device.kind == "xpu":
+        return Attachment(name, tensor._replace(device=device), record, owner, None)
+
+    memory_for("share_external_data_", device, "ipc_open")
+    with _mappings_lock:
+        key = (record["owner"], device, handle)
+        mapping = _mappings.get(key) or _mappings.setdefault(key, _Mapping(device, handle))
+    if 0 <= mapping.nbytes < offset + tensor.nbytes:
+        raise ValueError(
+            f"the record of {name!r} puts {tensor.nbytes} bytes at offset {offset}, "
+            f"but its memory has only {mapping.nbytes}"
+        )
+    tensor = tensor._replace(address=mapping.base + offset, device=device)
+    return Attachment(name, tensor, record, owner, mapping)
+
+
+def _parse(name: str, record: dict[str, Any]) -> tuple[Dense, bytes, int]:
+    try:
+        shape = tuple(check_integer(size, "shape", 1) for size in record["shape"])
+        address, offset = (check_integer(record[key], key, 0) for key in ("address", "offset"))
+        dtype = numpy_dtype(record["dtype"]).name
+        tensor = Dense(address, shape, dtype, Device.parse(record["device"]))
+        return tensor, bytes.fromhex(record["handle"]), offset
+    except (KeyError, TypeError, ValueError) as error:
+        raise ValueError(f"the record of {name!r} does not describe a tensor: {error}") from None
+
+
+def check_shape(attachment: Attachment, shape: Sequence[int], dtype: str) -> None:
+    found = attachment.tensor
+    if (tuple(shape), dtype) != (found.shape, found.dtype):
+        raise ValueError(
+            f"{attachment.name!r} was shared as {found.dtype} {list(found.shape)}, "
+            f"but {dtype} {list(shape)} was asked for"
+        )
+
+
+class Attachments:
+    """Attachments by name. Those of an owner are dropped when it dies, which unmaps their memory
+    unless a tensor still views it: a tensor never loses its memory under its user."""
+
+    def __init__(self) -> None:
+        self._by_name: dict[str, Attachment] = {}
+        self._watched: set[str] = set()
+        self._lock = threading.Lock()
+
+    def add(self, attachment: Attachment) -> None:
+        token = attachment.record["owner"]
+        with self._lock:
+            self._by_name[attachment.name] = attachment
+            if token in self._watched:
+                return
+            self._watched.add(token)
+        watch = (token, attachment.record["pid"], attachment.owner)
+        threading.Thread(target=self._outlive, args=watch, name="fd-ops owner", daemon=True).start()
+
+    def drop(self, name: str) -> None:
+        with self._lock:
+            self._by_name.pop(name, None)
+
+    def at(self, address: int) -> Attachment | None:
+        """The attachment whose tensor contains `address`, preferably as its start."""
+        with self._lock:
+            every = list(self._by_name.values())
+        around = [a for a in every if a.tensor.address == address] or [
+            a for a in every if 0 <= address - a.tensor.address < a.tensor.nbytes
+        ]
+        return max(around, key=lambda a: (a.tensor.address, a.tensor.nbytes), default=None)
+
+    def _outlive(self, token: str, pid: int, owner: OwnerWatch) -> None:
+        owner.wait()
+        with self._lock:
+            self._watched.discard(token)
+            lost = [name for name, a in self._by_name.items() if a.record["owner"] == token]
+            for name in lost:
+                del self._by_name[name]
+        if lost and not owner.released():
+            _log.warning("process %d died: detached from its %d shared tensors", pid, len(lost))
