@@ -1,0 +1,1 @@
+dtype: bfloat16

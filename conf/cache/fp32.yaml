@@ -1,0 +1,1 @@
+dtype: float32 # on the CPU only

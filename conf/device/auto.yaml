@@ -1,0 +1,1 @@
+kind: auto # a GPU if there is one that the framework can use, else the CPU

@@ -1,0 +1,1 @@
+method: none # one token for each request and step

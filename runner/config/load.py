@@ -1,0 +1,109 @@
+"""From overrides, or from what Hydra composed, to a checked `Config`."""
+
+from __future__ import annotations
+
+import difflib
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import fields, is_dataclass
+from typing import Any, get_type_hints
+
+import hydra
+from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
+
+from runner.config.schema import VARIANTS, Config, ModelShape, check_ranges
+from runner.config.sources import CONF_DIR, read_yaml, tolerant_yaml
+from runner.errors import RunnerError
+
+
+def load_config(overrides: Sequence[str] = ()) -> Config:
+    """The configuration that `python -m runner` would run with these arguments."""
+    with hydra_errors(), tolerant_yaml():
+        with hydra.initialize_config_dir(str(CONF_DIR), version_base="1.3"):
+            composed = hydra.compose("config", list(overrides))
+        return to_config(composed)
+
+
+def to_config(composed: DictConfig) -> Config:
+    schema = OmegaConf.structured(Config)
+    with hydra_errors():
+        for group, variants in VARIANTS.items():
+            name = OmegaConf.select(composed, f"{group}.name")
+            if not isinstance(name, str) or name not in variants:
+                raise RunnerError(f"{group}.name={name}: must be one of {', '.join(variants)}")
+            schema[group] = OmegaConf.structured(variants[name])
+        values = OmegaConf.to_container(composed, resolve=True)
+        config = OmegaConf.to_object(OmegaConf.merge(schema, values))
+    assert isinstance(config, Config)
+    check_ranges(config)
+    _refuse_unused_shape(config)
+    return config
+
+
+def _refuse_unused_shape(config: Config) -> None:
+    """A checkpoint's config.json decides the shape, so an override of it would do nothing."""
+    preset = CONF_DIR / "model" / f"{config.model.name}.yaml"
+    if (config.model.path is None and not config.task.real_model) or not preset.is_file():
+        return
+    _, defaults = read_yaml(preset)
+    for key in (item.name for item in fields(ModelShape)):
+        if (value := getattr(config.model, key)) != defaults.get(key):
+            raise RunnerError(f"model.{key}={value}: the checkpoint's config.json decides this")
+
+
+@contextmanager
+def hydra_errors() -> Iterator[None]:
+    """Turns what Hydra and OmegaConf raise into a RunnerError that starts with the override."""
+    try:
+        yield
+    except (HydraException, OmegaConfBaseException) as error:
+        raise RunnerError(_explain(error)) from error
+
+
+def _explain(error: BaseException) -> str:
+    text = str(error).strip()
+    first_line = text.partition("\n")[0]
+    if isinstance(error.__cause__, RunnerError):
+        return str(error.__cause__)
+    if isinstance(error, OverrideParseException):
+        return (
+            f"{error.override}: expected key=value; a value with commas, brackets or letters "
+            "outside ASCII needs quotes of its own, as in \"key='value'\""
+        )
+    if isinstance(error, MissingConfigException) and error.missing_cfg_file and error.options:
+        group, _, choice = error.missing_cfg_file.rpartition("/")
+        return f"{group}={choice}: must be one of {', '.join(error.options)}"
+    if unknown := re.search(r"Could not override '([^']+)'", first_line):
+        return _unknown_key(unknown[1])
+    if isinstance(error, MissingMandatoryValue):
+        return f"{error.full_key} is required"
+    if isinstance(error, OmegaConfBaseException) and error.full_key:
+        unknown_key = isinstance(error, KeyError | AttributeError)
+        return _unknown_key(error.full_key) if unknown_key else f"{error.full_key}: {first_line}"
+    if "Ambiguous value" in first_line:
+        return f"{first_line}: add -m to sweep over the values, or quote the comma"
+    return first_line
+
+
+def _unknown_key(key: str) -> str:
+    owners = {
+        own: f"{group}={name}"
+        for group, variants in VARIANTS.items()
+        for name, variant in variants.items()
+        for own in _keys(variant, f"{group}.")
+    }
+    if key in owners:
+        return f"{key}: this key needs {owners[key]}"
+    known = [*_keys(Config), *owners]
+    meant = difflib.get_close_matches(key.lower(), known, n=1, cutoff=0.75)
+    return f"{key}: unknown key" + (f"; did you mean {meant[0]}?" if meant else "")
+
+
+def _keys(section: Any, prefix: str = "") -> Iterable[str]:
+    for name, kind in get_type_hints(section).items():
+        yield prefix + name
+        if is_dataclass(kind):
+            yield from _keys(kind, f"{prefix}{name}.")

@@ -1,0 +1,174 @@
+"""The keys of the configuration with their types and ranges. Defaults and meanings are in conf/."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields, is_dataclass
+from typing import Any
+
+from runner.errors import RunnerError
+
+FP8 = "block_wise_fp8"
+FLOAT_DTYPES = ("bfloat16", "float16", "float32")
+MAX_SEQUENCE_TOKENS = 1 << 24
+
+
+def rule(expected: str, accepts: Callable[[Any], bool]) -> Any:
+    """A field whose value, unless null, must satisfy `accepts`."""
+    return field(metadata={"expected": expected, "accepts": accepts})
+
+
+def between(low: int, high: int = 2**31 - 1) -> Any:
+    return rule(f"from {low} to {high:,}", lambda value: low <= value <= high)
+
+
+def one_of(*choices: object) -> Any:
+    return rule(f"one of {', '.join(map(str, choices))}", lambda value: value in choices)
+
+
+@dataclass(kw_only=True)
+class ModelShape:
+    """All that the cache and attention need to know of a model."""
+
+    num_layers: int = between(1, 4096)
+    num_heads: int = between(1, 4096)
+    num_kv_heads: int = between(1, 4096)
+    head_dim: int = between(1)
+    v_head_dim: int | None = between(1)
+    rotary_dim: int | None = between(1)
+    rope_style: str = one_of("neox", "interleaved")
+    rope_theta: float = rule("above 1", lambda value: 1 < value < math.inf)
+    rope_scaling: dict[str, Any] | None
+
+    @property
+    def mla(self) -> bool:
+        return self.v_head_dim is not None
+
+
+@dataclass(kw_only=True)
+class ModelConfig(ModelShape):
+    name: str
+    hub_name: str | None = None
+    path: str | None = rule("a Hugging Face name or a folder", bool)
+    dtype: str = one_of("auto", *FLOAT_DTYPES)
+    enable_mm: bool
+
+
+@dataclass(kw_only=True)
+class CacheConfig:
+    dtype: str = one_of(*FLOAT_DTYPES, FP8)
+    block_size: int = between(1)
+    num_blocks: int | None = between(1)
+    memory_fraction: float | None = rule("above 0 and below 1", lambda value: 0 < value < 1)
+    enable_prefix_caching: bool
+    disable_chunked_mm_input: bool
+
+    @property
+    def storage_dtype(self) -> str:
+        return "uint8" if self.dtype == FP8 else self.dtype
+
+
+@dataclass(kw_only=True)
+class SpeculativeConfig:
+    method: str = one_of("none")
+    num_extra_cache_layer: int = between(0, 4096)
+    num_gpu_block_expand_ratio: float = rule("above 0 and at most 1,000", lambda x: 0 < x <= 1000)
+
+
+@dataclass(kw_only=True)
+class DeviceConfig:
+    kind: str = one_of("auto", "cpu", "cuda")
+    index: int = between(0)
+    cuda_graphs: bool | None
+
+
+@dataclass(kw_only=True)
+class SchedulerConfig:
+    max_num_seqs: int = between(1)
+    max_num_batched_tokens: int = between(1)
+    enable_chunked_prefill: bool
+
+
+@dataclass(kw_only=True)
+class ParallelConfig:
+    tensor_parallel_size: int = between(1)
+    rank: int = between(0)
+
+
+@dataclass(kw_only=True)
+class WorkloadConfig:
+    name: str
+    max_requests: int | None = between(1)
+    max_new_tokens: int | None = between(1, MAX_SEQUENCE_TOKENS)
+
+
+@dataclass(kw_only=True)
+class ChatWorkload(WorkloadConfig):
+    num_conversations: int = between(1)
+    num_turns: int = between(1)
+    system_tokens: int = between(0, MAX_SEQUENCE_TOKENS)
+    turn_tokens: int = between(1, MAX_SEQUENCE_TOKENS)
+    seed: int = between(0)
+
+
+@dataclass(kw_only=True)
+class FileWorkload(WorkloadConfig):
+    path: str
+    trace_block_size: int = between(1, MAX_SEQUENCE_TOKENS)
+
+
+@dataclass(kw_only=True)
+class TaskConfig:
+    name: str
+
+    @property
+    def real_model(self) -> bool:
+        """Whether the task runs a checkpoint's weights."""
+        return False
+
+
+@dataclass(kw_only=True)
+class ReplayTask(TaskConfig):
+    check_every: int = between(1)
+    check_layers: int = between(1)
+
+
+@dataclass(kw_only=True)
+class GenerateTask(TaskConfig):
+    ignore_eos: bool
+
+    @property
+    def real_model(self) -> bool:
+        return True
+
+
+@dataclass(kw_only=True)
+class Config:
+    task: TaskConfig
+    model: ModelConfig
+    cache: CacheConfig
+    speculative: SpeculativeConfig
+    workload: WorkloadConfig
+    device: DeviceConfig
+    scheduler: SchedulerConfig
+    parallel: ParallelConfig
+    framework: str = one_of("auto", "paddle", "torch", "numpy")
+    deterministic: bool
+
+
+# Groups whose keys depend on the choice, by the choice's `name`.
+VARIANTS: dict[str, dict[str, type]] = {
+    "task": {"replay": ReplayTask, "generate": GenerateTask},
+    "workload": {"chat": ChatWorkload, "file": FileWorkload},
+}
+
+
+def check_ranges(section: Any, prefix: str = "") -> None:
+    """Refuse the first value that breaks its field's rule."""
+    for item in fields(section):
+        key, value = prefix + item.name, getattr(section, item.name)
+        if is_dataclass(value):
+            check_ranges(value, f"{key}.")
+        elif value is not None and item.metadata and not item.metadata["accepts"](value):
+            raise RunnerError(f"{key}={value}: must be {item.metadata['expected']}")

@@ -1,0 +1,1 @@
+"""The serving loop: requests, scheduler, one batch, one plan, the layers, commit."""

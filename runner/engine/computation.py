@@ -1,0 +1,44 @@
+"""What the engine runs around the cache: made-up activations, or a real model."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from runner.engine.batch import Batch
+from runner.engine.step import Step
+from runner.tensor_math import Math
+
+
+class Computation(ABC):
+    """The engine calls these methods in this order, once a step."""
+
+    stop_tokens: frozenset[int] = frozenset()
+
+    def inputs(self, batch: Batch) -> NDArray[np.int32]:
+        """One number for each token, which `forward` finds in `step.indices.inputs`."""
+        return batch.token_ids
+
+    @abstractmethod
+    def forward(self, step: Step) -> Any:
+        """Queue the step's work, calling `step.attend` for each layer.
+
+        This may be captured in a CUDA graph, so it must not read the device or keep state. Inputs
+        of 0 are appended as padding; the result is valid until the next step.
+        """
+
+    @abstractmethod
+    def next_tokens(self, batch: Batch, outputs: Any) -> list[int]:
+        """A token for each chunk, from what `forward` returned. Only sampling chunks use theirs."""
+
+    def inspect(self, batch: Batch, outputs: Any) -> None:  # noqa: B027
+        """Look at the outputs, off the clock, after the batch is committed."""
+
+
+def last_rows(step: Step, math: Math, x: Any) -> Any:
+    """From `[num_tokens, ...]`, the row of each sequence's last token."""
+    offsets = step.indices.cu_seqlens_q
+    return x if offsets is None else math.take(x, offsets[1:] - 1)

@@ -1,0 +1,85 @@
+"""The engine: one loop for every computation."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+import fd_ops
+from runner.engine.batch import Batch, Indices
+from runner.engine.computation import Computation
+from runner.engine.graphs import DecodeGraphs
+from runner.engine.meter import Meter
+from runner.engine.scheduler import Scheduler
+from runner.engine.step import AttentionSetup, LayerHook, Step
+
+
+class Engine:
+    """`hooks` are asked before each step for a `LayerHook`, and answer None to stay out of it."""
+
+    def __init__(
+        self,
+        setup: AttentionSetup,
+        scheduler: Scheduler,
+        computation: Computation,
+        graphs: DecodeGraphs | None = None,
+    ) -> None:
+        self.setup = setup
+        self.scheduler = scheduler
+        self.computation = computation
+        self.graphs = graphs
+        self.hooks: list[Callable[[Batch], LayerHook | None]] = []
+        self.meter = Meter()
+
+    def warm_up(self) -> None:
+        """Pay for loading kernels off the clock, with two padding tokens."""
+        tokens, rows = np.zeros(2, np.int32), np.zeros(1, np.int32)
+        slots, offsets = np.full(2, -1, np.int64), np.array([0, 2], np.int32)
+        table = np.zeros((1, 1), np.int32)
+        indices = Indices(tokens, tokens, slots, rows + 2, table, offsets)
+        self.computation.forward(Step(self.setup, self._upload(indices)))
+        self._wait()
+
+    def close(self) -> None:
+        """Release the running requests and give the cache's memory back."""
+        self.scheduler.abort()
+        self.graphs = None
+        self.setup.cache.clear()
+
+    def step(self) -> Batch | None:
+        """Run and commit one batch, or return None once the requests are used up."""
+        started = time.perf_counter()
+        batch = self.scheduler.schedule()
+        if batch is None:
+            return None
+        indices = batch.indices(self.computation.inputs(batch))
+        launched = time.perf_counter()
+        outputs = self._forward(batch, indices)
+        self._wait()
+        forward_seconds = time.perf_counter() - launched
+        self.scheduler.commit(batch, self.computation.next_tokens(batch, outputs))
+        self.meter.record(batch, time.perf_counter() - started, forward_seconds)
+        self.computation.inspect(batch, outputs)
+        return batch
+
+    def _forward(self, batch: Batch, indices: Indices) -> Any:
+        for source, target in batch.copies:
+            self.setup.cache.copy_block(source, target)
+        hooks = [hook for ask in self.hooks if (hook := ask(batch)) is not None]
+        if self.graphs is not None and batch.one_token_each and not hooks:
+            self.meter.graph_steps += 1
+            return self.graphs.run(indices)
+        return self.computation.forward(Step(self.setup, self._upload(indices), hooks))
+
+    def _upload(self, indices: Indices) -> Indices:
+        cache = self.setup.cache
+        return Indices._make(
+            None if array is None else cache.framework.from_numpy(array, cache.device)
+            for array in indices
+        )
+
+    def _wait(self) -> None:
+        fd_ops.check_errors(self.setup.cos_sin)

@@ -1,0 +1,182 @@
+"""Continuous batching with chunked prefill and preemption, first come first served."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterable
+
+import numpy as np
+
+from fd_ops.cache import BlockCopy, CacheManager, Lease
+from runner.config.schema import SchedulerConfig
+from runner.engine.batch import Batch, Chunk, Sequence
+from runner.errors import RunnerError
+from runner.workload import Request
+
+
+class Scheduler:
+    """Call `schedule`, run the batch, and `commit` it, until `schedule` returns None.
+
+    A request is admitted once its whole prompt has room. When decoding then runs out of blocks,
+    the youngest request gives its blocks up and later resumes from whatever is still cached.
+    Older requests are served first, so the oldest always advances.
+    """
+
+    def __init__(
+        self,
+        config: SchedulerConfig,
+        manager: CacheManager,
+        requests: Iterable[Request],
+        *,
+        shares_prefixes: bool,
+        stop_tokens: frozenset[int] = frozenset(),
+    ) -> None:
+        self.manager = manager
+        self.preemptions = 0
+        self._config = config
+        self._requests = iter(requests)
+        self._shares_prefixes = shares_prefixes
+        self._stop_tokens = stop_tokens
+        self._waiting: deque[Sequence] = deque()  # the preempted, then the next request
+        self._running: dict[Sequence, Lease] = {}  # oldest first
+        self._copies: list[BlockCopy] = []
+        # No admission is tried, and no prompt hashed again, until a request finishes.
+        self._out_of_blocks = False
+
+    def schedule(self) -> Batch | None:
+        chunks: list[Chunk] = []
+        budget = self._config.max_num_batched_tokens
+        for sequence in list(self._running):
+            if sequence in self._running and (chunk := self._continue(sequence, budget)):
+                chunks.append(chunk)
+                budget -= chunk.end - chunk.start
+        while budget and (chunk := self._admit(budget)):
+            chunks.append(chunk)
+            budget -= chunk.end - chunk.start
+        if chunks:
+            copies, self._copies = self._copies, []
+            return Batch(chunks, copies, self.manager.block_size)
+        if stuck := [*self._running, *self._waiting]:
+            raise RunnerError(
+                f"{stuck[0].request.where}: the request cannot run even alone; "
+                "raise cache.num_blocks or scheduler.max_num_batched_tokens"
+            )
+        return None
+
+    def commit(self, batch: Batch, next_tokens: list[int]) -> None:
+        """Publish what `batch` wrote. Each chunk that samples takes its entry of `next_tokens`."""
+        for chunk, token in zip(batch.chunks, next_tokens, strict=True):
+            sequence, lease = chunk.sequence, self._running[chunk.sequence]
+            sequence.computed = chunk.end
+            if chunk.samples:
+                sequence.append(token)
+                self.manager.append(lease, [token])
+                at_limit = sequence.length > sequence.request.max_cached_tokens
+                sequence.finished = at_limit or token in self._stop_tokens
+            self.manager.commit(lease, chunk.end)
+            if sequence.finished:
+                self.manager.release(self._running.pop(sequence))
+                self._out_of_blocks = False
+
+    def abort(self) -> None:
+        """Release every running request."""
+        while self._running:
+            self.manager.release(self._running.popitem()[1])
+
+    def _continue(self, sequence: Sequence, budget: int) -> Chunk | None:
+        chunk = self._chunk(sequence, self._running[sequence], sequence.computed, budget)
+        while chunk and not self._make_room(sequence, self._running[sequence]):
+            if self._preempt_youngest() is sequence:
+                return None
+        return chunk
+
+    def _preempt_youngest(self) -> Sequence:
+        sequence, lease = self._running.popitem()
+        self.manager.release(lease)
+        sequence.computed, sequence.block_ids = 0, sequence.block_ids[:0]
+        self._waiting.appendleft(sequence)
+        self._out_of_blocks = True
+        self.preemptions += 1
+        return sequence
+
+    def _admit(self, budget: int) -> Chunk | None:
+        if self._running and (
+            self._out_of_blocks or len(self._running) >= self._config.max_num_seqs
+        ):
+            return None
+        if not self._waiting:
+            if (request := next(self._requests, None)) is None:
+                return None
+            self._waiting.append(Sequence(request))
+        sequence = self._waiting[0]
+        lease = self.manager.match(
+            np.concatenate([sequence.request.token_ids, sequence.generated]),
+            images=sequence.request.images,
+            cache_salt=sequence.request.cache_salt,
+        )
+        chunk = None
+        try:
+            chunk = self._start(sequence, lease, budget)
+        finally:
+            if chunk is None:
+                self.manager.release(lease)
+        if chunk is not None:
+            self._running[self._waiting.popleft()] = lease
+        return chunk
+
+    def _start(self, sequence: Sequence, lease: Lease, budget: int) -> Chunk | None:
+        if not self._chunk(sequence, lease, lease.cached_tokens, budget):
+            return None
+        if self._longer_hit_is_coming(sequence, lease.cached_tokens):
+            return None
+        pending = len(self._copies)
+        fits = self._make_room(sequence, lease)
+        if not fits and not self._running:
+            # Copying a partly kept block takes one block more than the request needs.
+            self.manager.cut(lease, 0)
+            fits = self._make_room(sequence, lease)
+        self._out_of_blocks = not fits
+        # Allocating loads the hit from lower tiers, which shortens it if a block is damaged.
+        chunk = self._chunk(sequence, lease, lease.cached_tokens, budget) if fits else None
+        if chunk is None:
+            del self._copies[pending:]
+            sequence.block_ids = sequence.block_ids[:0]
+            return None
+        sequence.computed = chunk.start
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens = chunk.start
+        return chunk
+
+    def _chunk(self, sequence: Sequence, lease: Lease, start: int, budget: int) -> Chunk | None:
+        """As much of the sequence from `start` as this step may take, if anything."""
+        resumed = sequence.length > len(sequence.request.token_ids)
+        if start + budget >= sequence.length:
+            decodes = resumed and start == sequence.length - 1
+            return Chunk(sequence, start, sequence.length, samples=True, decodes=decodes)
+        # A preempted request may have outgrown the budget, so it is chunked in any case.
+        if not (self._config.enable_chunked_prefill or resumed):
+            return None
+        end = lease.boundary(start + budget)
+        return Chunk(sequence, start, end, samples=False, decodes=False) if end > start else None
+
+    def _make_room(self, sequence: Sequence, lease: Lease) -> bool:
+        if sequence.length <= len(sequence.block_ids) * self.manager.block_size:
+            return True
+        allocation = self.manager.allocate(lease, sequence.length)
+        if allocation is not None:
+            sequence.block_ids = np.array(allocation.block_ids, np.int32)
+            self._copies += allocation.copies
+        return allocation is not None
+
+    def _longer_hit_is_coming(self, sequence: Sequence, cached_tokens: int) -> bool:
+        """Whether a running request is about to write the first block that this one missed."""
+        size = self.manager.block_size
+        end = (cached_tokens // size + 1) * size
+        if not self._shares_prefixes or end >= sequence.length:
+            return False
+        return any(
+            other.computed < end <= other.length
+            and other.request.cache_salt == sequence.request.cache_salt
+            and np.array_equal(other.tokens[:end], sequence.tokens[:end])
+            for other in self._running
+        )

@@ -1,0 +1,20 @@
+"""The failures that the runner reports in one line, without a traceback."""
+
+import importlib
+from types import ModuleType
+
+
+class RunnerError(Exception):
+    """A configuration or input that the runner refuses. The message names what to change."""
+
+
+class RunFailed(Exception):
+    """Ends a run that has started. What it measured so far is kept, as a failed result."""
+
+
+def require(module: str, extra: str = "generate") -> ModuleType:
+    """Import a module that one of the package's extras installs."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise RunnerError(f"{error}; install it with: pip install 'fd-ops[{extra}]'") from error

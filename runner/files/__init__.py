@@ -1,0 +1,1 @@
+"""Reading text and JSON as people really save them."""

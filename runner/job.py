@@ -1,0 +1,71 @@
+"""A configuration made concrete. All refusing happens here, before anything is allocated."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fd_ops.cache import CacheLayout
+from runner.config.schema import Config, ModelShape
+from runner.models.model import Model, resolve_model
+from runner.models.rope import cos_sin_table
+from runner.placement import Placement, place
+from runner.sizing import cache_layout, room_for_cache, size_cache
+from runner.workload import Request, read_requests
+from runner.workload.survey import Survey, survey_workload
+from runner.workload.tokenizer import Tokenizer, tokenizer_for
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job(Placement):
+    config: Config
+    model: Model
+    tokenizer: Tokenizer
+    survey: Survey
+    layout: CacheLayout
+
+    @property
+    def shape(self) -> ModelShape:
+        return self.model.shape
+
+    @property
+    def max_num_seqs(self) -> int:
+        limits = self.config.scheduler
+        return min(limits.max_num_seqs, limits.max_num_batched_tokens, self.survey.num_requests)
+
+    @property
+    def table_width(self) -> int:
+        return -(-self.survey.longest // self.layout.block_size)
+
+    @cached_property
+    def cos_sin(self) -> NDArray[np.float32]:
+        return cos_sin_table(self.shape, self.survey.longest)
+
+    def requests(self) -> Iterator[Request]:
+        return read_requests(self.config.workload, self.tokenizer, warn=False)
+
+    def upload(self, array: NDArray[Any], dtype: str | None = None) -> Any:
+        return self.framework.from_numpy(array, self.device, dtype)
+
+
+def prepare_job(config: Config) -> Job:
+    model = resolve_model(config)
+    placement = place(config, model)
+    tokenizer = tokenizer_for(model.checkpoint, real_model=config.task.real_model)
+    survey = survey_workload(config, tokenizer, model.decoder)
+    free = placement.framework.free_memory(placement.device)
+    room = room_for_cache(config, model, placement.dtype, survey, free)
+    layout = size_cache(config, cache_layout(config, model.shape, placement.dtype, 1), survey, room)
+    return Job(
+        **vars(placement),
+        config=config,
+        model=model,
+        tokenizer=tokenizer,
+        survey=survey,
+        layout=layout,
+    )

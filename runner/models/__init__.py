@@ -1,0 +1,1 @@
+"""What the runner knows of models: their shapes, RoPE tables, checkpoints and forward pass."""

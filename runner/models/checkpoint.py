@@ -1,0 +1,69 @@
+"""A Hugging Face checkpoint, in a folder or on the hub. Files are fetched when first needed."""
+
+from __future__ import annotations
+
+import re
+from functools import cached_property
+from pathlib import Path
+
+from runner.errors import RunnerError, require
+from runner.files.fields import Fields
+from runner.files.json_stream import read_object
+from runner.models.hf_config import read_config, stop_tokens
+
+_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+_WEIGHTS = "model.safetensors"
+_WEIGHTS_INDEX = "model.safetensors.index.json"
+_TOKENIZER = ["tokenizer*", "vocab.json", "merges.txt", "*_tokens*.json", "chat_template.*"]
+
+
+class Checkpoint:
+    def __init__(self, source: str) -> None:
+        """`source` is a folder, its config.json, or a name on the hub."""
+        self.source = source
+        path = Path(source).expanduser()
+        self._config_name = path.name if path.is_file() else "config.json"
+        self._folder = (path.parent if path.is_file() else path) if path.exists() else None
+        if self._folder is None and not _HUB_NAME.fullmatch(source):
+            raise RunnerError(f"model.path={source}: no such folder")
+
+    @cached_property
+    def config(self) -> Fields:
+        return read_config(self._fetch([self._config_name]) / self._config_name)
+
+    def stop_tokens(self) -> frozenset[int]:
+        """The end-of-sequence tokens, for which generation_config.json has the last word."""
+        path = self._fetch(["generation_config.json"]) / "generation_config.json"
+        own = stop_tokens(Fields(read_object(path), str(path))) if path.is_file() else None
+        return own or stop_tokens(self.config)
+
+    def tokenizer_folder(self) -> Path:
+        return self._fetch(_TOKENIZER)
+
+    def weight_files(self) -> list[Path]:
+        folder = self._fetch([_WEIGHTS, _WEIGHTS_INDEX])
+        if (folder / _WEIGHTS).is_file():
+            return [folder / _WEIGHTS]
+        index = folder / _WEIGHTS_INDEX
+        if not index.is_file():
+            raise RunnerError(f"model.path={self.source}: has no {_WEIGHTS} or {_WEIGHTS_INDEX}")
+        shards = Fields(read_object(index), str(index)).child("weight_map")
+        names = sorted({shards.text(tensor) for tensor in shards})
+        if any(Path(name).name != name for name in names):
+            raise RunnerError(f"{index}: weight_map names a file outside the checkpoint")
+        folder = self._fetch(names)
+        return [folder / name for name in names]
+
+    def _fetch(self, patterns: list[str]) -> Path:
+        """The folder that holds those of the files that the checkpoint has."""
+        if self._folder is not None:
+            return self._folder
+        hub = require("huggingface_hub")
+        try:
+            with hub.utils.disable_progress_bars():
+                return Path(hub.snapshot_download(self.source, allow_patterns=patterns))
+        except Exception as error:  # the hub's client raises those of its HTTP library too
+            cause = str(error).strip().partition("\n")[0] or type(error).__name__
+            raise RunnerError(
+                f"model.path={self.source}: no such folder, and the hub did not serve it ({cause})"
+            ) from error

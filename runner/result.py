@@ -1,0 +1,102 @@
+"""What a task returns. `result.json` has the same keys."""
+
+from __future__ import annotations
+
+import json
+import math
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from fd_ops.cache import CacheLayout, CacheStats
+
+FORMAT_VERSION = 1
+Status = Literal["ok", "failed", "interrupted"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    task: str
+    model: str
+    status: Status = "ok"
+    error: str | None = None  # why it failed
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain JSON values. A number that is not finite becomes None."""
+        return {"format_version": FORMAT_VERSION} | asdict(self, dict_factory=_finite)
+
+    def save(self, path: Path) -> None:
+        partial = path.with_name(f"{path.name}.partial")
+        partial.write_text(json.dumps(self.to_dict(), indent=2) + "\n", encoding="utf-8")
+        partial.replace(path)
+
+
+def _finite(items: list[tuple[str, Any]]) -> dict[str, Any]:
+    return {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in items}
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayerResult:
+    key_shape: list[int]
+    value_shape: list[int] | None
+    scale_shape: list[int] | None
+    dtype: str
+
+
+def describe_layers(layout: CacheLayout) -> list[LayerResult]:
+    layers = []
+    for layer in range(layout.total_layers):
+        shapes = {spec.kind: list(spec.shape) for spec in layout.layer_specs(layer)}
+        layers.append(
+            LayerResult(
+                key_shape=shapes["key_caches"],
+                value_shape=shapes.get("value_caches"),
+                scale_shape=shapes.get("key_cache_scales"),
+                dtype=layout.dtype,
+            )
+        )
+    return layers
+
+
+@dataclass(frozen=True, kw_only=True)
+class RequestResult:
+    request_id: str
+    prompt_tokens: int
+    cached_tokens: int
+    generated_tokens: int
+    time_to_first_token_s: float  # from its admission
+
+
+@dataclass(frozen=True, kw_only=True)
+class GeneratedRequest(RequestResult):
+    token_ids: list[int]
+    text: str | None  # None if the checkpoint has no tokenizer
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServingResult(Result):
+    """Of a task that runs requests through the engine. A rate is None if no step measured it."""
+
+    device: str
+    framework: str
+    model_dtype: str
+    tokenizer: Literal["checkpoint", "words"] | None  # None if no prompt was text
+    cache_bytes: int
+    prefill_tokens_per_s: float | None
+    decode_tokens_per_s: float | None
+    decode_gb_per_s: float | None
+    hit_token_ratio: float
+    seconds: float
+    steps: int
+    cuda_graph_steps: int
+    preemptions: int
+    prefix_cache: CacheStats
+    layers: list[LayerResult]
+    requests: list[RequestResult]  # those that finished, in file order
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReplayResult(ServingResult):
+    checked_rows: int
+    max_error: float | None  # against the reference on unquantised K and V
+    max_kernel_error: float | None  # against the reference rounded as the cache rounds

@@ -1,0 +1,97 @@
+"""A result as a few lines for the terminal."""
+
+from __future__ import annotations
+
+from runner.result import GeneratedRequest, ReplayResult, Result, ServingResult
+
+Rows = list[tuple[str, str]]
+_SHOWN_REQUESTS = 5
+_SHOWN_CHARS = 200
+_REPLAY_NOTE = "Replay times the cache and attention on made-up activations, not a whole model."
+
+
+def summarize(result: Result) -> str:
+    rows = [("task", result.task), ("model", result.model)]
+    if result.status != "ok":
+        rows.append(("status", f"{result.status}; the figures cover the run up to that point"))
+    if isinstance(result, ServingResult):
+        rows += _serving_rows(result)
+    if isinstance(result, ReplayResult):
+        rows += _replay_rows(result)
+    if isinstance(result, ServingResult):
+        rows += _text_rows(result)
+    lines = [f"{name:<11}{printable(value)}" for name, value in rows]
+    return "\n".join([*lines, _REPLAY_NOTE] if isinstance(result, ReplayResult) else lines)
+
+
+def printable(text: str) -> str:
+    """Line ends, terminal escapes and other control characters are shown, not obeyed."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def format_bytes(count: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if count < 1024:
+            return f"{count:.4g} {unit}"
+        count /= 1024
+    return f"{count:,.1f} TiB"
+
+
+def _serving_rows(result: ServingResult) -> Rows:
+    first = result.layers[0]
+    blocks, _, block_size, _ = first.key_shape
+    dtype = "block-wise FP8" if first.scale_shape else first.dtype
+    prompt = sum(request.prompt_tokens for request in result.requests)
+    generated = sum(request.generated_tokens for request in result.requests)
+    counted = " (a token for each word)" if result.tokenizer == "words" else ""
+    decode = _speed(result.decode_tokens_per_s)
+    if result.decode_gb_per_s is not None:
+        decode += f", {result.decode_gb_per_s:,.1f} GB/s of cache read"
+    graphs = f", {result.cuda_graph_steps:,} as CUDA graphs" if result.cuda_graph_steps else ""
+    return [
+        ("device", f"{result.device}, {result.framework}, {result.model_dtype} activations"),
+        (
+            "cache",
+            f"{format_bytes(result.cache_bytes)} of {dtype}: {len(result.layers)} layers, "
+            f"{blocks:,} blocks of {block_size} tokens",
+        ),
+        (
+            "requests",
+            f"{len(result.requests):,}, with {prompt:,} prompt tokens{counted} "
+            f"and {generated:,} generated",
+        ),
+        ("hits", f"{result.hit_token_ratio:.1%} of prompt tokens"),
+        (
+            "steps",
+            f"{result.steps:,} in {result.seconds:.2f} s{graphs}, "
+            f"{result.preemptions:,} preemptions",
+        ),
+        ("prefill", _speed(result.prefill_tokens_per_s)),
+        ("decode", decode),
+    ]
+
+
+def _speed(tokens_per_s: float | None) -> str:
+    return "not measured" if tokens_per_s is None else f"{tokens_per_s:,.0f} tokens/s"
+
+
+def _replay_rows(result: ReplayResult) -> Rows:
+    if not result.checked_rows:
+        return [("error", "no row was checked")]
+    return [
+        (
+            "error",
+            f"{result.max_error:.2g} from the exact reference, {result.max_kernel_error:.2g} from "
+            f"the rounded one (worst of {result.checked_rows:,} rows)",
+        )
+    ]
+
+
+def _text_rows(result: ServingResult) -> Rows:
+    rows = []
+    for request in result.requests[:_SHOWN_REQUESTS]:
+        if isinstance(request, GeneratedRequest):
+            text = str(request.token_ids) if request.text is None else request.text
+            cut = "..." if len(text) > _SHOWN_CHARS else ""
+            rows.append(("output", f"{request.request_id[:40]}: {text[:_SHOWN_CHARS]}{cut}"))
+    return rows

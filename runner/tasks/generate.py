@@ -1,0 +1,64 @@
+"""task=generate: greedy decoding with a real checkpoint, as proof that the cache is right."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from runner.config.schema import Config, GenerateTask
+from runner.engine.batch import Batch, Sequence
+from runner.engine.computation import Computation, last_rows
+from runner.engine.step import Step
+from runner.errors import RunFailed
+from runner.job import Job, prepare_job
+from runner.models.decoder import Decoder
+from runner.models.weights import load_weights, weight_shapes
+from runner.result import GeneratedRequest, RequestResult, ServingResult
+from runner.tasks.serving import build_engine, serve
+from runner.tensor_math import math_of
+from runner.workload.tokenizer import CheckpointTokenizer
+
+
+def generate(config: Config) -> ServingResult:
+    assert isinstance(config.task, GenerateTask)
+    job = prepare_job(config)
+    tokenizer = job.tokenizer
+    assert isinstance(tokenizer, CheckpointTokenizer)
+
+    def with_text(result: RequestResult, sequence: Sequence) -> GeneratedRequest:
+        token_ids = sequence.generated.tolist()
+        text = tokenizer.decode(token_ids) if tokenizer.available else None
+        return GeneratedRequest(**vars(result), token_ids=token_ids, text=text)
+
+    computation = Generate(job, ignore_eos=config.task.ignore_eos)
+    return serve(job, build_engine(job, computation), with_text)
+
+
+class Generate(Computation):
+    def __init__(self, job: Job, *, ignore_eos: bool = False) -> None:
+        checkpoint, config = job.model.checkpoint, job.model.decoder
+        assert checkpoint is not None and config is not None
+        self._framework = job.framework
+        self.stop_tokens = frozenset() if ignore_eos else checkpoint.stop_tokens()
+        weights = load_weights(
+            checkpoint.weight_files(),
+            weight_shapes(job.shape, config),
+            lambda array: job.upload(array, job.dtype),
+        )
+        self.decoder = Decoder(job.shape, config, weights, math_of(job.framework.name), job.dtype)
+
+    def forward(self, step: Step) -> tuple[Any, Any]:
+        """Each sequence's best next token, and the sum of its logits to show an overflow."""
+        hidden = self.decoder.hidden_states(step.indices.inputs, step.attend)
+        logits = self.decoder.logits(last_rows(step, self.decoder.math, hidden))
+        return logits.argmax(-1), self.decoder.math.cast(logits, "float32").sum(-1)
+
+    def next_tokens(self, batch: Batch, outputs: tuple[Any, Any]) -> list[int]:
+        tokens, sums = (self._framework.to_numpy(x)[: len(batch.chunks)] for x in outputs)
+        if not np.isfinite(sums).all():
+            raise RunFailed(
+                f"the logits are not finite with model.dtype={self.decoder.dtype}: "
+                "the weights are damaged, or the model needs the range of bfloat16"
+            )
+        return list(tokens.tolist())

@@ -1,0 +1,121 @@
+"""What replay and generate share: building the engine for a job, and running it to a result."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from fd_ops.cache import CacheManager, KVCache
+from runner.engine.batch import Sequence
+from runner.engine.computation import Computation
+from runner.engine.graphs import DecodeGraphs, cuda_capture
+from runner.engine.loop import Engine
+from runner.engine.scheduler import Scheduler
+from runner.engine.step import AttentionSetup
+from runner.errors import RunFailed
+from runner.job import Job
+from runner.progress import progress
+from runner.result import RequestResult, ServingResult, Status, describe_layers
+
+# Adds a task's own fields to the result of a finished request.
+Describe = Callable[[RequestResult, Sequence], RequestResult]
+
+
+def build_cache(job: Job) -> tuple[KVCache, CacheManager]:
+    layout, options = job.layout, job.config.cache
+    manager = CacheManager(
+        layout.num_blocks,
+        layout.block_size,
+        enable_prefix_caching=options.enable_prefix_caching,
+        disable_chunked_mm_input=options.disable_chunked_mm_input,
+    )
+    return KVCache(layout, framework=job.framework.name, device=job.device), manager
+
+
+def build_engine(job: Job, computation: Computation) -> Engine:
+    config = job.config
+    cache, manager = build_cache(job)
+    setup = AttentionSetup(
+        cache=cache,
+        shape=job.shape,
+        cos_sin=job.upload(job.cos_sin),
+        deterministic=config.deterministic,
+    )
+    scheduler = Scheduler(
+        config.scheduler,
+        manager,
+        job.requests(),
+        shares_prefixes=config.cache.enable_prefix_caching,
+        stop_tokens=computation.stop_tokens,
+    )
+    engine = Engine(setup, scheduler, computation)
+    engine.warm_up()
+    if job.cuda_graphs:
+        engine.graphs = DecodeGraphs(
+            setup, computation.forward, job.max_num_seqs, job.table_width, cuda_capture(job.device)
+        )
+    return engine
+
+
+def serve(job: Job, engine: Engine, describe: Describe = lambda result, _: result) -> ServingResult:
+    """Run the engine dry and free its cache. A failure or Ctrl-C keeps the finished requests."""
+    finished: dict[int, RequestResult] = {}
+    status: Status = "ok"
+    error = None
+    try:
+        with progress(job.config.task.name, job.survey.total_tokens) as advance:
+            while (batch := engine.step()) is not None:
+                for sequence in (c.sequence for c in batch.chunks if c.sequence.finished):
+                    result = _request_result(sequence, engine)
+                    finished[sequence.request.index] = describe(result, sequence)
+                advance(engine.meter.progress)
+    except RunFailed as failure:
+        status, error = "failed", str(failure)
+    except KeyboardInterrupt:
+        status = "interrupted"
+    finally:
+        engine.close()
+    return _result(job, engine, [finished[index] for index in sorted(finished)], status, error)
+
+
+def _request_result(sequence: Sequence, engine: Engine) -> RequestResult:
+    return RequestResult(
+        request_id=sequence.request.request_id,
+        prompt_tokens=len(sequence.request.token_ids),
+        cached_tokens=sequence.cached_tokens or 0,
+        generated_tokens=len(sequence.generated),
+        time_to_first_token_s=sequence.first_token_seconds or 0.0,
+    )
+
+
+def _result(
+    job: Job, engine: Engine, requests: list[RequestResult], status: Status, error: str | None
+) -> ServingResult:
+    meter, layout = engine.meter, job.layout
+    bytes_read = meter.decode_keys * layout.block_bytes / layout.block_size
+    prompt_tokens = sum(request.prompt_tokens for request in requests)
+    return ServingResult(
+        task=job.config.task.name,
+        model=job.model.name,
+        status=status,
+        error=error,
+        device=job.device.kind,
+        framework=job.framework.name,
+        model_dtype=job.dtype,
+        tokenizer=job.tokenizer.name if job.survey.has_text else None,
+        cache_bytes=layout.nbytes,
+        prefill_tokens_per_s=_rate(meter.prefill_tokens, meter.prefill_seconds),
+        decode_tokens_per_s=_rate(meter.decode_tokens, meter.decode_seconds),
+        decode_gb_per_s=_rate(bytes_read / 1e9, meter.decode_forward_seconds),
+        hit_token_ratio=sum(request.cached_tokens for request in requests) / max(prompt_tokens, 1),
+        seconds=meter.seconds,
+        steps=meter.steps,
+        cuda_graph_steps=meter.graph_steps,
+        preemptions=engine.scheduler.preemptions,
+        prefix_cache=engine.scheduler.manager.stats(),
+        layers=describe_layers(layout),
+        requests=requests,
+    )
+
+
+def _rate(amount: float, seconds: float) -> float | None:
+    return amount / seconds if seconds else None

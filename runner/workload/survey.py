@@ -1,0 +1,76 @@
+"""A first pass over the workload, so that a bad last row is refused before anything runs."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from runner.config.schema import Config, FileWorkload
+from runner.errors import RunnerError
+from runner.models.hf_config import DecoderConfig
+from runner.workload.reader import read_requests
+from runner.workload.request import Request
+from runner.workload.tokenizer import Tokenizer
+
+
+@dataclass
+class Survey:
+    """Tokens count as a request's `max_cached_tokens`."""
+
+    num_requests: int = 0
+    total_tokens: int = 0
+    total_blocks: int = 0  # if nothing were shared or evicted
+    longest: int = 0
+    longest_where: str = ""
+    has_text: bool = False
+
+
+def survey_workload(config: Config, tokenizer: Tokenizer, decoder: DecoderConfig | None) -> Survey:
+    if isinstance(config.workload, FileWorkload):
+        path = Path(config.workload.path).expanduser()
+        if os.path.exists(path) and not os.path.isfile(path):
+            raise RunnerError(f"workload.path={path}: must be a file, which is read twice")
+    survey = Survey()
+    for request in read_requests(config.workload, tokenizer):
+        problem = _scheduling_problem(config, request)
+        if problem is None and decoder is not None:
+            problem = _model_problem(decoder, request)
+        if problem is not None:
+            raise RunnerError(f"{request.where}: {problem}")
+        tokens = request.max_cached_tokens
+        survey.num_requests += 1
+        survey.total_tokens += tokens
+        survey.total_blocks += -(-tokens // config.cache.block_size)
+        survey.has_text |= request.source in ("prompt", "messages")
+        if tokens > survey.longest:
+            survey.longest, survey.longest_where = tokens, request.where
+    return survey
+
+
+def _scheduling_problem(config: Config, request: Request) -> str | None:
+    budget, length = config.scheduler.max_num_batched_tokens, len(request.token_ids)
+    too_long = f"tokens exceeds scheduler.max_num_batched_tokens={budget}"
+    if request.images and not config.model.enable_mm:
+        return "the request has images; set model.enable_mm=true"
+    if not config.scheduler.enable_chunked_prefill and length > budget:
+        return f"a prompt of {length} {too_long}, and scheduler.enable_chunked_prefill is false"
+    widest = max((image.length for image in request.images), default=0)
+    if config.cache.disable_chunked_mm_input and widest > budget:
+        return f"an image of {widest} {too_long}, and cache.disable_chunked_mm_input is true"
+    return None
+
+
+def _model_problem(decoder: DecoderConfig, request: Request) -> str | None:
+    if request.source == "hash_ids":
+        return "a trace row has no text to give a real model; use task=replay"
+    if request.images:
+        return "the models that run here take no images; use task=replay"
+    if (largest := request.token_ids.max()) >= decoder.vocab_size:
+        return f"token id {largest} is outside the model's vocabulary of {decoder.vocab_size}"
+    if request.max_cached_tokens > decoder.max_position:
+        return (
+            f"{len(request.token_ids)} prompt tokens and workload.max_new_tokens="
+            f"{request.max_new_tokens} exceed the model's {decoder.max_position} positions"
+        )
+    return None
