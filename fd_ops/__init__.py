@@ -13,6 +13,7 @@ from fd_ops.ops.errors import check_errors
 from fd_ops.ops.host import cuda_host_alloc, cuda_host_free, swap_cache_all_layers
 from fd_ops.ops.swap import BlockSwapper, Swap
 from fd_ops.ops.write import write_cache
+from fd_ops.paddle_ops import register_paddle_ops
 from fd_ops.transfer.fastdeploy import (
     get_data_ptr_ipc,
     ipc_sent_key_value_cache_by_remote_ptr,
@@ -44,6 +45,7 @@ __all__ = [
     "memory_allocated",
     "paged_attn",
     "plan_attention",
+    "register_paddle_ops",
     "set_data_ipc",
     "set_device",
     "share_external_data_",

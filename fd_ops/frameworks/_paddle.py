@@ -1,5 +1,6 @@
 """Paddle tensors."""
 
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,9 @@ from numpy.typing import NDArray
 from fd_ops import _native
 from fd_ops.devices.device import CPU, Device
 from fd_ops.frameworks.base import Accelerator, Framework, Tensor, TensorInfo
+from fd_ops.frameworks.calls import DirectCalls
 from fd_ops.frameworks.dtypes import numpy_dtype
+from fd_ops.paddle_ops.calls import CustomOpCalls
 
 _ILUVATAR = "iluvatar_gpu"
 
@@ -55,6 +58,13 @@ class _Cuda(Accelerator):
 class _Paddle(Framework):
     name = "paddle"
     tensor_type = paddle.Tensor
+
+    @cached_property
+    def _calls(self) -> DirectCalls:
+        return CustomOpCalls(self)
+
+    def owns(self, tensor: object) -> bool:
+        return isinstance(tensor, paddle.Tensor | paddle.pir.Value)
 
     def to_numpy(self, tensor: Tensor) -> NDArray[Any]:
         array = np.array(tensor.numpy(), order="C")

@@ -5,8 +5,10 @@ from typing import Any
 from fd_ops.frameworks import Tensor, of
 from fd_ops.frameworks.calls import AttentionPlan, Options
 from fd_ops.ops.scalars import flag, integer, positive_integer, positive_real
+from fd_ops.paddle_ops.marker import unified
 
 
+@unified
 def attention(
     q: Tensor,
     k_cache: Tensor,
@@ -74,6 +76,7 @@ def attention(
     return (result, lse) if return_lse else result
 
 
+@unified
 def plan_attention(
     q: Tensor,
     k_cache: Tensor,
@@ -114,6 +117,7 @@ def plan_attention(
     return of(q, "q")._calls.plan_attention(tensors, options, _plan(plan))
 
 
+@unified
 def paged_attn(
     q: Tensor,
     k_cache: Tensor,

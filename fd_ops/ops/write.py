@@ -1,8 +1,10 @@
 """Writing new keys and values into a paged cache."""
 
 from fd_ops.frameworks import Tensor, of
+from fd_ops.paddle_ops.marker import unified
 
 
+@unified
 def write_cache(
     k: Tensor,
     v: Tensor | None,

@@ -1,0 +1,76 @@
+"""The route from the public ops to the kernels through Paddle's custom ops."""
+
+from typing import Any
+
+import paddle
+from paddle._C_ops import _run_custom_op
+
+from fd_ops.frameworks.calls import AttentionPlan, DirectCalls, Options, PagedOptions, Tensors
+from fd_ops.paddle_ops.register import register_paddle_ops
+
+_PLAIN_TYPES = frozenset((paddle.Tensor, type(None)))
+_TENSOR_TYPES = (paddle.Tensor, paddle.pir.Value, type(None))
+
+
+def _suits_an_op(tensors: Tensors, never_copied: Tensors) -> bool:
+    """Whether a custom op would take these tensors as they are.
+
+    Paddle gives an op a copy of a strided view: its writes would be lost, and a cache copied whole.
+    Such calls go the direct route, which follows the strides or says why it cannot, and also names
+    an argument that is no Paddle tensor.
+    """
+    if not _PLAIN_TYPES.issuperset(map(type, tensors)):
+        if not all(isinstance(tensor, _TENSOR_TYPES) for tensor in tensors):
+            return False
+        never_copied = tuple(t for t in never_copied if not isinstance(t, paddle.pir.Value))
+    for tensor in never_copied:  # noqa: SIM110 (a generator would double the time)
+        if tensor is not None and not tensor.is_contiguous():
+            return False
+    return True
+
+
+class CustomOpCalls(DirectCalls):
+    """Calls the custom ops, in dynamic and in static mode."""
+
+    def __init__(self, framework: object) -> None:
+        super().__init__(framework)
+        register_paddle_ops()
+
+    def write_cache(self, tensors: Tensors, interleaved: bool) -> None:
+        _, _, k_cache, v_cache, k_scale, v_scale, _, q, _, _ = tensors
+        if _suits_an_op(tensors, (k_cache, v_cache, k_scale, v_scale, q)):
+            _run_custom_op("fd_ops_write_cache", *tensors, interleaved)
+        else:
+            super().write_cache(tensors, interleaved)
+
+    def plan_attention(
+        self, tensors: Tensors, options: Options, plan: AttentionPlan | None
+    ) -> AttentionPlan:
+        state = (None, None) if plan is None else (plan.buffer, plan.signature)
+        if not _suits_an_op(tensors + state, tensors[1:5]):
+            return super().plan_attention(tensors, options, plan)  # which refuses
+        results = _run_custom_op("fd_ops_plan_attention", *tensors, *state, *options)
+        return plan or AttentionPlan(results[0], results[1])
+
+    def attention(
+        self,
+        tensors: Tensors,
+        options: Options,
+        plan: AttentionPlan | None,
+        out: Any,
+        return_lse: bool,
+    ) -> tuple[Any, Any]:
+        inputs = tensors + (
+            (None, None, out) if plan is None else (plan.buffer, plan.signature, out)
+        )
+        if _suits_an_op(inputs, (*tensors[1:5], out)):
+            results = _run_custom_op("fd_ops_attention", *inputs, *options, return_lse)
+            return results[0], results[1]
+        if plan and isinstance(plan.signature, paddle.Tensor):
+            plan = AttentionPlan(plan.buffer, plan.signature.numpy().tobytes())
+        return super().attention(tensors, options, plan, out, return_lse)
+
+    def paged_attn(self, tensors: Tensors, options: Options, paged: PagedOptions) -> Any:
+        if _suits_an_op(tensors, tensors[1:3]):
+            return _run_custom_op("fd_ops_paged_attn", *tensors, *options, *paged)[0]
+        return super().paged_attn(tensors, options, paged)
