@@ -15,10 +15,6 @@ MARKERS = (
     "sanitize: the short subset that reaches every kernel, for compute-sanitizer",
 )
 
-# Parallel workers would each start a BLAS thread per core for the reference, and starve each other.
-if "PYTEST_XDIST_WORKER" in os.environ:
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-
 
 def available(kind):
     from fd_ops import devices  # loads native code, which not every test needs
@@ -40,6 +36,9 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     for marker in MARKERS:
         config.addinivalue_line("markers", marker)
+    if config.getoption("numprocesses", None):
+        # Workers inherit this. Each would start a BLAS thread per core, and starve the others.
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     for kind in config.getoption("device") or ():
         if not available(kind):
             raise pytest.UsageError(f"--device {kind}: no such device, or its library is not built")

@@ -8,6 +8,7 @@ import pytest
 MLA_DIM, MLA_V_DIM = 576, 512
 HEAD_DIMS = (64, 96, 128, 256, MLA_DIM)
 BLOCK_SIZES = (16, 32, 64, 128, 256)
+WORTHWHILE_SAVING = 12 << 20  # bytes; CUDA reads a shared prefix once only if that saves 8 MiB
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,13 @@ class Case:
         """A copy with changes. MLA has one KV head."""
         case = dataclasses.replace(self, **changes)
         return dataclasses.replace(case, num_kv_heads=1) if case.mla else case
+
+    def worth_sharing(self):
+        """A copy with enough KV heads, at the same ratio, for a device to exploit `shared`."""
+        tokens = max((len(seqs) - 1) * tokens for seqs, tokens in self.shared)
+        saving = max(1, tokens) * self.head_dim * (2 if self.fp8 else 4)
+        heads = 1 if self.mla else min(-(-WORTHWHILE_SAVING // saving), 16)
+        return self.but(num_kv_heads=heads, num_heads=heads * self.num_heads // self.num_kv_heads)
 
     @property
     def mla(self):

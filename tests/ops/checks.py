@@ -15,13 +15,13 @@ LSE_RELATIVE = 1e-5
 def assert_matches(batch, out, lse=None, when=""):
     """Fails unless `out` and `lse` (NumPy) are the reference's answer for `batch`."""
     case, (want, want_lse) = batch.case, batch.expected
-    assert (out.shape, out.dtype.name) == (want.shape, case.dtype)
+    assert (out.shape, out.dtype.name) == (want.shape, case.dtype), (out.shape, out.dtype)
     out, tolerance = out.astype(np.float64), TOLERANCES[case.dtype]
     row_limit = ROW_SLACK * tolerance * np.linalg.norm(want, axis=-1)
     bad_rows = ~(np.linalg.norm(out - want, axis=-1) <= row_limit)
     bad_lse = np.zeros_like(bad_rows)
     if lse is not None:
-        assert (lse.shape, lse.dtype.name) == (want_lse.shape, "float32")
+        assert (lse.shape, lse.dtype.name) == (want_lse.shape, "float32"), (lse.shape, lse.dtype)
         bad_lse = ~np.isclose(lse, want_lse, rtol=LSE_RELATIVE, atol=tolerance)
 
     faults = []
@@ -47,7 +47,7 @@ def assert_matches(batch, out, lse=None, when=""):
 
 
 def assert_same_bits(got, want, what, axes=("token", "head", "column")):
-    assert (got.shape, got.dtype) == (want.shape, want.dtype), what
+    assert (got.shape, got.dtype) == (want.shape, want.dtype), (what, got.shape, got.dtype)
     bits = f"u{got.dtype.itemsize}"
     different = got.view(bits) != want.view(bits)
     if different.any():

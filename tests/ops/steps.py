@@ -6,6 +6,7 @@ from .batches import random_batch
 from .cases import MLA_DIM, decode
 
 EIGHT = tuple(range(8))
+SHARERS = dict(seqs=decode(*range(1025, 1033)), num_kv_heads=8)  # see Case.worth_sharing
 STEPS = {
     "growing": [
         dict(seqs=decode(n), num_heads=4, num_kv_heads=1) for n in (8, 1, 4097, 32_768, 0, 65)
@@ -19,10 +20,10 @@ STEPS = {
         dict(seqs=((4, 2000), (0, 0), (70, 70)), padding=66),
     ],
     "sharing": [
-        dict(seqs=decode(*range(1, 9))),
-        dict(seqs=decode(*range(1025, 1033)), shared=((EIGHT, 1024),)),
-        dict(seqs=decode(*range(1025, 1033)), shared=((EIGHT[::2], 512), (EIGHT[1::2], 1024))),
-        dict(seqs=decode(*range(1025, 1033))),
+        dict(SHARERS, seqs=decode(*range(1, 9))),
+        dict(SHARERS, shared=((EIGHT, 1024),)),
+        dict(SHARERS, shared=((EIGHT[::2], 512), (EIGHT[1::2], 1024))),
+        dict(SHARERS, seqs=decode(*range(300, 308))),
     ],
 }
 

@@ -18,13 +18,11 @@ from .cases import (
     gqa_and_mla,
 )
 
-SANITIZED = ("decode", "mixed")
-
 
 @pytest.mark.parametrize(
     "seqs",
     [
-        pytest.param(seqs, id=name, marks=[pytest.mark.sanitize] * (name in SANITIZED))
+        pytest.param(seqs, id=name, marks=pytest.mark.sanitize if name == "mixed" else ())
         for name, seqs in BATCHES.items()
     ],
 )

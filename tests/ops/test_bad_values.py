@@ -45,9 +45,8 @@ def test_live_block_id_out_of_range(backend, case):
 
 
 def test_bad_block_id_in_a_shared_prefix(backend):
-    batch = random_batch(
-        BF16.but(seqs=decode(*range(1030, 1038)), shared=((tuple(range(8)), 1024),))
-    )
+    case = BF16.but(seqs=decode(*range(1030, 1038)), shared=((tuple(range(8)), 1024),))
+    batch = random_batch(case.worth_sharing())
     assert_refused(backend, batch, "block_table", np.s_[:, 3], 2**30, "block")
 
 

@@ -77,12 +77,21 @@ def test_stale_memory_does_not_leak_in(backend, base, head_dim, new):
         "among_prefill": dict(seqs=((1, 0), (70, 70), (0, 0), (1, 0))),
         "no_queries": dict(seqs=((0, 5), (0, 0))),
         "only_padding": dict(seqs=((0, 5),), padding=4),
+        "more_queries_than_keys": dict(seqs=((3, 1), (150, 10))),
         "no_sequences": dict(seqs=()),
+        "no_sequences_but_padding": dict(seqs=(), padding=4),
     },
 )
 @gqa_and_mla
 def test_empty_rows(backend, head_dim, changes):
     backend.check(BF16.but(head_dim=head_dim, **changes))
+
+
+@pytest.mark.sanitize
+def test_table_without_columns(backend):
+    batch = random_batch(BF16.but(seqs=decode(0, 0)))
+    table = backend.put(np.zeros((2, 0), np.int32))
+    assert_matches(batch, *backend.attend(backend.upload(batch), block_table=table))
 
 
 def test_heads_must_be_a_multiple_of_kv_heads(backend):

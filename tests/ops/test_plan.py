@@ -14,7 +14,9 @@ LAYOUTS = {
     "split": dict(seqs=decode(5000, 3, 900)),
     "mixed": dict(seqs=BATCHES["mixed"]),
     "mla": dict(seqs=decode(2000, 70), head_dim=MLA_DIM, num_heads=16),
-    "shared": dict(seqs=decode(*range(1025, 1033)), shared=((tuple(range(8)), 1024),)),
+    "shared": dict(
+        seqs=decode(*range(1025, 1033)), shared=((tuple(range(8)), 1024),), num_kv_heads=8
+    ),
     "deterministic": dict(seqs=((1, 5000), (20, 30)), deterministic=True),
 }
 

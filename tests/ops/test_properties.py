@@ -36,17 +36,18 @@ def draw_case(rng):
             case = case.but(causal=False, window_right=pick(-1, int(rng.integers(50))))
 
     num_seqs = int(rng.integers(1, 4 if most_new > 20 else 12))
-    prefix = pick(0, 0, 0, 512)
+    prefix = pick(0, 0, 768)
     new = np.where(
         rng.random(num_seqs) < 0.3, 1, rng.integers(most_new > 1, most_new + 1, num_seqs)
     )
     new[rng.random(num_seqs) < 0.1] = 0
     lengths = prefix + new + (2 ** rng.uniform(0, 11, num_seqs)).astype(int) - 1
-    return case.but(
+    case = case.but(
         num_heads=group * case.num_kv_heads,
         seqs=tuple(zip(new.tolist(), lengths.tolist(), strict=True)),
         shared=((tuple(range(num_seqs)), prefix),) if prefix else (),
     )
+    return case.worth_sharing() if prefix and num_seqs > 4 and most_new <= 4 else case
 
 
 @pytest.mark.parametrize("seed", range(60))

@@ -8,6 +8,12 @@ ONE_GROUP = dict(seqs=decode(*range(1025, 1325, 25)), shared=((tuple(range(12)),
 SHARING = {
     "one_group": ONE_GROUP,
     "pair": dict(seqs=decode(257, 400), shared=(((0, 1), 256),)),
+    "shortest": dict(seqs=decode(*range(257, 290)), shared=((tuple(range(33)), 256),)),
+    "many_pairs": dict(
+        seqs=decode(*range(513, 529)),
+        shared=tuple(((i, i + 8), 512) for i in range(8)),
+        num_heads=2,
+    ),
     "long": dict(
         seqs=decode(4097, 4200, 4160, 5000, 4161, 4100, 4300, 4111),
         shared=((tuple(range(8)), 4096),),
@@ -61,14 +67,14 @@ SHARING = {
 @each("sharing", SHARING)
 @bf16_and_fp8
 def test_sharing(backend, base, sharing):
-    backend.check(base.but(**sharing))
+    backend.check(base.but(**sharing).worth_sharing())
 
 
 @pytest.mark.sanitize
 @pytest.mark.parametrize("head_dim", HEAD_DIMS)
 @each("base", {name: FORMATS[name] for name in ("bf16", "fp16_fp8")})
 def test_head_sizes(backend, base, head_dim):
-    backend.check(base.but(head_dim=head_dim, num_kv_heads=1, **ONE_GROUP))
+    backend.check(base.but(head_dim=head_dim, **ONE_GROUP).worth_sharing())
 
 
 @each(
@@ -84,4 +90,4 @@ def test_head_sizes(backend, base, head_dim):
 )
 @pytest.mark.parametrize("name", ["one_group", "drafts"])
 def test_options(backend, name, options):
-    backend.check(BF16.but(**SHARING[name], **options))
+    backend.check(BF16.but(**SHARING[name], **options).worth_sharing())
