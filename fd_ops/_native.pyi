@@ -40,12 +40,12 @@ def used_devices() -> list[tuple[str, int]]: ...
 def check_errors(kind: str, index: int, stream: int, /) -> None: ...
 def write_cache(bridge: Bridge, tensors: tuple[Any, ...], interleaved: bool, /) -> None: ...
 def plan_attention(
-    bridge: Bridge, tensors: tuple[Any, ...], options: tuple[float, ...], buffer: Any, /
+    bridge: Bridge, tensors: tuple[Any, ...], options: tuple[Any, ...], buffer: Any, /
 ) -> tuple[Any, Any]: ...
 def attention(
     bridge: Bridge,
     tensors: tuple[Any, ...],
-    options: tuple[float, ...],
+    options: tuple[Any, ...],
     buffer: Any,
     signature: Any,
     out: Any,
@@ -55,7 +55,7 @@ def attention(
 def paged_attn(
     bridge: Bridge,
     tensors: tuple[Any, ...],
-    options: tuple[float, ...],
+    options: tuple[Any, ...],
     num_kv_heads: int,
     block_size: int,
     max_context_len: int,

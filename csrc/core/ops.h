@@ -37,10 +37,10 @@ struct WriteCacheArgs {
 
 struct AttentionOptions {
   float scale = 0;  // 0 is 1 / sqrt(head_dim)
+  float softcap = 0;
   bool causal = true;
   int64_t window_left = -1;
   int64_t window_right = -1;
-  float softcap = 0;
   bool use_sqrt_alibi = false;
   int64_t v_head_dim = 0;  // 0 is not given
   bool deterministic = false;

@@ -24,21 +24,25 @@ constexpr int64_t kSignatureSize = std::tuple_size_v<core::PlanSignature>;
   "q", "k_cache", paddle::Optional("v_cache"), paddle::Optional("k_scale"),                     \
       paddle::Optional("v_scale"), "block_table", "seq_lens", paddle::Optional("cu_seqlens_q"), \
       paddle::Optional("alibi_slopes"), paddle::Optional("tree_mask")
-#define FD_OPTIONS                                                                    \
-  float scale, bool causal, int64_t window_left, int64_t window_right, float softcap, \
-      bool use_sqrt_alibi, int64_t v_head_dim, bool deterministic
-#define FD_OPTION_NAMES                                                            \
-  "scale: float", "causal: bool", "window_left: int64_t", "window_right: int64_t", \
-      "softcap: float", "use_sqrt_alibi: bool", "v_head_dim: int64_t", "deterministic: bool"
-#define FD_ATTENTION_ARGS                                                                          \
-  core::AttentionArgs {                                                                            \
-    describe("q", q), describe_cache(k_cache, v_cache, k_scale, v_scale),                          \
-        describe("block_table", block_table), describe("seq_lens", seq_lens),                      \
-        describe("cu_seqlens_q", cu_seqlens_q), describe("alibi_slopes", alibi_slopes),            \
-        describe("tree_mask", tree_mask), {                                                        \
-      scale, causal, window_left, window_right, softcap, use_sqrt_alibi, v_head_dim, deterministic \
-    }                                                                                              \
+#define FD_ATTENTION_ARGS                                                               \
+  core::AttentionArgs {                                                                 \
+    describe("q", q), describe_cache(k_cache, v_cache, k_scale, v_scale),               \
+        describe("block_table", block_table), describe("seq_lens", seq_lens),           \
+        describe("cu_seqlens_q", cu_seqlens_q), describe("alibi_slopes", alibi_slopes), \
+        describe("tree_mask", tree_mask), unpack(reals, integers)                       \
   }
+// Paddle spends a third of a microsecond on each attribute of each call, so the options travel as
+// two: {scale, softcap} and {causal, window_left, window_right, use_sqrt_alibi, v_head_dim,
+// deterministic}.
+#define FD_OPTIONS const std::vector<float>&reals, const std::vector<int64_t>&integers
+#define FD_OPTION_NAMES "reals: std::vector<float>", "integers: std::vector<int64_t>"
+
+core::AttentionOptions unpack(FD_OPTIONS) {
+  require(reals.size() == 2 && integers.size() == 6,
+          "the op was saved with options that this release of fd-ops does not know");
+  return {reals[0],    reals[1],         integers[0] != 0, integers[1],
+          integers[2], integers[3] != 0, integers[4],      integers[5] != 0};
+}
 
 core::CacheArgs describe_cache(const Tensor& k_cache, const MaybeTensor& v_cache,
                                const MaybeTensor& k_scale, const MaybeTensor& v_scale) {
@@ -95,30 +99,45 @@ std::vector<DataType> plan_dtypes(FD_INPUTS(DataType, MaybeDataType), const Mayb
   return {DataType::UINT8, DataType::FLOAT64};
 }
 
+void attend(const core::AttentionArgs& args, const MaybeTensor& buffer,
+            const MaybeTensor& signature, const core::Tensor& out, bool return_lse, Call& call) {
+  core::Plan plan{describe("plan", buffer)};
+  if (buffer) std::memcpy(&plan.signature, signature_data(signature), sizeof(plan.signature));
+  core::attention(args, plan, out, return_lse, call).run();
+}
+
 std::vector<Tensor> attention(FD_INPUTS(Tensor, MaybeTensor), const MaybeTensor& buffer,
                               const MaybeTensor& signature, const MaybeTensor& out, FD_OPTIONS,
                               bool return_lse) {
   return with_paddle_errors([&]() -> std::vector<Tensor> {
     Call call(k_cache);
-    core::Plan plan{describe("plan", buffer)};
-    if (buffer) std::memcpy(&plan.signature, signature_data(signature), sizeof(plan.signature));
-    core::attention(FD_ATTENTION_ARGS, plan, describe("out", out), return_lse, call).run();
+    attend(FD_ATTENTION_ARGS, buffer, signature, describe("out", out), return_lse, call);
     return {call.result(Result::kOut, q.dtype()), call.result(Result::kLse, DataType::FLOAT32)};
   });
 }
 
-Shape out_shape(const Shape& q, int64_t v_head_dim) {
-  with_paddle_errors([&] {
+std::vector<Tensor> eager_attention(FD_INPUTS(Tensor, MaybeTensor), const MaybeTensor& buffer,
+                                    const MaybeTensor& signature, FD_OPTIONS) {
+  return with_paddle_errors([&]() -> std::vector<Tensor> {
+    Call call(k_cache);
+    attend(FD_ATTENTION_ARGS, buffer, signature, {}, false, call);
+    return {call.result(Result::kOut, q.dtype())};
+  });
+}
+
+Shape out_shape(const Shape& q, FD_OPTIONS) {
+  return with_paddle_errors([&]() -> Shape {
     require(q.size() == 3, "q must have shape [num_tokens, num_heads, head_dim], got ", q.size(),
             " axes");
+    const int64_t v_head_dim = unpack(reals, integers).v_head_dim;
+    return {q[0], q[1], v_head_dim > 0 ? v_head_dim : q[2]};
   });
-  return {q[0], q[1], v_head_dim > 0 ? v_head_dim : q[2]};
 }
 
 std::vector<Shape> attention_shapes(FD_INPUTS(Shape, MaybeShape), const MaybeShape& buffer,
                                     const MaybeShape& signature, const MaybeShape& out, FD_OPTIONS,
                                     bool return_lse) {
-  const Shape shape = out_shape(q, v_head_dim);
+  const Shape shape = out_shape(q, reals, integers);
   return {out ? Shape{0} : shape, return_lse ? Shape{shape[0], shape[1]} : Shape{0}};
 }
 
@@ -126,6 +145,11 @@ std::vector<DataType> attention_dtypes(FD_INPUTS(DataType, MaybeDataType),
                                        const MaybeDataType& buffer, const MaybeDataType& signature,
                                        const MaybeDataType& out) {
   return {q, DataType::FLOAT32};
+}
+
+std::vector<Shape> eager_shape(FD_INPUTS(Shape, MaybeShape), const MaybeShape&, const MaybeShape&,
+                               FD_OPTIONS) {
+  return {out_shape(q, reals, integers)};
 }
 
 std::vector<Tensor> paged_attn(FD_INPUTS(Tensor, MaybeTensor), const MaybeTensor& k,
@@ -142,13 +166,12 @@ std::vector<Tensor> paged_attn(FD_INPUTS(Tensor, MaybeTensor), const MaybeTensor
   });
 }
 
-std::vector<Shape> paged_shapes(FD_INPUTS(Shape, MaybeShape), const MaybeShape& k,
-                                const MaybeShape& v) {
-  return {out_shape(q, 0)};
+std::vector<Shape> paged_shape(FD_INPUTS(Shape, MaybeShape), const MaybeShape&, const MaybeShape&) {
+  return {q};
 }
 
-std::vector<DataType> paged_dtypes(FD_INPUTS(DataType, MaybeDataType), const MaybeDataType& k,
-                                   const MaybeDataType& v) {
+std::vector<DataType> dtype_of_q(FD_INPUTS(DataType, MaybeDataType), const MaybeDataType&,
+                                 const MaybeDataType&) {
   return {q};
 }
 
@@ -192,6 +215,15 @@ PD_BUILD_OP(fd_ops_attention)
     .SetInferShapeFn(PD_INFER_SHAPE(fd::shim::attention_shapes))
     .SetInferDtypeFn(PD_INFER_DTYPE(fd::shim::attention_dtypes));
 
+// The usual call of dynamic mode, where each output costs two microseconds, asked for or not.
+PD_BUILD_OP(fd_ops_eager_attention)
+    .Inputs({FD_INPUT_NAMES, Optional("buffer"), Optional("signature")})
+    .Attrs({FD_OPTION_NAMES})
+    .Outputs({"out"})
+    .SetKernelFn(PD_KERNEL(fd::shim::eager_attention))
+    .SetInferShapeFn(PD_INFER_SHAPE(fd::shim::eager_shape))
+    .SetInferDtypeFn(PD_INFER_DTYPE(fd::shim::dtype_of_q));
+
 PD_BUILD_OP(fd_ops_paged_attn)
     .Inputs({FD_INPUT_NAMES, Optional("k"), Optional("v")})
     .Attrs({FD_OPTION_NAMES, "num_kv_heads: int64_t", "block_size: int64_t",
@@ -199,5 +231,5 @@ PD_BUILD_OP(fd_ops_paged_attn)
     .Outputs({"out", "k_cache_out", Optional("v_cache_out")})
     .SetInplaceMap({{"k_cache", "k_cache_out"}, {Optional("v_cache"), Optional("v_cache_out")}})
     .SetKernelFn(PD_KERNEL(fd::shim::paged_attn))
-    .SetInferShapeFn(PD_INFER_SHAPE(fd::shim::paged_shapes))
-    .SetInferDtypeFn(PD_INFER_DTYPE(fd::shim::paged_dtypes));
+    .SetInferShapeFn(PD_INFER_SHAPE(fd::shim::paged_shape))
+    .SetInferDtypeFn(PD_INFER_DTYPE(fd::shim::dtype_of_q));

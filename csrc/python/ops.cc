@@ -37,6 +37,8 @@ class Call final : public core::Caller {
   }
 
   core::AttentionArgs attention_args(const py::tuple& options) {
+    const py::tuple reals = options[0], integers = options[1];
+    const auto integer = [&](size_t index) { return integers[index].cast<int64_t>(); };
     return {required("q"),
             cache(),
             required("block_table"),
@@ -44,9 +46,8 @@ class Call final : public core::Caller {
             optional("cu_seqlens_q"),
             optional("alibi_slopes"),
             optional("tree_mask"),
-            {options[0].cast<float>(), options[1].cast<bool>(), options[2].cast<int64_t>(),
-             options[3].cast<int64_t>(), options[4].cast<float>(), options[5].cast<bool>(),
-             options[6].cast<int64_t>(), options[7].cast<bool>()}};
+            {reals[0].cast<float>(), reals[1].cast<float>(), integer(0) != 0, integer(1),
+             integer(2), integer(3) != 0, integer(4), integer(5) != 0}};
   }
 
  private:

@@ -167,16 +167,19 @@ def _options(
     v_head_dim: int | None,
     deterministic: bool,
 ) -> Options:
-    return (
+    reals = (
         0.0 if scale is None else positive_real("scale", scale),
-        flag("causal", causal),
+        0.0 if softcap == 0 else positive_real("softcap", softcap),
+    )
+    integers = (
+        1 if flag("causal", causal) else 0,
         integer("window_left", window_left),
         integer("window_right", window_right),
-        0.0 if softcap == 0 else positive_real("softcap", softcap),
-        flag("use_sqrt_alibi", use_sqrt_alibi),
+        1 if flag("use_sqrt_alibi", use_sqrt_alibi) else 0,
         0 if v_head_dim is None else positive_integer("v_head_dim", v_head_dim),
-        flag("deterministic", deterministic),
+        1 if flag("deterministic", deterministic) else 0,
     )
+    return reals, integers
 
 
 def _plan(plan: object) -> AttentionPlan | None:

@@ -10,6 +10,11 @@ from fd_ops.paddle_ops.register import register_paddle_ops
 
 _PLAIN_TYPES = frozenset((paddle.Tensor, type(None)))
 _TENSOR_TYPES = (paddle.Tensor, paddle.pir.Value, type(None))
+_CACHE = slice(1, 5)  # the caches and their scales among attention's tensors
+
+
+def _state(plan: AttentionPlan | None) -> Tensors:
+    return (None, None) if plan is None else (plan.buffer, plan.signature)
 
 
 def _suits_an_op(tensors: Tensors, never_copied: Tensors) -> bool:
@@ -33,7 +38,7 @@ class CustomOpCalls(DirectCalls):
     """Calls the custom ops, in dynamic and in static mode."""
 
     def __init__(self, framework: object) -> None:
-        super().__init__(framework)
+        super().__init__(framework, getattr(paddle.Tensor, "__dlpack_c_exchange_api__", None))
         register_paddle_ops()
 
     def write_cache(self, tensors: Tensors, interleaved: bool) -> None:
@@ -46,8 +51,8 @@ class CustomOpCalls(DirectCalls):
     def plan_attention(
         self, tensors: Tensors, options: Options, plan: AttentionPlan | None
     ) -> AttentionPlan:
-        state = (None, None) if plan is None else (plan.buffer, plan.signature)
-        if not _suits_an_op(tensors + state, tensors[1:5]):
+        state = _state(plan)
+        if not _suits_an_op(tensors + state, tensors[_CACHE]):
             return super().plan_attention(tensors, options, plan)  # which refuses
         results = _run_custom_op("fd_ops_plan_attention", *tensors, *state, *options)
         return plan or AttentionPlan(results[0], results[1])
@@ -60,17 +65,18 @@ class CustomOpCalls(DirectCalls):
         out: Any,
         return_lse: bool,
     ) -> tuple[Any, Any]:
-        inputs = tensors + (
-            (None, None, out) if plan is None else (plan.buffer, plan.signature, out)
-        )
-        if _suits_an_op(inputs, (*tensors[1:5], out)):
-            results = _run_custom_op("fd_ops_attention", *inputs, *options, return_lse)
+        inputs = tensors + _state(plan)
+        if out is None and not return_lse and paddle.in_dynamic_mode():
+            if _suits_an_op(inputs, tensors[_CACHE]):
+                return _run_custom_op("fd_ops_eager_attention", *inputs, *options)[0], None
+        elif _suits_an_op((*inputs, out), (*tensors[_CACHE], out)):
+            results = _run_custom_op("fd_ops_attention", *inputs, out, *options, return_lse)
             return results[0], results[1]
         if plan and isinstance(plan.signature, paddle.Tensor):
             plan = AttentionPlan(plan.buffer, plan.signature.numpy().tobytes())
         return super().attention(tensors, options, plan, out, return_lse)
 
     def paged_attn(self, tensors: Tensors, options: Options, paged: PagedOptions) -> Any:
-        if _suits_an_op(tensors, tensors[1:3]):
+        if _suits_an_op(tensors, tensors[_CACHE]):
             return _run_custom_op("fd_ops_paged_attn", *tensors, *options, *paged)[0]
         return super().paged_attn(tensors, options, paged)
