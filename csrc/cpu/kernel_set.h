@@ -52,6 +52,7 @@ struct alignas(64) Workspace {
   float lane_sums[kMaxTileRows * kLineFloats];
   float total[kMaxTileRows * state_stride(kMaxHeadDim)];
   float part[kMaxTileRows * state_stride(kMaxHeadDim)];
+  Range row_keys[kMaxTileRows];
 };
 
 // The keys inside the windows of queries `first` to `last`, both included.

@@ -37,16 +37,14 @@ void check_live_blocks(const FdAttentionParams& p, const Queries& queries) {
   }
 }
 
-// A tile's queries and sums stay in a 512 KiB L2 cache. It also spans few tokens, since all its
-// rows multiply the keys that only the last of them sees.
-int64_t tile_rows(const FdAttentionParams& p, int64_t group) {
-  const int64_t fitting = p.cache.head_dim <= 128 ? kMaxTileRows : kMaxTileRows / 2;
-  return std::min(fitting, group == 1 ? 96 : 48 * group);
+// A tile's queries and sums stay in a 512 KiB L2 cache.
+int64_t tile_rows(const FdCache& cache) {
+  return cache.head_dim <= 128 ? kMaxTileRows : kMaxTileRows / 2;
 }
 
 void add_tiles(const FdAttentionParams& p, const Queries& queries, std::vector<Tile>& tiles) {
   const int64_t group = p.num_heads / p.cache.num_kv_heads;
-  const int64_t rows = queries.count * group, most = tile_rows(p, group);
+  const int64_t rows = queries.count * group, most = tile_rows(p.cache);
   for (int kv_head = 0; kv_head < p.cache.num_kv_heads; ++kv_head) {
     for (int64_t first = 0; first < rows; first += most) {
       const auto count = static_cast<int32_t>(std::min(most, rows - first));

@@ -6,8 +6,11 @@
 
 namespace fd::cpu::FD_ISA {
 
-// Rows from which converting a step once beats converting it per row block (measured on Zen 3).
-constexpr int kManyRows = 16;
+// Rows from which it pays to transpose a step's keys, and to convert its values once and not per
+// row block. Only FP8 is dear to convert. Measured on Zen 3.
+constexpr int kPanelRows = 16;
+template <typename Format>
+constexpr int kUnpackRows = Format::kBytes == 1 ? 12 : 48;
 
 inline Matrix read_queries(const FdAttentionParams& p, const Tile& tile, float* buffer) {
   const Matrix q{buffer, tile.num_rows, p.cache.head_dim, p.cache.head_dim + kLineFloats};
@@ -34,14 +37,13 @@ void attend_as(const FdAttentionParams& p, const Tile& tile, Range keys, Workspa
                const Matrix& out, Softmax& softmax) {
   const Matrix q = read_queries(p, tile, workspace.queries);
   const int64_t row_bytes = p.cache.head_dim * Format::kBytes;
-  const bool many_rows = tile.num_rows >= kManyRows;
   // Panels add a logit's terms in another order than dots do. Nothing else depends on the tile.
-  const bool panels = many_rows && !p.deterministic;
+  const bool panels = tile.num_rows >= kPanelRows && !p.deterministic;
 
-  Step step(p, tile, keys.begin & -kStepKeys, tile.keys);
+  Step step(p, tile, workspace.row_keys, keys.begin & -kStepKeys);
   for (int64_t origin = step.origin; origin < keys.end; origin += kStepKeys) {
     const bool last = origin + kStepKeys >= tile.keys.end;
-    const Step next = last ? step : Step(p, tile, origin + kStepKeys, tile.keys);
+    const Step next = last ? step : Step(p, tile, step.row_keys, origin + kStepKeys);
     const Runs k = step.in(p.cache.k, row_bytes), next_k = next.in(p.cache.k, row_bytes);
     const Runs v = p.cache.v ? step.in(p.cache.v, row_bytes) : k;
     prefetch_scales(p.cache, next);
@@ -53,7 +55,7 @@ void attend_as(const FdAttentionParams& p, const Tile& tile, Range keys, Workspa
       logits_by_dots<Format>(q, k, step, workspace.weights, early);
     }
     const float* decay = softmax.advance(step);
-    if (many_rows) {
+    if (tile.num_rows >= kUnpackRows<Format>) {
       const Runs floats = unpack<Format>(v, step, out.columns, workspace.unpacked);
       add_values<Float32>(out, decay, workspace.weights, floats, step, late);
     } else {

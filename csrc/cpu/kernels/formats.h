@@ -38,11 +38,11 @@ struct BFloat16 {
   static FD_INLINE void write(char* to, Floats x) {
     const Words bits = bits_of(x);
     const Words rounded = x == x ? bits + 0x7fff + (bits >> 16 & 1) : bits | 0x400000;
-    store(to, __builtin_convertvector(rounded >> 16, Shorts));
+    store(to, narrow(rounded >> 16));
   }
   // The even columns, then the odd ones: one instruction per vector.
   static FD_INLINE Pair read_strip(const char* from) {
-    const Words both = load<Words>(from);
+    const Words both = load_once<Words>(from);
     return {from_bits(both << 16), from_bits(both & 0xffff0000)};
   }
 };
@@ -58,8 +58,7 @@ struct E4M3 {
     const Words normal = (bits - (120 << 23) + 0x7ffff + (bits >> 20 & 1)) >> 20;
     const Words subnormal = bits_of(size + 0x1p14f) & 0xf;  // the last bit of 2^14 is worth 2^-9
     const Words code = size < 0x1p-6f ? subnormal : size == size ? normal : Words{} + 0x7f;
-    const Shorts narrow = __builtin_convertvector(code | (bits_of(x) >> 24 & 0x80), Shorts);
-    store(to, __builtin_convertvector(narrow, Bytes));
+    store(to, narrow(narrow(code | (bits_of(x) >> 24 & 0x80))));
   }
   static FD_INLINE Pair read_strip(const char* from) { return load_e4m3(from); }
 };

@@ -35,7 +35,7 @@ FD_INLINE void for_row_blocks(int rows, Body body, int first = 0) {
 template <typename Format, int kRows>
 FD_INLINE void accumulate(Pair (&sums)[kRows], const float* a, int64_t a_stride, const char* b,
                           int64_t b_stride, int depth) {
-#pragma GCC unroll 4
+#pragma GCC unroll 2
   for (int i = 0; i < depth; ++i, b += b_stride) {
     const Pair strip = Format::read_strip(b);
     FD_UNROLL
@@ -60,13 +60,13 @@ FD_INLINE void dot_block(const Matrix& q, const char* keys, int64_t key_bytes,
     }
     FD_UNROLL
     for (int r = 0; r < kRows; ++r) {
-      const Floats query = load(q.row(r) + column);
+      const Floats query = load_once(q.row(r) + column);
       FD_UNROLL
       for (int k = 0; k < kDotKeys; ++k) sums[r][k] = fma(query, strips[k].first, sums[r][k]);
     }
     FD_UNROLL
     for (int r = 0; r < kRows; ++r) {
-      const Floats query = load(q.row(r) + column + kLanes);
+      const Floats query = load_once(q.row(r) + column + kLanes);
       FD_UNROLL
       for (int k = 0; k < kDotKeys; ++k) sums[r][k] = fma(query, strips[k].second, sums[r][k]);
     }
@@ -100,6 +100,7 @@ void logits_by_dots(const Matrix& q, const Runs& keys, const Step& step, float* 
   next.spread_over((end_run - first_run) * ceil_div(q.rows, kDotRows) * (kRunKeys / kDotKeys));
   for (int run = first_run; run < end_run; ++run) {
     for_row_blocks<kDotRows>(q.rows, [&](int first, auto rows) {
+      if (step.end_for(first + rows.value) <= run * kRunKeys) return;
       dot_run<Format, rows.value>({q.row(first), rows.value, q.columns, q.stride}, keys.run[run],
                                   keys.row_bytes, logits + first * kStepKeys + run * kRunKeys,
                                   next);
@@ -124,16 +125,19 @@ void transpose_keys(const char* keys, int64_t key_bytes, int head_dim, float* pa
   }
 }
 
-inline void multiply_panel(const Matrix q, const float* panel, float* logits, Prefetcher& next) {
+// The logits of the kStrip keys from `key`.
+inline void multiply_panel(const Matrix q, const float* panel, const Step& step, int key,
+                           float* logits, Prefetcher& next) {
   for_row_blocks<kProductRows>(q.rows, [&](int first, auto rows) {
     next.fetch_slice();
+    if (step.end_for(first + rows.value) <= key) return;
     Pair sums[rows.value] = {};
     accumulate<Float32>(sums, q.row(first), q.stride, reinterpret_cast<const char*>(panel),
                         sizeof(Pair), q.columns);
     FD_UNROLL
     for (int r = 0; r < rows.value; ++r) {
-      store(logits + (first + r) * kStepKeys, sums[r].first);
-      store(logits + (first + r) * kStepKeys + kLanes, sums[r].second);
+      store(logits + (first + r) * kStepKeys + key, sums[r].first);
+      store(logits + (first + r) * kStepKeys + key + kLanes, sums[r].second);
     }
   });
 }
@@ -147,7 +151,7 @@ void logits_by_panels(const Matrix& q, const Runs& keys, const Step& step, float
   for (int key = first_key; key < step.end; key += kStrip) {
     transpose_keys<Format>(keys.row(key), keys.row_bytes, q.columns, panel);
     transpose_keys<Format>(keys.row(key + kLanes), keys.row_bytes, q.columns, panel + kLanes);
-    multiply_panel(q, panel, logits + key, next);
+    multiply_panel(q, panel, step, key, logits, next);
   }
 }
 
@@ -180,13 +184,12 @@ void add_values(const Matrix out, const float* decay, const float* weights, cons
   for (int column = 0; column < out.columns; column += kStrip) {
     for_row_blocks<kProductRows>(out.rows, [&](int first, auto rows) {
       Pair sums[rows.value] = {};
-      for (int key = step.begin; key < step.end;) {
-        const int run_end = lesser((key & -kRunKeys) + kRunKeys, step.end);
+      const int end = step.end_for(first + rows.value);
+      for (int key = step.begin, stop; key < end; key = stop) {
+        stop = lesser((key & -kRunKeys) + kRunKeys, end);
         next.fetch_slice();
         accumulate<Format>(sums, weights + first * kStepKeys + key, kStepKeys,
-                           values.row(key) + column * Format::kBytes, values.row_bytes,
-                           run_end - key);
-        key = run_end;
+                           values.row(key) + column * Format::kBytes, values.row_bytes, stop - key);
       }
       FD_UNROLL
       for (int r = 0; r < rows.value; ++r) {

@@ -38,6 +38,7 @@ FD_INLINE void update_row(float* row, Change change) {
   for (int key = 0; key < kStepKeys; key += kLanes) store(row + key, change(load(row + key), key));
 }
 
+// Construction also fills workspace.row_keys.
 class Softmax {
  public:
   Softmax(const FdAttentionParams& p, const Tile& tile, Workspace& workspace)
@@ -48,8 +49,8 @@ class Softmax {
         lane_sums_(workspace.lane_sums) {
     for (int r = 0; r < num_rows_; ++r) {
       const RowIndex index(p, tile, r);
-      rows_[r] = {visible_keys(p, tile.queries, index.query, index.query),
-                  first_new_key_ + index.query,
+      workspace.row_keys[r] = visible_keys(p, tile.queries, index.query, index.query);
+      rows_[r] = {first_new_key_ + index.query,
                   p.tree_mask ? static_cast<uint64_t>(p.tree_mask[index.token]) : 0,
                   p.alibi_slopes ? -p.alibi_slopes[index.head] * kLog2E : 0};
       store(lane_sums_ + r * kLanes, Floats{});
@@ -79,7 +80,6 @@ class Softmax {
 
  private:
   struct Row {
-    Range keys;
     int64_t position;
     uint64_t tree;
     float slope;
@@ -121,19 +121,20 @@ class Softmax {
   }
 
   // Bit i says whether the row sees key step.origin + i.
-  uint64_t visible_bits(const Row& row, const Step& step) const {
-    const uint64_t window =
-        low_bits(row.keys.end - step.origin) & ~low_bits(row.keys.begin - step.origin);
+  uint64_t visible_bits(int row, const Step& step) const {
+    const Range keys = step.row_keys[row];
+    const uint64_t window = low_bits(keys.end - step.origin) & ~low_bits(keys.begin - step.origin);
     const int64_t older = first_new_key_ - step.origin;
     if (!p_.tree_mask || older >= kStepKeys) return window;
-    return window & (older >= 0 ? low_bits(older) | row.tree << older : row.tree >> -older);
+    const uint64_t tree = rows_[row].tree;
+    return window & (older >= 0 ? low_bits(older) | tree << older : tree >> -older);
   }
 
   void mask_and_find_maxima(const Step& step) {
     const Ints lane_bits = (Ints{} + 1) << lane_numbers();
     for (int r = 0; r < num_rows_; ++r) {
       float* logits = weights(r);
-      if (const uint64_t visible = visible_bits(rows_[r], step); ~visible) {
+      if (const uint64_t visible = visible_bits(r, step); ~visible) {
         update_row(logits, [=](Floats x, int key) {
           return (lane_bits & static_cast<int32_t>(visible >> key)) != 0 ? x : splat(-kInfinity);
         });

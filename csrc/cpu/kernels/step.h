@@ -21,12 +21,14 @@ struct Runs {
 struct Step {
   int64_t origin;
   int begin, end;
+  const Range* row_keys;          // what each row of the tile sees; later rows end no earlier
   int64_t cache_rows[kStepRuns];  // a run without live keys borrows a live one's row
 
-  Step(const FdAttentionParams& p, const Tile& tile, int64_t origin, Range live)
+  Step(const FdAttentionParams& p, const Tile& tile, const Range* row_keys, int64_t origin)
       : origin(origin),
-        begin(greater<int64_t>(live.begin - origin, 0)),
-        end(lesser<int64_t>(live.end - origin, kStepKeys)) {
+        begin(greater<int64_t>(tile.keys.begin - origin, 0)),
+        end(lesser<int64_t>(tile.keys.end - origin, kStepKeys)),
+        row_keys(row_keys) {
     const int32_t* blocks = p.sequences.block_table + tile.queries.seq * p.sequences.table_stride;
     const int block_shift = __builtin_ctz(p.cache.block_size);
     for (int i = 0; i < kStepRuns; ++i) {
@@ -34,6 +36,11 @@ struct Step {
       cache_rows[i] = cache_row(p.cache, blocks[key >> block_shift], tile.kv_head,
                                 key & (p.cache.block_size - 1));
     }
+  }
+
+  // Where the keys of the rows before `row_end` end. Products skip what lies beyond.
+  int end_for(int row_end) const {
+    return greater<int64_t>(lesser<int64_t>(row_keys[row_end - 1].end - origin, end), 0);
   }
 
   Runs in(const void* tensor, int64_t row_bytes) const {

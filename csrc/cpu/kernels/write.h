@@ -5,50 +5,51 @@
 
 namespace fd::cpu::FD_ISA {
 
-// One position's rotation, spelled out per column: x * cos + partner * sin, with the minus sign
-// of each pair's first column inside sin.
+// One position's rotation.
 class Rotation {
  public:
   Rotation(const FdWriteCacheParams& p, int64_t position)
-      : width_(p.cos_sin ? p.rotary_dim : 0),
-        first_column_(p.cache.v ? 0 : p.cache.head_dim - width_),
-        interleaved_(p.rope_style == FD_ROPE_INTERLEAVED) {
-    const int pairs = width_ / 2;
-    for (int i = 0; i < pairs; ++i) {
-      const float* angle = p.cos_sin + position * width_ + i;
-      const int a = interleaved_ ? 2 * i : i, b = interleaved_ ? a + 1 : a + pairs;
-      cos_[a] = cos_[b] = angle[0];
-      sin_[a] = -angle[pairs];
-      sin_[b] = angle[pairs];
+      : pairs_(p.rotary_dim / 2),
+        first_column_(p.cache.v ? 0 : p.cache.head_dim - p.rotary_dim),
+        interleaved_(p.rope_style == FD_ROPE_INTERLEAVED),
+        cos_(p.cos_sin + position * p.rotary_dim),
+        sin_(cos_ + pairs_) {
+    if (!interleaved_) return;
+    for (int i = 0; i < pairs_; ++i) {
+      column_cos_[2 * i] = column_cos_[2 * i + 1] = cos_[i];
+      column_sin_[2 * i] = -sin_[i];
+      column_sin_[2 * i + 1] = sin_[i];
     }
   }
 
-  int width() const { return width_; }
   int first_column() const { return first_column_; }
 
-  // `x` points at the width() rotary columns.
-  void apply(float* x) const {
-    float partners[kMaxHeadDim];
-    if (interleaved_) {
-      using Couples = uint64_t __attribute__((vector_size(sizeof(Floats))));
-      for (int i = 0; i < width_; i += kLanes) {
-        const Couples couples = load<Couples>(x + i);
-        store(partners + i, couples << 32 | couples >> 32);
-      }
-    } else {
-      const int half = width_ / 2;
-      __builtin_memcpy(partners, x + half, half * sizeof(float));
-      __builtin_memcpy(partners + half, x, half * sizeof(float));
-    }
-    for (int i = 0; i < width_; i += kLanes) {
-      store(x + i, load(x + i) * load(cos_ + i) + load(partners + i) * load(sin_ + i));
+  // `x` points at the rotary columns.
+  void apply(float* x) const { interleaved_ ? turn_neighbours(x) : turn_halves(x, x + pairs_); }
+
+ private:
+  void turn_halves(float* __restrict first, float* __restrict second) const {
+    for (int i = 0; i < pairs_; ++i) {
+      const float a = first[i], b = second[i];
+      first[i] = a * cos_[i] - b * sin_[i];
+      second[i] = b * cos_[i] + a * sin_[i];
     }
   }
 
- private:
-  const int width_, first_column_;
+  // As a plain loop this is a complex product, which GCC 12 fuses despite -ffp-contract=off.
+  void turn_neighbours(float* x) const {
+    using Couples = uint64_t __attribute__((vector_size(sizeof(Floats))));
+    for (int i = 0, end = 2 * pairs_; i < end; i += kLanes) {
+      const Couples couples = load<Couples>(x + i);
+      const Floats swapped = Floats(couples << 32 | couples >> 32);
+      store(x + i, Floats(couples) * load(column_cos_ + i) + swapped * load(column_sin_ + i));
+    }
+  }
+
+  const int pairs_, first_column_;
   const bool interleaved_;
-  alignas(64) float cos_[kMaxHeadDim], sin_[kMaxHeadDim];
+  const float *const cos_, *const sin_;
+  alignas(64) float column_cos_[kMaxHeadDim], column_sin_[kMaxHeadDim];
 };
 
 // NaN if the row holds one, so that its scale passes it on to attention.
@@ -108,27 +109,30 @@ inline void rotate_queries(const FdWriteCacheParams& p, int64_t token, const Rot
     char* columns =
         head_address(p.q, p.dtype, token, head) + rotation.first_column() * element_bytes(p.dtype);
     alignas(64) float row[kMaxHeadDim];
-    read_floats(p.dtype, columns, rotation.width(), 1, row);
+    read_floats(p.dtype, columns, p.rotary_dim, 1, row);
     rotation.apply(row);
-    write_floats(p.dtype, row, rotation.width(), columns);
+    write_floats(p.dtype, row, p.rotary_dim, columns);
+  }
+}
+
+inline void write_heads(const FdWriteCacheParams& p, int64_t token, int64_t slot,
+                        const Rotation* rotation) {
+  const FdCache& cache = p.cache;
+  const int64_t block = slot / cache.block_size, offset = slot % cache.block_size;
+  for (int head = 0; head < cache.num_kv_heads; ++head) {
+    const int64_t index = cache_row(cache, block, head, offset);
+    write_head(p, head_address(p.k, p.dtype, token, head), rotation, cache.k, cache.k_scale, index);
+    if (!cache.v) continue;
+    write_head(p, head_address(p.v, p.dtype, token, head), nullptr, cache.v, cache.v_scale, index);
   }
 }
 
 inline void write_token(const FdWriteCacheParams& p, int64_t token, int64_t slot,
                         int64_t position) {
-  const FdCache& cache = p.cache;
+  if (!p.cos_sin) return write_heads(p, token, slot, nullptr);
   const Rotation rotation(p, position);
-  const int64_t block = slot / cache.block_size, offset = slot % cache.block_size;
-  for (int head = 0; head < cache.num_kv_heads; ++head) {
-    const int64_t index = cache_row(cache, block, head, offset);
-    write_head(p, head_address(p.k, p.dtype, token, head), p.cos_sin ? &rotation : nullptr, cache.k,
-               cache.k_scale, index);
-    if (cache.v) {
-      write_head(p, head_address(p.v, p.dtype, token, head), nullptr, cache.v, cache.v_scale,
-                 index);
-    }
-  }
-  if (p.cos_sin && p.q.data) rotate_queries(p, token, rotation);
+  write_heads(p, token, slot, &rotation);
+  if (p.q.data) rotate_queries(p, token, rotation);
 }
 
 }  // namespace fd::cpu::FD_ISA

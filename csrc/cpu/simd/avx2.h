@@ -28,6 +28,14 @@ FD_INLINE Words widen(Shorts x) { return Words(_mm256_cvtepu16_epi32(__m128i(x))
 FD_INLINE Floats from_half(Shorts x) { return _mm256_cvtph_ps(__m128i(x)); }
 FD_INLINE Shorts to_half(Floats x) { return Shorts(_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
 
+FD_INLINE Shorts narrow(Words x) {
+  const __m256i words = __m256i(x);
+  return Shorts(
+      _mm_packus_epi32(_mm256_castsi256_si128(words), _mm256_extracti128_si256(words, 1)));
+}
+
+FD_INLINE Bytes narrow(Shorts x) { return Bytes(_mm_packus_epi16(__m128i(x), __m128i(x))[0]); }
+
 FD_INLINE Pair load_e4m3(const void* codes) {
   const __m256i shifted = _mm256_slli_epi16(_mm256_cvtepi8_epi16(load<__m128i>(codes)), 7);
   const __m256i halves = _mm256_and_si256(shifted, _mm256_set1_epi16(~0x4000));

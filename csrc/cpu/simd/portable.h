@@ -41,6 +41,10 @@ FD_INLINE Pair unzip_quads(Floats a, Floats b) { return {a, b}; }
 
 FD_INLINE Words widen(Shorts x) { return __builtin_convertvector(x, Words); }
 
+// The values must fit.
+FD_INLINE Shorts narrow(Words x) { return __builtin_convertvector(x, Shorts); }
+FD_INLINE Bytes narrow(Shorts x) { return __builtin_convertvector(x, Bytes); }
+
 FD_INLINE Floats from_half(Shorts x) {
   const Words half = widen(x);
   const Words shifted = (half & 0x7fff) << 13;
@@ -59,7 +63,7 @@ FD_INLINE Shorts to_half(Floats x) {
   const Words subnormal = bits_of(size + 0.5f) & 0x7ff;  // the last bit of 0.5 is worth 2^-24
   const Words special = size == size ? Words{} + 0x7c00 : Words{} + 0x7e00;
   const Words half = size < 0x1p-14f ? subnormal : size < 0x1p16f ? normal : special;
-  return __builtin_convertvector(half | (bits_of(x) >> 16 & 0x8000), Shorts);
+  return narrow(half | (bits_of(x) >> 16 & 0x8000));
 }
 
 // Two vectors of E4M3 codes, each as its value / 256: that is the float16 with the same sign,

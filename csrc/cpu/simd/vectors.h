@@ -35,6 +35,17 @@ FD_INLINE void store(void* to, Vector vector) {
   __builtin_memcpy(to, &vector, sizeof vector);
 }
 
+// Loads a vector that has several uses. GCC would load it again for each, and run out of load
+// slots.
+template <typename Vector = Floats>
+FD_INLINE Vector load_once(const void* from) {
+  Vector vector = load<Vector>(from);
+#ifdef __x86_64__
+  asm("" : "+v"(vector));
+#endif
+  return vector;
+}
+
 FD_INLINE Floats splat(float x) { return x - Floats{}; }
 FD_INLINE Words bits_of(Floats x) { return reinterpret_cast<Words>(x); }
 FD_INLINE Floats from_bits(Words x) { return reinterpret_cast<Floats>(x); }
