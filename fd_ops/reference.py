@@ -79,7 +79,7 @@ def _in_window(behind: NDArray[Any], left: int, right: int) -> NDArray[np.bool_]
 def _in_tree(bits: NDArray[np.int64], num_keys: int, num_new: int) -> NDArray[np.bool_]:
     new_index = np.arange(num_keys) - (num_keys - num_new)
     shown = (bits[:, None] >> new_index.clip(0, 63)) & 1
-    return np.logical_or(new_index < 0, shown)  # type: ignore[no-any-return]
+    return np.logical_or(new_index < 0, shown)
 
 
 def _product(a: NDArray[np.float64], b: NDArray[np.float64]) -> NDArray[np.float64]:
@@ -133,7 +133,7 @@ def quantize(x: ArrayLike, scale_dtype: DTypeLike) -> tuple[NDArray[np.uint8], N
 
 def _round_up(x: NDArray[np.float32], dtype: np.dtype[Any]) -> NDArray[Any]:
     """The least value of `dtype` that is not below `x` >= 0, or else its largest."""
-    x = np.minimum(x, np.float32(ml_dtypes.finfo(dtype).max))
+    x = np.minimum(x, np.float32(ml_dtypes.finfo(dtype).max))  # type: ignore[no-untyped-call]
     nearest = np.asarray(x).astype(dtype)
     bits = nearest.view(f"u{dtype.itemsize}")  # non-negative floats are ordered like their bits
     bits += nearest.astype(np.float32) < x
