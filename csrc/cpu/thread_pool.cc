@@ -103,7 +103,11 @@ class Pool {
     for (const int fault : {SIGSEGV, SIGBUS, SIGILL, SIGFPE}) sigdelset(&all, fault);
     pthread_sigmask(SIG_SETMASK, &all, &before);
     try {
-      for (; workers_ < wanted; ++workers_) std::thread([this] { serve(); }).detach();
+      for (; workers_ < wanted; ++workers_) {
+        std::thread worker([this] { serve(); });
+        pthread_setname_np(worker.native_handle(), "fd_ops");
+        worker.detach();
+      }
     } catch (const std::exception&) {
       wanted = workers_;
     }
@@ -118,7 +122,6 @@ class Pool {
   }
 
   [[noreturn]] void serve() {
-    pthread_setname_np(pthread_self(), "fd_ops");
     for (;;) {
       offered_.wait([this] { return take_seat(); });
       job_->work();
