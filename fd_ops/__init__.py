@@ -1,7 +1,6 @@
 """The paged KV cache of an LLM server, for Paddle, torch and NumPy tensors."""
 
 from fd_ops import devices, frameworks
-from fd_ops.frameworks.calls import AttentionPlan
 from fd_ops.ops.attend import attention, paged_attn, plan_attention
 from fd_ops.ops.current_device import (
     get_all_visible_devices,
@@ -11,6 +10,7 @@ from fd_ops.ops.current_device import (
 )
 from fd_ops.ops.errors import check_errors
 from fd_ops.ops.host import cuda_host_alloc, cuda_host_free, swap_cache_all_layers
+from fd_ops.ops.plan import AttentionPlan
 from fd_ops.ops.swap import BlockSwapper, Swap
 from fd_ops.ops.write import write_cache
 from fd_ops.paddle_ops import register_paddle_ops

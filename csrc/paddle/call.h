@@ -104,7 +104,8 @@ auto with_paddle_errors(Body&& body) {
     const auto code = error.status == FD_INVALID_ARGUMENT ? common::ErrorCode::INVALID_ARGUMENT
                       : error.status == FD_OUT_OF_MEMORY  ? common::ErrorCode::RESOURCE_EXHAUSTED
                                                           : common::ErrorCode::UNAVAILABLE;
-    throw common::enforce::EnforceNotMet(common::ErrorSummary(code, error.what()), "fd_ops", 0);
+    throw common::enforce::EnforceNotMet(common::ErrorSummary(code, std::string(error.what())),
+                                         "fd_ops", 0);
   }
 }
 

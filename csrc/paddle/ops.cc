@@ -13,8 +13,9 @@ using MaybeDataType = paddle::optional<DataType>;
 using core::Result;
 
 constexpr int64_t kSignatureSize = std::tuple_size_v<core::PlanSignature>;
+constexpr size_t kNumIntegers = 6;
 
-// What the three attention ops start with. Paddle wants it spelled out in the kernel and in both
+// What the attention ops start with. Paddle wants it spelled out in the kernel and in both
 // inference functions, each time with other types.
 #define FD_INPUTS(Required, Optional)                                                           \
   const Required &q, const Required &k_cache, const Optional &v_cache, const Optional &k_scale, \
@@ -34,11 +35,11 @@ constexpr int64_t kSignatureSize = std::tuple_size_v<core::PlanSignature>;
 // Paddle spends a third of a microsecond on each attribute of each call, so the options travel as
 // two: {scale, softcap} and {causal, window_left, window_right, use_sqrt_alibi, v_head_dim,
 // deterministic}.
-#define FD_OPTIONS const std::vector<float>&reals, const std::vector<int64_t>&integers
-#define FD_OPTION_NAMES "reals: std::vector<float>", "integers: std::vector<int64_t>"
+#define FD_OPTIONS const std::vector<float>&reals, const std::vector<int>&integers
+#define FD_OPTION_NAMES "reals: std::vector<float>", "integers: std::vector<int>"
 
 core::AttentionOptions unpack(FD_OPTIONS) {
-  require(reals.size() == 2 && integers.size() == 6,
+  require(reals.size() == 2 && integers.size() == kNumIntegers,
           "the op was saved with options that this release of fd-ops does not know");
   return {reals[0],    reals[1],         integers[0] != 0, integers[1],
           integers[2], integers[3] != 0, integers[4],      integers[5] != 0};
@@ -125,19 +126,18 @@ std::vector<Tensor> eager_attention(FD_INPUTS(Tensor, MaybeTensor), const MaybeT
   });
 }
 
-Shape out_shape(const Shape& q, FD_OPTIONS) {
-  return with_paddle_errors([&]() -> Shape {
-    require(q.size() == 3, "q must have shape [num_tokens, num_heads, head_dim], got ", q.size(),
-            " axes");
-    const int64_t v_head_dim = unpack(reals, integers).v_head_dim;
-    return {q[0], q[1], v_head_dim > 0 ? v_head_dim : q[2]};
-  });
+// An exception during inference aborts the process, so a wrong rank is left for the kernel to
+// refuse.
+Shape out_shape(const Shape& q, const std::vector<int>& integers) {
+  if (q.size() != 3 || integers.size() != kNumIntegers) return {-1, -1, -1};
+  const int v_head_dim = integers[4];
+  return {q[0], q[1], v_head_dim > 0 ? v_head_dim : q[2]};
 }
 
 std::vector<Shape> attention_shapes(FD_INPUTS(Shape, MaybeShape), const MaybeShape& buffer,
                                     const MaybeShape& signature, const MaybeShape& out, FD_OPTIONS,
                                     bool return_lse) {
-  const Shape shape = out_shape(q, reals, integers);
+  const Shape shape = out_shape(q, integers);
   return {out ? Shape{0} : shape, return_lse ? Shape{shape[0], shape[1]} : Shape{0}};
 }
 
@@ -149,7 +149,7 @@ std::vector<DataType> attention_dtypes(FD_INPUTS(DataType, MaybeDataType),
 
 std::vector<Shape> eager_shape(FD_INPUTS(Shape, MaybeShape), const MaybeShape&, const MaybeShape&,
                                FD_OPTIONS) {
-  return {out_shape(q, reals, integers)};
+  return {out_shape(q, integers)};
 }
 
 std::vector<Tensor> paged_attn(FD_INPUTS(Tensor, MaybeTensor), const MaybeTensor& k,

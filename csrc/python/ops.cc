@@ -81,18 +81,20 @@ py::tuple plan_attention(const Bridge& bridge, const py::tuple& tensors, const p
   run(core::plan_attention(args, plan, call));
   return py::make_tuple(
       call.result(core::Result::kPlan),
-      py::bytes(reinterpret_cast<const char*>(&plan.signature), sizeof(plan.signature)));
+      py::bytearray(reinterpret_cast<const char*>(&plan.signature), sizeof(plan.signature)));
 }
 
 // Returns the new output, or None, and the LSE, or None.
 py::tuple attention(const Bridge& bridge, const py::tuple& tensors, const py::tuple& options,
-                    py::handle buffer, const py::bytes& signature, py::handle out,
-                    bool return_lse) {
+                    py::handle buffer, py::handle signature, py::handle out, bool return_lse) {
   Call call(bridge, tensors);
   const core::AttentionArgs args = call.attention_args(options);
   core::Plan plan{bridge.optional("plan", buffer)};
-  if (const std::string_view bytes = signature; bytes.size() == sizeof(plan.signature)) {
-    std::memcpy(&plan.signature, bytes.data(), bytes.size());
+  if (plan.buffer) {
+    require(PyByteArray_Check(signature.ptr()) &&
+                PyByteArray_Size(signature.ptr()) == sizeof(plan.signature),
+            "plan must hold the signature that plan_attention gave it");
+    std::memcpy(&plan.signature, PyByteArray_AsString(signature.ptr()), sizeof(plan.signature));
   }
   run(core::attention(args, plan, bridge.optional("out", out), return_lse, call));
   return py::make_tuple(call.result(core::Result::kOut), call.result(core::Result::kLse));

@@ -3,12 +3,13 @@
 from typing import Any
 
 from fd_ops.frameworks import Tensor, of
-from fd_ops.frameworks.calls import AttentionPlan, Options
+from fd_ops.frameworks.calls import Options, PlanState, Tensors
+from fd_ops.ops.plan import AttentionPlan
 from fd_ops.ops.scalars import flag, integer, positive_integer, positive_real
-from fd_ops.paddle_ops.marker import unified
+from fd_ops.paddle_ops.marker import inlined, unified
 
 
-@unified
+@inlined
 def attention(
     q: Tensor,
     k_cache: Tensor,
@@ -66,17 +67,15 @@ def attention(
         q, k_cache, v_cache, k_scale, v_scale,
         block_table, seq_lens, cu_seqlens_q, alibi_slopes, tree_mask,
     )  # fmt: skip
-    options = _options(
+    scalars = (
         scale, causal, window_left, window_right, softcap, use_sqrt_alibi, v_head_dim, deterministic
-    )
-    new, lse = of(q, "q")._calls.attention(
-        tensors, options, _plan(plan), out, flag("return_lse", return_lse)
-    )
+    )  # fmt: skip
+    new, lse = _attend(tensors, scalars, _state(plan), out, return_lse)
     result = new if out is None else out
     return (result, lse) if return_lse else result
 
 
-@unified
+@inlined
 def plan_attention(
     q: Tensor,
     k_cache: Tensor,
@@ -111,10 +110,11 @@ def plan_attention(
         q, k_cache, v_cache, k_scale, v_scale,
         block_table, seq_lens, cu_seqlens_q, alibi_slopes, tree_mask,
     )  # fmt: skip
-    options = _options(
+    scalars = (
         scale, causal, window_left, window_right, softcap, use_sqrt_alibi, v_head_dim, deterministic
-    )
-    return of(q, "q")._calls.plan_attention(tensors, options, _plan(plan))
+    )  # fmt: skip
+    buffer, signature = _plan(tensors, scalars, _state(plan))
+    return AttentionPlan(buffer, signature) if plan is None else plan
 
 
 @unified
@@ -151,10 +151,23 @@ def paged_attn(
     paged = (
         integer("num_kv_heads", num_kv_heads),
         integer("block_size", block_size),
-        integer("max_context_len", max_context_len),
+        integer("max_context_len", max_context_len, saturate=True),
         flag("enable_cuda_graph", enable_cuda_graph),
     )
     return of(q, "q")._calls.paged_attn((*tensors, k, v), options, paged)
+
+
+@unified
+def _attend(
+    tensors: Tensors, scalars: tuple[Any, ...], plan: PlanState, out: Tensor, return_lse: bool
+) -> tuple[Tensor, Tensor]:
+    calls = of(tensors[0], "q")._calls
+    return calls.attention(tensors, _options(*scalars), plan, out, flag("return_lse", return_lse))
+
+
+@unified
+def _plan(tensors: Tensors, scalars: tuple[Any, ...], plan: PlanState) -> PlanState:
+    return of(tensors[0], "q")._calls.plan_attention(tensors, _options(*scalars), plan)
 
 
 def _options(
@@ -173,8 +186,8 @@ def _options(
     )
     integers = (
         1 if flag("causal", causal) else 0,
-        integer("window_left", window_left),
-        integer("window_right", window_right),
+        integer("window_left", window_left, saturate=True),
+        integer("window_right", window_right, saturate=True),
         1 if flag("use_sqrt_alibi", use_sqrt_alibi) else 0,
         0 if v_head_dim is None else positive_integer("v_head_dim", v_head_dim),
         1 if flag("deterministic", deterministic) else 0,
@@ -182,7 +195,9 @@ def _options(
     return reals, integers
 
 
-def _plan(plan: object) -> AttentionPlan | None:
-    if plan is None or isinstance(plan, AttentionPlan):
-        return plan
-    raise TypeError(f"plan must come from plan_attention, got {type(plan).__name__}")
+def _state(plan: AttentionPlan | None) -> PlanState:
+    if plan is None:
+        return None, None
+    if not isinstance(plan, AttentionPlan):
+        raise TypeError(f"plan must come from plan_attention, got {type(plan).__name__}")
+    return plan.buffer, plan.signature

@@ -19,14 +19,17 @@ def flag(name: str, value: object) -> bool:
     raise TypeError(f"{name} must be True or False, got {value!r}")
 
 
-def integer(name: str, value: object) -> int:
+def integer(name: str, value: object, saturate: bool = False) -> int:
+    """An int32. With `saturate`, anything larger becomes the largest."""
     if type(value) is not int:
         if isinstance(value, bool) or not isinstance(value, numbers.Integral):
             raise TypeError(f"{name} must be an integer, got {value!r}")
         value = int(value)
-    if not -(2**63) <= value < 2**63:
-        raise ValueError(f"{name} must fit 64 bits, got {value}")
-    return value
+    if -(2**31) <= value < 2**31:
+        return value
+    if saturate and value > 0:
+        return 2**31 - 1
+    raise ValueError(f"{name} must fit 32 bits, got {value}")
 
 
 def positive_integer(name: str, value: object) -> int:

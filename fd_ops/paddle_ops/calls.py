@@ -5,16 +5,12 @@ from typing import Any
 import paddle
 from paddle._C_ops import _run_custom_op
 
-from fd_ops.frameworks.calls import AttentionPlan, DirectCalls, Options, PagedOptions, Tensors
+from fd_ops.frameworks.calls import DirectCalls, Options, PagedOptions, PlanState, Tensors
 from fd_ops.paddle_ops.register import register_paddle_ops
 
 _PLAIN_TYPES = frozenset((paddle.Tensor, type(None)))
 _TENSOR_TYPES = (paddle.Tensor, paddle.pir.Value, type(None))
 _CACHE = slice(1, 5)  # the caches and their scales among attention's tensors
-
-
-def _state(plan: AttentionPlan | None) -> Tensors:
-    return (None, None) if plan is None else (plan.buffer, plan.signature)
 
 
 def _suits_an_op(tensors: Tensors, never_copied: Tensors) -> bool:
@@ -48,33 +44,24 @@ class CustomOpCalls(DirectCalls):
         else:
             super().write_cache(tensors, interleaved)
 
-    def plan_attention(
-        self, tensors: Tensors, options: Options, plan: AttentionPlan | None
-    ) -> AttentionPlan:
-        state = _state(plan)
-        if not _suits_an_op(tensors + state, tensors[_CACHE]):
+    def plan_attention(self, tensors: Tensors, options: Options, plan: PlanState) -> PlanState:
+        if not _suits_an_op(tensors + plan, tensors[_CACHE]):
             return super().plan_attention(tensors, options, plan)  # which refuses
-        results = _run_custom_op("fd_ops_plan_attention", *tensors, *state, *options)
-        return plan or AttentionPlan(results[0], results[1])
+        results = _run_custom_op("fd_ops_plan_attention", *tensors, *plan, *options)
+        return results[0], results[1]
 
     def attention(
-        self,
-        tensors: Tensors,
-        options: Options,
-        plan: AttentionPlan | None,
-        out: Any,
-        return_lse: bool,
+        self, tensors: Tensors, options: Options, plan: PlanState, out: Any, return_lse: bool
     ) -> tuple[Any, Any]:
-        inputs = tensors + _state(plan)
+        if not _suits_an_op((*tensors, *plan, out), (*tensors[_CACHE], out)):
+            buffer, signature = plan
+            if isinstance(signature, paddle.Tensor):
+                signature = bytearray(signature.numpy())
+            return super().attention(tensors, options, (buffer, signature), out, return_lse)
         if out is None and not return_lse and paddle.in_dynamic_mode():
-            if _suits_an_op(inputs, tensors[_CACHE]):
-                return _run_custom_op("fd_ops_eager_attention", *inputs, *options)[0], None
-        elif _suits_an_op((*inputs, out), (*tensors[_CACHE], out)):
-            results = _run_custom_op("fd_ops_attention", *inputs, out, *options, return_lse)
-            return results[0], results[1]
-        if plan and isinstance(plan.signature, paddle.Tensor):
-            plan = AttentionPlan(plan.buffer, plan.signature.numpy().tobytes())
-        return super().attention(tensors, options, plan, out, return_lse)
+            return _run_custom_op("fd_ops_eager_attention", *tensors, *plan, *options)[0], None
+        results = _run_custom_op("fd_ops_attention", *tensors, *plan, out, *options, return_lse)
+        return results[0], results[1]
 
     def paged_attn(self, tensors: Tensors, options: Options, paged: PagedOptions) -> Any:
         if _suits_an_op(tensors, tensors[_CACHE]):
