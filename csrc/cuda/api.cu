@@ -1,0 +1,39 @@
+// The CUDA library's function table.
+#include "cuda/device.h"
+#include "cuda/memory.h"
+#include "cuda/ops.h"
+#include "fd_ops/device_api.h"
+
+const FdDeviceApi* fd_device_api() {
+  using namespace fd;
+  static const FdDeviceApi api = [] {
+    FdDeviceApi table{};
+    table.abi_version = FD_ABI_VERSION;
+    table.last_error = last_error;
+    table.device_count = [](int32_t* count) {
+      return guarded([&] { *count = fd::cuda::device_count(); });
+    };
+    table.kernel_sets = fd::cuda::kernel_sets;
+    table.select_kernels = [](const char* name) {
+      return guarded([&] { fd::cuda::select_kernels(name); });
+    };
+    table.write_cache = [](const FdWriteCacheParams* params) {
+      return guarded([&] { fd::cuda::write_cache(*params); });
+    };
+    table.plan_bytes = [](const FdAttentionParams* params, int64_t* bytes) {
+      return guarded([&] { *bytes = fd::cuda::plan_bytes(*params); });
+    };
+    table.plan_attention = [](const FdAttentionParams* params) {
+      return guarded([&] { fd::cuda::plan_attention(*params); });
+    };
+    table.attention = [](const FdAttentionParams* params) {
+      return guarded([&] { fd::cuda::attention(*params); });
+    };
+    table.check_errors = [](FdQueue queue) {
+      return guarded([&] { fd::cuda::check_errors(queue); });
+    };
+    table.memory = fd::cuda::memory_api();
+    return table;
+  }();
+  return &api;
+}

@@ -1,0 +1,59 @@
+// The attention kernel for wide tiles on sm_90a: one producer warpgroup and two consumers.
+#pragma once
+
+#include "cuda/attention/hopper_consumer.cuh"
+#include "cuda/attention/hopper_producer.cuh"
+#include "cuda/attention/kernels.h"
+#include "cuda/attention/tensor_map.h"
+
+namespace fd::cuda {
+
+constexpr int kHopperThreads = 3 * kWarpgroup;
+constexpr int kProducerRegisters = 56, kConsumerRegisters = 224;
+static_assert(kProducerRegisters + 2 * kConsumerRegisters <= 3 * 168);
+
+// Behind the mma kernel this one starts at once: the two write different rows, and that kernel has
+// waited for the inputs. One block waits at the end, so that both are done when this one is.
+template <typename Shared>
+__global__ void __launch_bounds__(kHopperThreads, 1)
+    hopper_kernel(const __grid_constant__ AttentionArgs a, const __grid_constant__ CacheMaps maps,
+                  bool alone) {
+  static_assert(sizeof(Shared) <= 227 << 10);
+  extern __shared__ __align__(1024) char memory[];
+  Shared& shared = *reinterpret_cast<Shared*>(memory);
+  if (threadIdx.x == 0) {
+    shared.q_pipe.init(kWarpgroup + 1);
+    for (auto& pipe : shared.kv_pipes) pipe.init(kLoadingWarps);
+    fence_async_proxy();
+  }
+  __syncthreads();
+  if (alone) wait_for_predecessor();
+  let_successor_start();
+
+  const PlanHeader header = load_fresh(a.view.header);
+  if (accept_plan(a, header) && header.num_wide > 0) {
+    if (warp_id() < kLoadingWarps) {
+      shrink_registers<kProducerRegisters>();
+      Producer<Shared>(a, maps, shared).run(header.num_shared, header.num_wide);
+    } else {
+      grow_registers<kConsumerRegisters>();
+      Consumer<Shared>(a, shared).run();
+    }
+  }
+  if (blockIdx.x == 0) wait_for_predecessor();
+}
+
+template <typename T, int kHeadDim, bool kFp8>
+void launch_hopper(const AttentionArgs& a, bool alone) {
+  using Shared = HopperShared<T, kHeadDim, kFp8>;
+  CacheMaps maps{};
+  if constexpr (!kFp8) {
+    constexpr int kRunKeys = PageWalk<Shared::kStep>::kRunKeys;
+    maps.k = map_cache(a.cache, a.cache.k, kRunKeys, kPanelColumns);
+    if (!Shared::kMla) maps.v = map_cache(a.cache, a.cache.v, kRunKeys, kPanelColumns);
+  }
+  launch<hopper_kernel<Shared>, sizeof(Shared)>(a.queue, a.schedule.wide_blocks, kHopperThreads, a,
+                                                maps, alone);
+}
+
+}  // namespace fd::cuda

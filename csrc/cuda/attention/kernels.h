@@ -1,0 +1,21 @@
+// Entry points of the attention kernels. Each instance is compiled in a unit of its own.
+#pragma once
+
+#include "cuda/attention/plan.h"
+#include "cuda/launch.h"
+
+namespace fd::cuda {
+
+// Fills in what AttentionArgs adds to the caller's parameters. Returns the plan's size in bytes.
+int64_t make_schedule(AttentionArgs& args);
+
+void launch_planner(const AttentionArgs& args);
+
+template <typename T, int kHeadDim, bool kFp8>
+void launch_mma(const AttentionArgs& args);
+
+// Must directly follow launch_mma, unless `alone`.
+template <typename T, int kHeadDim, bool kFp8>
+void launch_hopper(const AttentionArgs& args, bool alone);
+
+}  // namespace fd::cuda

@@ -1,0 +1,101 @@
+// The plan: a schedule that the planner writes on the device and every layer's kernels follow.
+//
+// The queries of one sequence and KV head form a matrix whose row `token * group + i` is the i-th
+// query head of that KV head. A tile is a few of its rows, and a piece is a tile's attention over a
+// range of keys. Narrow tiles are bound by memory, so they are laid on one line that is cut into
+// equal shares, one per block. Wide tiles are bound by arithmetic, and blocks take them from a
+// queue. docs/kernels.md gives the reasons.
+#pragma once
+
+#include "cuda/fault.cuh"
+#include "fd_ops/attention.h"
+
+namespace fd::cuda {
+
+constexpr int kNarrowRows = 16;
+constexpr int kMmaWideRows = 64;
+constexpr int kSegmentTokens = 1024;  // deterministic attention cuts at multiples of this
+constexpr int kMaxQueuePieces = 32;   // of one wide tile
+constexpr int kCountersPerTile = 8;   // one for each warp that holds a part of the result
+
+struct alignas(16) Piece {
+  int seq;  // the row of block_table
+  int kv_head;
+  // The sequence's tokens in q. A piece of a shared prefix has q_len 0, and its tokens are listed
+  // in PlanView::shared_tokens from q_begin on.
+  int q_begin, q_len;
+  int seq_len;
+  int row_begin, num_rows;  // no rows: nothing to do
+  int kv_begin, kv_end;
+  int next;  // the narrow piece that the same block runs next, or -1
+  // This is piece `index` of its tile's `count`. Piece i leaves its result in the scratch rows from
+  // partial + i * partial_stride on, and the last one to finish merges them.
+  int index, count;
+  int partial, partial_stride;
+  // Results over a shared prefix that this piece merges in, PlanHeader::prefix_stride rows apart.
+  int prefix_partial, prefix_count;
+
+  __device__ bool is_shared_prefix() const { return q_len == 0; }
+};
+
+struct alignas(16) PlanHeader {
+  uint64_t signature;
+  int num_shared, num_wide;  // the queue: pieces of shared prefixes, then of wide tiles
+  int prefix_stride;
+  // Counters that every launch leaves at 0.
+  uint32_t mma_cursor, hopper_cursor;
+  uint32_t shared_done, blocks_done;
+};
+
+// A tile of every KV head, before it is cut into pieces.
+struct alignas(16) Tile {
+  int seq, q_begin, q_len, seq_len;
+  int row_begin, num_rows;
+  int kv_begin, kv_end;
+  int prefix_token, prefix_count;  // its place in shared_tokens, and the pieces of its prefix
+  int64_t start;                   // where it starts on the line, or in the queue
+};
+
+// The arrays inside the caller's plan tensor.
+struct PlanView {
+  PlanHeader* header;
+  Piece* narrow;  // each block's first piece, then the first piece of each tile and KV head
+  Piece* queue;
+  int* shared_tokens;
+  int* seq_lens;  // as planned, to notice a stale plan
+  int* q_offsets;
+  uint32_t* counters;  // [scratch row][kCountersPerTile], used at a tile's first row
+  float* partial_lse;  // [scratch row], base 2
+  float* partial_out;  // [scratch row][v_head_dim]
+  // The planner's own.
+  int64_t* first_tile;
+  Tile* narrow_tiles;
+  Tile* queue_tiles;
+};
+
+// What the host decides from shapes and options alone.
+struct Schedule {
+  int narrow_limit;          // a sequence with more rows than this is wide
+  int mma_blocks, mma_step;  // the mma kernel's grid, and its keys per step
+  int wide_rows, wide_blocks, wide_step;
+  bool hopper;       // wide tiles go to the Hopper kernel
+  bool any_wide;     // false if the shapes rule them out
+  bool find_shared;  // look for shared prefixes
+  int key_bytes;     // of K and V, for one token and every KV head
+  // Scratch rows: a run for each block's cut tile and one for its whole tiles, then those of shared
+  // prefixes, then those of wide tiles.
+  int narrow_run_rows;
+  int shared_partial, shared_rows;
+  int wide_partial, max_cut_pieces;
+  uint64_t signature;
+};
+
+struct AttentionArgs : FdAttentionParams {
+  Schedule schedule;
+  PlanView view;
+  Fault* fault;
+  int group;        // query heads per KV head
+  int block_shift;  // log2(block_size)
+};
+
+}  // namespace fd::cuda

@@ -1,0 +1,77 @@
+// Builds the plan on the device, so that lengths never reach the host and a graph can replay it.
+#include "cuda/attention/kernels.h"
+#include "cuda/attention/planner_line.cuh"
+#include "cuda/attention/planner_prefix.cuh"
+#include "cuda/attention/planner_queue.cuh"
+#include "cuda/ptx/grid.cuh"
+
+namespace fd::cuda {
+namespace {
+
+// Rows [row_begin, row_begin + num_rows) of a sequence, and the keys that any of them sees.
+__device__ Tile tile_of(const AttentionArgs& a, int seq, const Batch::Sequence& s, int row_begin,
+                        int num_rows) {
+  const int first = s.seq_len - s.q_len + row_begin / a.group;
+  const int last = s.seq_len - s.q_len + (row_begin + num_rows - 1) / a.group;
+  const int begin = a.window_left < 0 ? 0 : max(0, first - a.window_left);
+  const int end = a.window_right < 0 ? s.seq_len : min(s.seq_len, last + a.window_right + 1);
+  return {seq, s.q_begin, s.q_len, s.seq_len, row_begin, num_rows, begin, max(begin, end)};
+}
+
+// Lists the narrow or the wide sequences' tiles and returns their number. A sequence's last rows
+// come first, since they see the most keys.
+__device__ int list_tiles(const AttentionArgs& a, const Batch& batch, bool narrow,
+                          const SharedPrefixes& prefixes) {
+  const int tile_rows = narrow ? kNarrowRows : a.schedule.wide_rows;
+  int64_t* first_tile = a.view.first_tile;
+  const auto tiles_in = [&](int seq) {
+    const int rows = batch[seq].q_len * a.group;
+    return (rows <= a.schedule.narrow_limit) == narrow ? ceil_div(rows, tile_rows) : 0;
+  };
+  const int count =
+      scan(batch.size(), tiles_in, [&](int seq, int64_t before) { first_tile[seq] = before; });
+  for (int i = threadIdx.x; i < count; i += kPlannerThreads) {
+    const int seq = last_starting_by(i, batch.size(), [&](int seq) { return first_tile[seq]; });
+    const Batch::Sequence s = batch[seq];
+    const int row = (tiles_in(seq) - 1 - (i - first_tile[seq])) * tile_rows;
+    Tile tile = tile_of(a, seq, s, row, min(tile_rows, s.q_len * a.group - row));
+    prefixes.shorten(tile);
+    (narrow ? a.view.narrow_tiles : a.view.queue_tiles)[i] = tile;
+  }
+  __syncthreads();
+  return count;
+}
+
+__device__ int queue_wide_tiles(const AttentionArgs& a, int num_tiles, int first) {
+  if (num_tiles == 0) return 0;
+  const Schedule& s = a.schedule;
+  const Queue queue(a, num_tiles, s.wide_blocks, s.wide_step, kMaxQueuePieces, s.max_cut_pieces);
+  return queue.write_pieces(first, [&](Piece& piece, int earlier) {
+    piece.partial = s.wide_partial + earlier * s.wide_rows;
+    piece.partial_stride = s.wide_rows;
+  });
+}
+
+__global__ void __launch_bounds__(kPlannerThreads)
+    plan_kernel(const __grid_constant__ AttentionArgs a) {
+  __shared__ SharedPrefixes prefixes;
+  let_successor_start();
+  wait_for_predecessor();
+  const Batch batch(a);
+  const SharedPrefixes::Summary shared = prefixes.plan(a, batch);
+  __syncthreads();
+  Line(a, list_tiles(a, batch, true, prefixes)).write_pieces(shared.rows);
+  const int wide_tiles = a.schedule.any_wide ? list_tiles(a, batch, false, prefixes) : 0;
+  const int num_wide = queue_wide_tiles(a, wide_tiles, shared.num_pieces);
+  if (threadIdx.x != 0) return;
+  *a.view.header = {a.schedule.signature, shared.num_pieces, num_wide,
+                    shared.rows * a.cache.num_kv_heads};
+}
+
+}  // namespace
+
+void launch_planner(const AttentionArgs& args) {
+  launch<plan_kernel>(args.queue, 1, kPlannerThreads, args);
+}
+
+}  // namespace fd::cuda

@@ -1,0 +1,82 @@
+// Wide tiles: a queue of pieces. Tiles are cut only if they are too few or too unequal to keep
+// every block busy.
+#pragma once
+
+#include "cuda/attention/planner_tools.cuh"
+
+namespace fd::cuda {
+
+// The tiles are PlanView::queue_tiles.
+class Queue {
+ public:
+  // At most `max_count` pieces to a tile, and `max_cut` pieces of cut tiles in all.
+  __device__ Queue(const AttentionArgs& a, int num_tiles, int blocks, int step, int max_count,
+                   int max_cut)
+      : a_(a), tiles_(a.view.queue_tiles), num_tiles_(num_tiles), shift_(log2_of(step)) {
+    static_assert(kMaxQueuePieces == kPlannerThreads / 32, "each warp tries one count");
+    const int most = longest(tiles_, num_tiles_, shift_);
+    const int count = threadIdx.x / 32 + 1;
+    piece_steps_ = ceil_div(most, count);
+    const float time = count <= max_count ? estimate(count, blocks, max_cut) : INFINITY;
+    // Positive floats order as their bits do; the lowest five give way to the warp.
+    const int best = block_min((__float_as_uint(time) & ~31u) | (count - 1)) % 32 + 1;
+    piece_steps_ = ceil_div(most, best);
+  }
+
+  __device__ int count_for(const Tile& tile) const {
+    return ceil_div(steps_of(tile, shift_), piece_steps_);
+  }
+
+  // Writes the pieces from queue[first] on and returns their number. place(piece, earlier) gives
+  // each its scratch, where `earlier` counts the pieces of the cut tiles before its own.
+  template <typename Place>
+  __device__ int write_pieces(int first, Place place) const {
+    const int heads = a_.cache.num_kv_heads;
+    const auto both_counts = [&](int i) {
+      const int64_t count = count_for(tiles_[i]);
+      return count > 1 ? count << 32 | count : count;
+    };
+    const int64_t total =
+        scan(num_tiles_, both_counts, [&](int i, int64_t start) { tiles_[i].start = start; });
+    for (int unit = threadIdx.x; unit < num_tiles_ * heads; unit += kPlannerThreads) {
+      const Tile tile = tiles_[unit / heads];
+      const int kv_head = unit % heads, count = count_for(tile), steps = steps_of(tile, shift_);
+      for (int i = 0; i < count; ++i) {
+        Piece piece = piece_of(tile, kv_head, shift_, steps * i / count, steps * (i + 1) / count);
+        piece.index = i;
+        piece.count = count;
+        place(piece, int(tile.start >> 32) * heads + kv_head * count);
+        a_.view.queue[first + (int(tile.start) + i) * heads + kv_head] = piece;
+        clear_counters(a_, piece);
+      }
+    }
+    __syncthreads();
+    return int(total) * heads;
+  }
+
+ private:
+  // The queue's time, in steps, if the longest tile is cut into `count` pieces.
+  __device__ float estimate(int count, int blocks, int max_cut) const {
+    int pieces = 0, cut = 0;
+    float steps = 0.f;
+    for (int i = lane_id(); i < num_tiles_; i += 32) {
+      const int own = count_for(tiles_[i]);
+      pieces += own;
+      cut += own > 1 ? own : 0;
+      steps += steps_of(tiles_[i], shift_);
+    }
+    for (int lanes = 16; lanes > 0; lanes /= 2) steps += __shfl_xor_sync(kAllLanes, steps, lanes);
+    pieces = __reduce_add_sync(kAllLanes, pieces);
+    const int64_t heads = a_.cache.num_kv_heads;
+    if (__reduce_add_sync(kAllLanes, cut) * heads > max_cut) return INFINITY;
+    const float waves = ceil_div(pieces * heads, blocks);
+    const float merge = count > 1 ? kPieceCost + float(count) / kWideMergesPerStep : 0.f;
+    return fmaxf(piece_steps_ + kPieceCost, waves * (steps / pieces + kPieceCost)) + merge;
+  }
+
+  const AttentionArgs& a_;
+  Tile* tiles_;
+  int num_tiles_, shift_, piece_steps_;
+};
+
+}  // namespace fd::cuda

@@ -1,0 +1,140 @@
+// What the stages of the planner share. It runs as one block.
+#pragma once
+
+#include <cub/block/block_scan.cuh>
+
+#include "cuda/attention/plan.h"
+#include "cuda/attention/tuning.h"
+#include "cuda/numeric.cuh"
+
+namespace fd::cuda {
+
+constexpr int kPlannerThreads = 1024;
+
+// Calls store(i, sum of value(0) to value(i - 1)) for every i below `count`, and returns the total.
+// Afterwards every thread sees what was stored.
+template <typename Value, typename Store>
+__device__ int64_t scan(int count, Value value, Store store) {
+  using Scan = cub::BlockScan<int64_t, kPlannerThreads, cub::BLOCK_SCAN_WARP_SCANS>;
+  __shared__ typename Scan::TempStorage storage;
+  int64_t total = 0;
+  for (int first = 0; first < count; first += kPlannerThreads) {
+    const int i = first + threadIdx.x;
+    int64_t before, sum;
+    Scan(storage).ExclusiveSum(i < count ? value(i) : 0, before, sum);
+    if (i < count) store(i, total + before);
+    total += sum;
+    __syncthreads();
+  }
+  return total;
+}
+
+__device__ inline uint32_t block_min(uint32_t value) {
+  __shared__ uint32_t of_warp[32];
+  __syncthreads();
+  value = __reduce_min_sync(kAllLanes, value);
+  if (lane_id() == 0) of_warp[threadIdx.x / 32] = value;
+  __syncthreads();
+  return __reduce_min_sync(kAllLanes, of_warp[lane_id()]);
+}
+
+// The last i below `count` with start(i) <= position.
+template <typename Start>
+__device__ int last_starting_by(int64_t position, int count, Start start) {
+  int low = 0;
+  while (count - low > 1) {
+    const int middle = (low + count) / 2;
+    (start(middle) <= position ? low : count) = middle;
+  }
+  return low;
+}
+
+// The batch's sequences after validation. A bad one has no keys. The padding tokens form one more
+// sequence without keys, and if the query offsets are bad, all tokens do.
+class Batch {
+ public:
+  struct Sequence {
+    int q_begin, q_len, seq_len;
+  };
+
+  __device__ explicit Batch(const AttentionArgs& a) : a_(a) {
+    bool bad = false;
+    for (int seq = threadIdx.x; seq < size(); seq += kPlannerThreads) {
+      const int begin = offset(seq);
+      if (begin > a.num_tokens || (seq == 0 ? begin != 0 : begin < offset(seq - 1))) {
+        a.fault->raise(FaultKind::kQueryOffsets, seq, begin, a.num_tokens);
+        bad = true;
+      }
+      if (seq == a.sequences.num_seqs) break;
+      const int seq_len = a.sequences.seq_lens[seq], end = offset(seq + 1);
+      a.view.seq_lens[seq] = seq_len;
+      a.view.q_offsets[seq] = end;
+      if (!fits_table(seq_len)) a.fault->raise(FaultKind::kSeqLen, seq, seq_len, capacity());
+      if (!fits_tree(end - begin))
+        a.fault->raise(FaultKind::kTreeSize, seq, end - begin, kTreeBits);
+    }
+    offsets_valid_ = !__syncthreads_or(bad);
+  }
+
+  __device__ int size() const { return a_.sequences.num_seqs + 1; }
+
+  __device__ Sequence operator[](int seq) const {
+    const int begin = offsets_valid_ ? offset(seq) : 0;
+    if (seq == a_.sequences.num_seqs) return {begin, a_.num_tokens - begin, 0};
+    const int q_len = offsets_valid_ ? offset(seq + 1) - begin : 0;
+    const int seq_len = a_.sequences.seq_lens[seq];
+    return {begin, q_len, fits_table(seq_len) && fits_tree(q_len) ? seq_len : 0};
+  }
+
+ private:
+  static constexpr int kTreeBits = 64;
+
+  __device__ int offset(int seq) const { return a_.cu_seqlens_q ? a_.cu_seqlens_q[seq] : seq; }
+  __device__ int capacity() const { return a_.sequences.table_width << a_.block_shift; }
+  __device__ bool fits_table(int seq_len) const { return seq_len >= 0 && seq_len <= capacity(); }
+  __device__ bool fits_tree(int q_len) const { return !a_.tree_mask || q_len <= kTreeBits; }
+
+  const AttentionArgs& a_;
+  bool offsets_valid_;
+};
+
+__device__ inline int log2_of(int power_of_two) { return __ffs(power_of_two) - 1; }
+
+// How many steps of 2^shift keys a tile takes. One without keys takes one, to store its zeros.
+__device__ inline int steps_of(const Tile& tile, int shift) {
+  return max(1, ((tile.kv_end - 1) >> shift) + 1 - (tile.kv_begin >> shift));
+}
+
+__device__ inline int longest(const Tile* tiles, int count, int shift) {
+  uint32_t steps = 1;
+  for (int i = threadIdx.x; i < count; i += kPlannerThreads) {
+    steps = max(steps, steps_of(tiles[i], shift));
+  }
+  return ~block_min(~steps);
+}
+
+// Steps [from, to) of a tile for one KV head, as a piece that stands alone.
+__device__ inline Piece piece_of(const Tile& t, int kv_head, int shift, int from, int to) {
+  const int first = t.kv_begin >> shift;
+  return {t.seq,
+          kv_head,
+          t.q_begin,
+          t.q_len,
+          t.seq_len,
+          t.row_begin,
+          t.num_rows,
+          max(t.kv_begin, (first + from) << shift),
+          min(t.kv_end, (first + to) << shift),
+          /*next=*/-1,
+          /*index=*/0,
+          /*count=*/1};
+}
+
+__device__ inline void clear_counters(const AttentionArgs& a, const Piece& piece) {
+  if (piece.count == 1 || piece.index != 0) return;
+  uint4* counters = reinterpret_cast<uint4*>(a.view.counters + piece.partial * kCountersPerTile);
+  static_assert(kCountersPerTile == 8);
+  counters[0] = counters[1] = {};
+}
+
+}  // namespace fd::cuda

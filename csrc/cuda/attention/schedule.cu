@@ -1,0 +1,130 @@
+// The host's part of planning: grids, tile shapes and the layout of the plan tensor.
+#include <algorithm>
+#include <climits>
+
+#include "cuda/attention/kernels.h"
+#include "cuda/attention/tuning.h"
+#include "cuda/numeric.cuh"
+
+namespace fd::cuda {
+namespace {
+
+// Bounds on what the lengths on the device can ask for.
+struct Bounds {
+  int64_t rows;      // of one KV head, over the batch
+  int64_t seq_rows;  // of one KV head and sequence
+  int64_t keys;      // of one sequence
+  int64_t seqs;      // the padding tokens count as one more
+
+  explicit Bounds(const AttentionArgs& a)
+      : rows(int64_t{a.num_tokens} * a.group),
+        seq_rows(a.cu_seqlens_q ? rows : a.group),
+        keys(int64_t{a.sequences.table_width} * a.cache.block_size),
+        seqs(a.sequences.num_seqs + int64_t{1}) {}
+
+  int64_t tiles(int tile_rows) const { return rows / tile_rows + seqs; }
+};
+
+uint64_t signature_of(const AttentionArgs& a) {
+  uint64_t hash = 0xcbf29ce484222325;
+  for (int field : {a.num_tokens, a.num_heads, a.cache.num_kv_heads, a.cache.head_dim,
+                    a.cache.block_size, int{a.cache.dtype == FD_UINT8}, a.sequences.num_seqs,
+                    a.sequences.table_width, int{a.cu_seqlens_q != nullptr}, a.window_left,
+                    a.window_right, int{a.tree_mask != nullptr}, a.deterministic,
+                    int{a.schedule.hopper}, int{a.schedule.find_shared}, a.schedule.mma_blocks}) {
+    hash = (hash ^ static_cast<uint32_t>(field)) * 0x100000001b3;
+  }
+  return hash;
+}
+
+void choose_kernels(AttentionArgs& a, const Bounds& most, const DeviceInfo& device) {
+  const int head_dim = a.cache.head_dim;
+  const bool fp8 = a.cache.dtype == FD_UINT8, mla = head_dim == kMlaHeadDim;
+  Schedule& s = a.schedule;
+  s.hopper = use_hopper_kernels(device) && has_hopper_kernel(head_dim, fp8) && !a.deterministic;
+  s.narrow_limit = a.deterministic || (mla && !s.hopper) ? INT_MAX : kNarrowRows;
+  s.any_wide = most.seq_rows > s.narrow_limit;
+  s.mma_blocks =
+      device.num_sms * std::max(1, device.shared_bytes_per_sm / (kMmaSharedBytes + 1024));
+  s.mma_step = mma_step_keys(head_dim, fp8);
+  s.wide_rows = s.hopper ? hopper_rows(head_dim) : kMmaWideRows;
+  s.wide_blocks = s.hopper ? device.num_sms : s.mma_blocks;
+  s.wide_step = s.hopper ? hopper_step_keys(head_dim) : s.mma_step;
+  // Over a shared prefix all queries must see the same keys with the same bias.
+  s.find_shared = !a.deterministic && !mla && a.window_left < 0 && !a.alibi_slopes &&
+                  a.group <= kNarrowRows && a.sequences.num_seqs > 1 &&
+                  most.keys > kMinSharedTokens;
+  s.key_bytes = a.cache.num_kv_heads * head_dim * (fp8 ? 2 : 4);
+}
+
+// Divides the scratch rows, and returns how many there are.
+int64_t divide_scratch(AttentionArgs& a, const Bounds& most) {
+  Schedule& s = a.schedule;
+  const int64_t heads = a.cache.num_kv_heads;
+  const int64_t run = (a.deterministic ? ceil_div(most.keys, kSegmentTokens) : 2) *
+                      std::min<int64_t>(kNarrowRows, most.seq_rows);
+  const int64_t narrow = (a.deterministic ? 2 : 1) * s.mma_blocks * run;
+  const int64_t narrow_rows = heads * std::min(most.rows, most.seqs * kNarrowRows);
+  const int64_t shared = s.find_shared
+                             ? std::clamp<int64_t>(2 * s.mma_blocks * kMmaWideRows, narrow_rows,
+                                                   narrow_rows * kMaxQueuePieces)
+                             : 0;
+  s.max_cut_pieces = !s.any_wide
+                         ? 0
+                         : std::min<int64_t>(kCutWaves * s.wide_blocks,
+                                             most.tiles(s.wide_rows) * heads * kMaxQueuePieces);
+  const int64_t total = narrow + shared + int64_t{s.max_cut_pieces} * s.wide_rows;
+  require(total <= INT_MAX / kCountersPerTile && most.rows * heads <= INT_MAX / 2,
+          "the batch is too large for one call: ", a.num_tokens, " tokens of ", a.num_heads,
+          " heads, and up to ", most.keys, " keys in a row of block_table");
+  s.narrow_run_rows = run;
+  s.shared_partial = narrow;
+  s.shared_rows = shared;
+  s.wide_partial = narrow + shared;
+  return total;
+}
+
+int64_t lay_out(AttentionArgs& a, const Bounds& most, int64_t scratch_rows) {
+  const Schedule& s = a.schedule;
+  const int64_t heads = a.cache.num_kv_heads;
+  const int64_t narrow_tiles = s.narrow_limit == INT_MAX ? most.tiles(kNarrowRows) : most.seqs;
+  const int64_t wide_tiles = s.any_wide ? most.tiles(s.wide_rows) : 0;
+  const int64_t shared_tiles = s.find_shared ? most.seqs : 0;
+
+  int64_t bytes = 0;
+  const auto place = [&](auto*& array, int64_t count) {
+    array = reinterpret_cast<std::remove_reference_t<decltype(array)>>(
+        reinterpret_cast<uintptr_t>(a.plan) + bytes);
+    bytes += ceil_div(count * int64_t{sizeof *array}, 128) * 128;
+  };
+  PlanView& v = a.view;
+  place(v.header, 1);
+  place(v.narrow, s.mma_blocks + narrow_tiles * heads);
+  place(v.queue, (wide_tiles + shared_tiles) * heads + s.max_cut_pieces +
+                     (s.find_shared ? kCutWaves * s.mma_blocks : 0));
+  place(v.shared_tokens, s.find_shared ? a.num_tokens : 0);
+  place(v.seq_lens, most.seqs);
+  place(v.q_offsets, most.seqs);
+  place(v.first_tile, most.seqs);
+  place(v.narrow_tiles, narrow_tiles);
+  place(v.queue_tiles, std::max(wide_tiles, shared_tiles));
+  place(v.counters, scratch_rows * kCountersPerTile);
+  place(v.partial_lse, scratch_rows);
+  place(v.partial_out, scratch_rows * a.v_head_dim);
+  return bytes;
+}
+
+}  // namespace
+
+int64_t make_schedule(AttentionArgs& a) {
+  const DeviceInfo& device = device_info(a.queue.device_id);
+  a.fault = device.fault;
+  a.group = a.num_heads / a.cache.num_kv_heads;
+  a.block_shift = __builtin_ctz(a.cache.block_size);
+  const Bounds most(a);
+  choose_kernels(a, most, device);
+  a.schedule.signature = signature_of(a);
+  return lay_out(a, most, divide_scratch(a, most));
+}
+
+}  // namespace fd::cuda

@@ -1,0 +1,36 @@
+// Tile shapes and cost estimates. The figures were measured on an H100 80GB HBM3.
+#pragma once
+
+namespace fd::cuda {
+
+constexpr int kMlaHeadDim = 576;
+constexpr int kMlaValueDim = 512;
+
+// The mma kernel's ring fits the 99 KiB that sm_86 gives a block, and twice into an sm_80 or sm_90.
+constexpr int kMmaSharedBytes = 99 << 10;
+
+// Keys per step of the mma kernel: at most 32 KiB of K and V, and 32 keys for a warp.
+constexpr int mma_step_keys(int head_dim, bool fp8) {
+  const int keys = head_dim == kMlaHeadDim ? 16 : head_dim == 256 ? 32 : 64;
+  return fp8 || head_dim == 64 ? 2 * keys : keys;
+}
+
+// Larger FP8 heads leave no shared memory to convert in.
+constexpr bool has_hopper_kernel(int head_dim, bool fp8) { return !fp8 || head_dim <= 128; }
+constexpr int hopper_step_keys(int head_dim) { return head_dim <= 128 ? 128 : 64; }
+constexpr int hopper_rows(int head_dim) { return head_dim == kMlaHeadDim ? 64 : 128; }
+
+// Costs, in steps.
+constexpr int kPieceCost = 1;             // to start and finish a piece
+constexpr int kNarrowMergesPerStep = 16;  // partial results merged in the time of one step
+constexpr int kWideMergesPerStep = 2;
+constexpr int kMinShareSteps = 4;  // a shorter share saves less than its merge costs
+
+// The pieces of cut wide tiles fill the grid at most this many times, which bounds their scratch.
+constexpr int kCutWaves = 3;
+
+// A prefix is attended to once if it is this long, and if the batch then reads this much less.
+constexpr int kMinSharedTokens = 256;
+constexpr int kMinSharedSavingBytes = 8 << 20;
+
+}  // namespace fd::cuda

@@ -1,0 +1,135 @@
+// Conversions between float32 and the packed 16-bit and 8-bit formats, and small arithmetic.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <cstdint>
+#include <type_traits>
+
+namespace fd::cuda {
+
+using bf16 = __nv_bfloat16;
+using fp16 = __half;
+
+constexpr unsigned kAllLanes = 0xffffffff;
+constexpr float kLog2E = 1.4426950408889634f;
+constexpr float kLn2 = 0.6931471805599453f;
+
+template <typename A, typename B>
+__host__ __device__ constexpr A ceil_div(A a, B b) {
+  return (a + b - 1) / b;
+}
+
+template <typename To, typename From>
+__device__ inline To bits_as(const From& from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+template <typename T>
+__device__ inline uint32_t pack(float low, float high) {
+  if constexpr (std::is_same_v<T, fp16>) {
+    return bits_as<uint32_t>(__floats2half2_rn(low, high));
+  } else {
+    return bits_as<uint32_t>(__floats2bfloat162_rn(low, high));
+  }
+}
+
+template <typename T>
+__device__ inline float2 unpack(uint32_t pair) {
+  if constexpr (std::is_same_v<T, fp16>) {
+    return __half22float2(bits_as<half2>(pair));
+  } else {
+    return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000)};
+  }
+}
+
+// Four E4M3 codes as two float16 pairs, exactly: bytes 0 and 1, then bytes 2 and 3.
+__device__ inline uint2 widen_fp8(uint32_t codes) {
+  uint2 pairs;
+#if __CUDA_ARCH__ >= 890
+  asm("{ .reg .b16 low, high;\n"
+      "mov.b32 {low, high}, %2;\n"
+      "cvt.rn.f16x2.e4m3x2 %0, low;\n"
+      "cvt.rn.f16x2.e4m3x2 %1, high; }"
+      : "=r"(pairs.x), "=r"(pairs.y)
+      : "r"(codes));
+#else
+  // Move exponent and mantissa to float16's places; the two biases differ by 8.
+  const auto widen = [](uint32_t high_bytes) {
+    const uint32_t moved = (high_bytes & 0x80008000) | ((high_bytes & 0x7f007f00) >> 1);
+    return bits_as<uint32_t>(__hmul2(bits_as<half2>(moved), __float2half2_rn(256.f)));
+  };
+  pairs = {widen(__byte_perm(codes, 0, 0x1404)), widen(__byte_perm(codes, 0, 0x3424))};
+#endif
+  return pairs;
+}
+
+__device__ inline float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+__device__ inline float fast_log2(float x) {
+  asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+__device__ inline float fast_reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+__device__ inline float fast_sqrt(float x) {
+  asm("sqrt.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// tanh.approx has 11 good bits, too few once a softcap of 30 or 50 multiplies it.
+__device__ inline float fast_tanh(float x) {
+  return 1.f - 2.f * fast_reciprocal(fast_exp2(2.f * kLog2E * x) + 1.f);
+}
+
+// The power of two u with magnitude / u in [2^(kBits - 1), 2^kBits), kept within 2^-60 to 2^120.
+template <int kBits>
+__device__ inline float unit_for(float magnitude) {
+  const int exponent = (__float_as_int(magnitude) >> 23) + 1 - kBits;
+  return __int_as_float(min(max(exponent, 127 - 60), 127 + 120) << 23);
+}
+
+// The four lanes that share a row of a tensor-core fragment.
+__device__ inline float quad_max(float x) {
+  x = fmaxf(x, __shfl_xor_sync(kAllLanes, x, 1));
+  return fmaxf(x, __shfl_xor_sync(kAllLanes, x, 2));
+}
+
+__device__ inline float quad_sum(float x) {
+  x += __shfl_xor_sync(kAllLanes, x, 1);
+  return x + __shfl_xor_sync(kAllLanes, x, 2);
+}
+
+// FP8 codes widen to float16 only, so bfloat16 queries follow them there, each row in a unit of
+// its own: gather its largest magnitudes pair by pair, take the quad's unit, and convert.
+__device__ inline uint32_t larger_magnitudes(uint32_t largest, uint32_t pair) {
+  return __vmaxu2(largest, pair & 0x7fff7fff);
+}
+
+__device__ inline float float16_unit(uint32_t largest) {
+  const float2 pair = unpack<bf16>(largest);
+  return unit_for<14>(quad_max(fmaxf(pair.x, pair.y)));
+}
+
+__device__ inline uint32_t to_float16(uint32_t pair, float unit) {
+  const float2 x = unpack<bf16>(pair);
+  return pack<fp16>(x.x * fast_reciprocal(unit), x.y * fast_reciprocal(unit));
+}
+
+__device__ inline int lane_id() { return threadIdx.x % 32; }
+
+// The shuffle tells the compiler that the value is the same across the warp.
+__device__ inline int warp_id() { return __shfl_sync(kAllLanes, threadIdx.x / 32, 0); }
+
+}  // namespace fd::cuda

@@ -1,0 +1,15 @@
+// The ops of the CUDA library. They throw fd::Error.
+#pragma once
+
+#include "fd_ops/attention.h"
+#include "fd_ops/write_cache.h"
+
+namespace fd::cuda {
+
+void write_cache(const FdWriteCacheParams& params);
+
+int64_t plan_bytes(const FdAttentionParams& params);
+void plan_attention(const FdAttentionParams& params);
+void attention(const FdAttentionParams& params);
+
+}  // namespace fd::cuda

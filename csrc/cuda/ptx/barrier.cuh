@@ -1,0 +1,73 @@
+// Barriers among some of a block's threads, and TMA copies that complete on them (sm_90).
+#pragma once
+
+#include <cuda.h>
+
+#include "cuda/ptx/async_copy.cuh"
+
+namespace fd::cuda {
+
+// Named barriers: `id` from 1 to 15 opens when kThreads threads have synced or arrived.
+template <int kThreads>
+__device__ inline void sync_at(int id) {
+  asm volatile("bar.sync %0, %1;" ::"r"(id), "n"(kThreads) : "memory");
+}
+
+template <int kThreads>
+__device__ inline void arrive_at(int id) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(id), "n"(kThreads) : "memory");
+}
+
+// Lets wgmma and TMA see what this thread wrote to shared memory.
+__device__ inline void fence_async_proxy() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+// An mbarrier in shared memory. Its phases count from 0.
+class Barrier {
+ public:
+  __device__ void init(int arrivals) {
+    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(address()), "r"(arrivals) : "memory");
+  }
+
+  __device__ void arrive() {
+    asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(address()) : "memory");
+  }
+
+  // One arrival, made when this thread's cp.async copies so far have landed.
+  __device__ void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(address()) : "memory");
+  }
+
+  // The phase also waits for this many bytes from TMA.
+  __device__ void expect(uint32_t bytes) {
+    asm volatile("mbarrier.expect_tx.shared.b64 [%0], %1;" ::"r"(address()), "r"(bytes) : "memory");
+  }
+
+  // `phase` is the current one or the one before; phase -1 has always ended.
+  __device__ void wait(int phase) {
+    asm volatile(
+        "{ .reg .pred done;\n"
+        "again: mbarrier.try_wait.parity.shared.b64 done, [%0], %1;\n"
+        "@!done bra again; }" ::"r"(address()),
+        "r"(phase & 1)
+        : "memory");
+  }
+
+  __device__ uint32_t address() const { return shared_address(&state_); }
+
+ private:
+  uint64_t state_;
+};
+
+// Copies the box of `map` that starts at (row, column).
+__device__ inline void copy_box(uint32_t target, const CUtensorMap& map, int row, int column,
+                                Barrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%2, %3}], [%4];" ::"r"(target),
+      "l"(&map), "r"(column), "r"(row), "r"(barrier.address())
+      : "memory");
+}
+
+}  // namespace fd::cuda

@@ -1,0 +1,53 @@
+// One warp's tensor-core instructions (sm_80).
+//
+// An accumulator tile is 16 rows by 8 columns. Lane 4g + t holds columns 2t and 2t + 1 of row g in
+// elements 0 and 1, and of row g + 8 in elements 2 and 3. wgmma uses the same layout.
+#pragma once
+
+#include "cuda/numeric.cuh"
+
+namespace fd::cuda {
+
+// Four 8 x 8 matrices of 16-bit values; lane 8i + r gives the address of row r of matrix i.
+__device__ inline uint4 load_matrices(uint32_t address) {
+  uint4 m;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w)
+               : "r"(address)
+               : "memory");
+  return m;
+}
+
+__device__ inline uint4 load_matrices_transposed(uint32_t address) {
+  uint4 m;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w)
+               : "r"(address)
+               : "memory");
+  return m;
+}
+
+// sum[16 x 8] += a[16 x 16] * b[16 x 8]
+template <typename T>
+__device__ inline void mma(float (&sum)[4], const uint4& a, uint32_t b_low, uint32_t b_high) {
+#define FD_MMA(type)                                                         \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])               \
+      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b_low), "r"(b_high))
+  if constexpr (std::is_same_v<T, fp16>) {
+    FD_MMA("f16");
+  } else {
+    FD_MMA("bf16");
+  }
+#undef FD_MMA
+}
+
+// Two neighbouring accumulator tiles as the left operand of the next product.
+template <typename T>
+__device__ inline uint4 as_operand(const float (&left)[4], const float (&right)[4]) {
+  return {pack<T>(left[0], left[1]), pack<T>(left[2], left[3]), pack<T>(right[0], right[1]),
+          pack<T>(right[2], right[3])};
+}
+
+}  // namespace fd::cuda
