@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import sys
 from functools import cached_property
 from pathlib import Path
 
@@ -58,12 +59,19 @@ class Checkpoint:
         """The folder that holds those of the files that the checkpoint has."""
         if self._folder is not None:
             return self._folder
-        hub = require("huggingface_hub")
+        hub, bars = require("huggingface_hub"), require("huggingface_hub.utils")
+        # Only the weights take long enough for a progress bar.
+        quiet = not sys.stderr.isatty() or not any(p.endswith(".safetensors") for p in patterns)
+        restore = quiet and not bars.are_progress_bars_disabled()
+        if restore:
+            bars.disable_progress_bars()
         try:
-            with hub.utils.disable_progress_bars():
-                return Path(hub.snapshot_download(self.source, allow_patterns=patterns))
+            return Path(hub.snapshot_download(self.source, allow_patterns=patterns))
         except Exception as error:  # the hub's client raises those of its HTTP library too
             cause = str(error).strip().partition("\n")[0] or type(error).__name__
             raise RunnerError(
                 f"model.path={self.source}: no such folder, and the hub did not serve it ({cause})"
             ) from error
+        finally:
+            if restore:
+                bars.enable_progress_bars()

@@ -53,7 +53,7 @@ class Replay(Computation):
         # Where each sequence's latest chunk ended and its state there, so that a step hashes only
         # its own tokens.
         self._latest: WeakKeyDictionary[Sequence, tuple[int, np.uint64]] = WeakKeyDictionary()
-        self.verifier = Verifier(job, task, self._activations, job.cos_sin)
+        self.verifier = Verifier(job, task, self._activations)
 
     def inputs(self, batch: Batch) -> NDArray[np.int32]:
         hashes = token_hashes(batch.token_ids, batch.positions)

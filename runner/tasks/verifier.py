@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from threadpoolctl import ThreadpoolController
 
 from fd_ops import reference
 from runner.config.schema import ReplayTask
@@ -22,16 +23,15 @@ _MAX_KEY_NUMBERS = 1 << 20  # in one check; a longer sequence has fewer of its K
 class Verifier:
     """A request's last prompt token and its very last token between them read all of its blocks."""
 
-    def __init__(
-        self, job: Job, task: ReplayTask, activations: Activations, cos_sin: NDArray[np.float32]
-    ) -> None:
+    def __init__(self, job: Job, task: ReplayTask, activations: Activations) -> None:
         self.checked_rows = 0
         self.max_error = 0.0
         self.max_kernel_error = 0.0
         self._job = job
         self._task = task
         self._activations = activations
-        self._cos_sin = cos_sin
+        self._cos_sin = job.cos_sin
+        self._threads = ThreadpoolController()
 
     def wants(self, chunk: Chunk) -> bool:
         request = chunk.sequence.request
@@ -46,7 +46,9 @@ class Verifier:
         for _ in range(min(self._task.check_layers, shape.num_layers)):
             turn, layer = divmod(self.checked_rows, shape.num_layers)
             self.checked_rows += 1
-            error = self._compare(indices, layer, turn + layer, output_of(layer))
+            # BLAS threads would go on spinning into the next timed step.
+            with self._threads.limit(limits=1, user_api="blas"):
+                error = self._compare(indices, layer, turn + layer, output_of(layer))
             if error > TOLERANCE:
                 raise RunFailed(
                     f"wrong attention output: request {request.request_id!r}, position "
