@@ -1,5 +1,6 @@
 """The paged KV cache: its layout and tensors, and the manager that decides what they hold."""
 
+from fd_ops.cache.disk import DiskStore
 from fd_ops.cache.eviction import EvictionPolicy
 from fd_ops.cache.keys import Image
 from fd_ops.cache.layout import CacheLayout, TensorSpec, heads_per_rank
@@ -7,13 +8,18 @@ from fd_ops.cache.lease import Lease
 from fd_ops.cache.manager import CacheManager
 from fd_ops.cache.results import Allocation, BlockCopy, CacheStats, Lookup, StopReason, Usage
 from fd_ops.cache.storage import KVCache, LayerCache
+from fd_ops.cache.store import BlockStore
+from fd_ops.cache.tiers import CacheTiers
 
 __all__ = [
     "Allocation",
     "BlockCopy",
+    "BlockStore",
     "CacheLayout",
     "CacheManager",
     "CacheStats",
+    "CacheTiers",
+    "DiskStore",
     "EvictionPolicy",
     "Image",
     "KVCache",

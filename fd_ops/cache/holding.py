@@ -23,6 +23,7 @@ class Holding:
         self._block_size = block_size
         self._partial = False  # the last matched block is kept in part, and will be written to
         self._copy_source: int | None = None  # held until the engine has copied it
+        self._copy_reported = False
         self._absent = list(range(len(tiers)))
         self._hold_resident()
         on_host = [position for position in self._absent if tiers[position] == "host"]
@@ -41,6 +42,7 @@ class Holding:
     def cut(self, num_tokens: int) -> None:
         """Lets go of everything after the first `num_tokens` tokens, in every tier."""
         keep = -(-num_tokens // self._block_size)
+        self._copy_reported = False  # the engine drops the allocations made before a cut
         self.pool.device.release([block for block in self.blocks[keep:] if block != _ABSENT])
         given_up = [position for position in self._host_blocks if position >= keep]
         self.pool.host.release([self._host_blocks.pop(position) for position in given_up])
@@ -59,6 +61,7 @@ class Holding:
         if self._partial and self.blocks[-1] != _ABSENT:
             if needed == device.available and device.references(self.blocks[-1]) == 1:
                 # No room for a copy, and no other reader: take the block out of the cache.
+                self.pool.mover.claim(self.blocks[-1:])
                 device.unpublish(self.blocks[-1])
                 self._own_last_block()
             else:
@@ -101,10 +104,7 @@ class Holding:
         tiers = self.pool.mover.load(keys, [self.blocks[position] for position in positions])
         for position, tier in zip(positions, tiers, strict=False):
             self.tiers[position] = tier
-        if len(tiers) == len(positions):
-            return None
-        self.pool.counters.load_errors += 1
-        return positions[len(tiers)]
+        return positions[len(tiers)] if len(tiers) < len(positions) else None
 
     def _swap_in(self, positions: list[int]) -> None:
         if positions:
@@ -115,13 +115,13 @@ class Holding:
     def grow(self, num_tokens: int) -> tuple[BlockCopy, ...]:
         """Makes room for `num_tokens` tokens; returns the copy that the engine has to make."""
         if self._partial:
-            self._copy_source = self.blocks[-1]
-            self.blocks[-1:] = self.pool.take(1)
+            self._copy_source, self.blocks[-1] = self.blocks[-1], self.pool.take(1)[0]
             self._own_last_block()
         if count := self._blocks_short_of(num_tokens):
             self.blocks += self.pool.take(count)
-        if self._copy_source is None:
+        if self._copy_source is None or self._copy_reported:
             return ()
+        self._copy_reported = True
         # The engine copies all layers at once, and either block may be part of a running swap.
         self.pool.mover.wait()
         return (BlockCopy(self._copy_source, self.blocks[len(self.written)]),)

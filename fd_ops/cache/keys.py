@@ -128,7 +128,9 @@ class KeyChain:
         parent_header, token_header = _field_header(b"P", 32), _field_header(b"T", stride)
         key = keys[-1] if keys else sha256(field(b"R", self.root) + self._salt).digest()
         for block in range(len(keys), count):
-            data = parent_header + key + token_header + tokens[block * stride : (block + 1) * stride]
+            data = (
+                parent_header + key + token_header + tokens[block * stride : (block + 1) * stride]
+            )
             if block in self._images_by_block:
                 data += _image_fields(self._images_by_block[block])
             key = sha256(data).digest()

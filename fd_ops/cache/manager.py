@@ -56,7 +56,6 @@ class CacheManager:
         self.block_size = int(block_size)
         self._caching = enable_prefix_caching
         self._whole_images = disable_chunked_mm_input
-        self._root = root_key(identity, block_size)
         make_policy = policy_factory(eviction)
         movers = (BlockMover(), BlockMover())
         if tiers is not None:
@@ -64,10 +63,16 @@ class CacheManager:
         self._counters = Counters()
         self._model = TieredPool(num_blocks, make_policy, movers[0], self._counters)
         self._draft = TieredPool(num_draft_blocks, make_policy, movers[1], self._counters)
+        self._root = self._root_of(identity)
         self._leases: dict[Lease, LeaseState] = {}
         self._tokens: Counter[str] = Counter(prompt_tokens=0)
         self._stops = {reason.value: 0 for reason in StopReason}
         self._lock = threading.Lock()
+
+    def _root_of(self, identity: str) -> bytes:
+        if self._model.mover.persistent and identity == "":
+            raise ValueError("stored blocks outlive the process: identity must name the weights")
+        return root_key(identity, self.block_size)
 
     def match(
         self, token_ids: TokenIds, *, images: Iterable[Image] = (), cache_salt: str | None = None
@@ -96,7 +101,7 @@ class CacheManager:
         keys = self._keys(chain)
         tiers = self._model.find(keys)
         if len(tiers) < len(keys):
-            evicted = keys[len(tiers)] in self._model.evicted
+            evicted = self._model.was_evicted(keys[len(tiers)])
             stop = StopReason.EVICTED if evicted else StopReason.NEVER_SEEN
         else:
             stop = StopReason.LAST_TOKEN if self._caching else StopReason.DISABLED
@@ -153,7 +158,8 @@ class CacheManager:
     def _count(self, state: LeaseState, sign: int) -> None:
         state.counted = sign > 0
         fields = dict(vars(state.lookup), prompt_tokens=state.prompt_tokens)
-        self._stops[fields.pop("stop").value] += sign
+        del fields["stop"]
+        self._stops[state.lookup.stop.value] += sign
         for name, tokens in fields.items():
             self._tokens[name] += sign * tokens
 
@@ -205,7 +211,7 @@ class CacheManager:
         Running sequences keep their blocks and publish no more. Matches that have no
         allocation yet become misses.
         """
-        root = root_key(identity, self.block_size)
+        root = self._root_of(identity)
         with self._lock:
             self._root = root
             for state in self._leases.values():
@@ -234,6 +240,7 @@ class CacheManager:
             return CacheStats(
                 lookups=sum(self._stops.values()),
                 stops=dict(self._stops),
+                load_errors=self._model.mover.load_errors + self._draft.mover.load_errors,
                 save_errors=self._model.mover.save_errors + self._draft.mover.save_errors,
                 **self._tokens,
                 **asdict(self._counters),

@@ -16,7 +16,12 @@ class BlockMover:
 
     def __init__(self, num_host_blocks: int = 0) -> None:
         self.num_host_blocks = num_host_blocks
-        self.save_errors = 0
+        self.persistent = False  # its blocks outlive the process
+        self.load_errors = 0
+
+    @property
+    def save_errors(self) -> int:
+        return 0
 
     def swap_out(self, blocks: Sequence[int], host_blocks: Sequence[int]) -> None:
         """Starts copying device blocks to the host."""
@@ -34,6 +39,12 @@ class BlockMover:
     def save(self, keys: Sequence[bytes], blocks: Sequence[int]) -> None:
         """Starts writing device blocks to the stores."""
 
+    def refresh(self, keys: Sequence[bytes]) -> None:
+        """Tells the stores that these blocks were used, wherever they were found."""
+
+    def claim(self, blocks: Sequence[int]) -> None:
+        """Returns when these device blocks may be overwritten without spoiling a save."""
+
     def load(self, keys: Sequence[bytes], blocks: Sequence[int]) -> list[Tier]:
         """Starts filling device blocks from the stores, up to the first that cannot be read."""
         return []
@@ -46,3 +57,16 @@ class Tiers(Protocol):
         self, num_blocks: int, block_size: int, num_draft_blocks: int
     ) -> tuple[BlockMover, BlockMover]:
         """The movers of the model's pool and of the draft pool, if the sizes are the cache's."""
+
+
+class SimulatedTiers:
+    """A host tier without tensors."""
+
+    def __init__(self, num_host_blocks: int) -> None:
+        self._num_host_blocks = num_host_blocks
+
+    def movers(
+        self, num_blocks: int, block_size: int, num_draft_blocks: int
+    ) -> tuple[BlockMover, BlockMover]:
+        size = self._num_host_blocks
+        return BlockMover(size), BlockMover(size if num_draft_blocks else 0)

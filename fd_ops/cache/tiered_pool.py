@@ -5,27 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-import numpy as np
-
 from fd_ops.cache.eviction import PolicyFactory
+from fd_ops.cache.key_table import KeyTable
 from fd_ops.cache.mover import BlockMover
 from fd_ops.cache.pool import BlockPool
 from fd_ops.cache.results import Tier
-
-
-class EvictedKeys:
-    """Remembers recent evictions in fixed memory, only to tell users why a lookup stopped."""
-
-    def __init__(self, capacity: int) -> None:
-        self._slots = np.zeros(max(1 << 20, 8 * capacity), np.uint64)
-
-    def add(self, keys: Sequence[bytes]) -> None:
-        marks = np.frombuffer(b"".join(keys), np.uint64)[::4]
-        self._slots[marks % np.uint64(len(self._slots))] = marks
-
-    def __contains__(self, key: bytes) -> bool:
-        mark = int(np.frombuffer(key, np.uint64)[0])
-        return int(self._slots[mark % len(self._slots)]) == mark
 
 
 @dataclass
@@ -33,7 +17,6 @@ class Counters:
     evicted_blocks: int = 0
     swapped_out_blocks: int = 0
     swapped_in_blocks: int = 0
-    load_errors: int = 0
 
 
 @dataclass
@@ -49,7 +32,7 @@ class TieredPool:
     def __post_init__(self) -> None:
         self.device = BlockPool(self.capacity, self.make_policy)
         self.host = BlockPool(self.mover.num_host_blocks, self.make_policy)
-        self.evicted = EvictedKeys(self.capacity + self.host.capacity)
+        self._evicted = KeyTable(self.capacity + self.host.capacity)
 
     def find(self, keys: Sequence[bytes]) -> list[Tier]:
         """The fastest tier of each key, up to the first that is nowhere."""
@@ -69,14 +52,22 @@ class TieredPool:
             tiers.append(tier)
         return tiers
 
+    def was_evicted(self, key: bytes) -> bool:
+        return bool(self._evicted.get([key])[0])
+
     def take(self, count: int) -> list[int]:
         """Holds `count` device blocks, moving what they cached to the host."""
         blocks, evicted = self.device.take(count)
-        if evicted:
-            self.counters.evicted_blocks += len(evicted)
-            self.evicted.add(evicted)
-            if self.host.capacity:
-                self._swap_out(evicted, blocks[-len(evicted) :])
+        try:
+            self.mover.claim(blocks)
+            if evicted:
+                self.counters.evicted_blocks += len(evicted)
+                self._evicted.put(evicted, 1)
+                if self.host.capacity:
+                    self._swap_out(evicted, blocks[-len(evicted) :])
+        except BaseException:
+            self.device.release(blocks)
+            raise
         return blocks
 
     def _swap_out(self, keys: list[bytes], blocks: list[int]) -> None:
@@ -86,7 +77,7 @@ class TieredPool:
         if not moving:
             return
         host_blocks, dropped = self.host.take(len(moving))
-        self.evicted.add(dropped)
+        self._evicted.put(dropped, 1)
         try:
             self.mover.swap_out([block for _, block in moving], host_blocks)
             self.host.publish([key for key, _ in moving], host_blocks)
@@ -102,6 +93,7 @@ class TieredPool:
 
     def record(self, keys: Sequence[bytes]) -> None:
         self.device.record(keys)
+        self.mover.refresh(keys)
         if self.host.capacity:
             self.host.record(keys)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from fd_ops.cache.eviction.adaptive import AdaptivePolicy
 from fd_ops.cache.eviction.lru import LruPolicy
 from fd_ops.cache.eviction.policy import EvictionPolicy
 
@@ -12,7 +13,7 @@ __all__ = ["POLICIES", "EvictionPolicy", "PolicyFactory", "policy_factory"]
 # Called with a pool's capacity in blocks.
 PolicyFactory = Callable[[int], EvictionPolicy]
 
-POLICIES: dict[str, PolicyFactory] = {"adaptive": LruPolicy, "lru": LruPolicy}
+POLICIES: dict[str, PolicyFactory] = {"adaptive": AdaptivePolicy, "lru": LruPolicy}
 
 
 def policy_factory(eviction: str | PolicyFactory) -> PolicyFactory:

@@ -1,0 +1,146 @@
+"""The disk tier: one file per block, in a folder that several processes may share."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import struct
+import time
+import zlib
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Literal
+
+from filelock import FileLock
+
+from fd_ops.cache.keys import check_count
+from fd_ops.cache.store import Buffer
+
+_VERSION = 1
+_MAGIC = b"FDOPSKV\n"
+_HEADER = struct.Struct("<8sI32sQI")  # magic, version, key, payload bytes, payload CRC-32
+_USED = struct.Struct("<Q")
+_SUFFIX = ".kv"
+_READERS = 4
+_LOCK_TIMEOUT_S = 30
+
+
+def _header(key: bytes, payload: Buffer) -> bytes:
+    return _HEADER.pack(_MAGIC, _VERSION, key, payload.nbytes, zlib.crc32(payload.data))
+
+
+def _private(path: str, flags: int) -> int:
+    return os.open(path, flags, 0o600)  # the blocks give away the prompts
+
+
+class DiskStore:
+    """Keeps at most `max_bytes` of blocks under `path`, dropping the least recently used.
+
+    Readers take no lock: a file gets its name only when it is complete, and its checksum
+    catches what a power cut or a bad disk leaves. Writers take turns, and keep a count of the
+    bytes in use which a crash can only make too high; a sweep of the folder corrects it.
+    """
+
+    tier: Literal["disk"] = "disk"
+
+    def __init__(self, path: str | os.PathLike[str], max_bytes: int) -> None:
+        check_count("max_bytes", max_bytes, minimum=1)
+        self.max_bytes = max_bytes
+        self._folder = Path(path).expanduser().absolute() / f"fd-ops-blocks-v{_VERSION}"
+        self._incoming = self._folder / "incoming"
+        self._used = self._folder / "used"
+        self._lock = FileLock(self._folder / "lock", timeout=_LOCK_TIMEOUT_S, mode=0o600)
+        self._make_folder()
+        with self._lock:
+            self._incoming.unlink(missing_ok=True)  # left by a writer that was killed
+            self._make_room(0)
+        self._readers = ThreadPoolExecutor(_READERS, thread_name_prefix="fd-ops-disk")
+
+    def _path(self, key: bytes) -> str:
+        name = key.hex()
+        return f"{self._folder}/{name[:2]}/{name}{_SUFFIX}"
+
+    def contains(self, keys: Sequence[bytes]) -> list[bool]:
+        now = time.time_ns()
+        return [self._touch(self._path(key), now - index) for index, key in enumerate(keys)]
+
+    @staticmethod
+    def _touch(path: str, time_ns: int) -> bool:
+        try:
+            os.utime(path, ns=(time_ns, time_ns))
+        except OSError:
+            return os.path.isfile(path)
+        return True
+
+    def get(self, keys: Sequence[bytes], buffers: Sequence[Buffer]) -> int:
+        intact = [*self._readers.map(self._read, keys, buffers), False]
+        return intact.index(False)
+
+    def _read(self, key: bytes, buffer: Buffer) -> bool:
+        path = self._path(key)
+        try:
+            with open(path, "rb") as file:
+                header = file.read(_HEADER.size)
+                complete = file.readinto(buffer.data) == buffer.nbytes and not file.read(1)
+            if complete and header == _header(key, buffer):
+                return True
+            os.unlink(path)  # so that the recomputed block takes its place
+        except OSError:
+            pass
+        return False
+
+    def put(self, keys: Sequence[bytes], buffers: Sequence[Buffer]) -> None:
+        for key, buffer in zip(keys, buffers, strict=True):
+            header = _header(key, buffer)
+            size = len(header) + buffer.nbytes
+            if size > self.max_bytes:
+                raise OSError(f"a block takes {size} bytes, but max_bytes is {self.max_bytes}")
+            self._make_folder()
+            with self._lock:
+                self._make_room(size)
+                self._write(self._path(key), header, buffer)
+
+    def _make_folder(self) -> None:
+        """Also before each write, since deleting the folder is how users empty the tier."""
+        self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+
+    def _write(self, path: str, header: bytes, payload: Buffer) -> None:
+        try:
+            with open(self._incoming, "wb", opener=_private) as file:
+                file.write(header)
+                file.write(payload.data)
+            os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
+            os.replace(self._incoming, path)
+        except OSError:
+            self._incoming.unlink(missing_ok=True)
+            raise
+
+    def _make_room(self, size: int) -> None:
+        """Counts `size` more bytes as used, first deleting blocks if they would pass the cap."""
+        with open(_private(str(self._used), os.O_RDWR | os.O_CREAT), "r+b", buffering=0) as file:
+            count = file.read(_USED.size)
+            used = _USED.unpack(count)[0] if len(count) == _USED.size else self.max_bytes + 1
+            if used + size > self.max_bytes:
+                used = self._sweep(size)
+            file.seek(0)
+            file.write(_USED.pack(used + size))
+
+    def _sweep(self, size: int) -> int:
+        """Frees a tenth of the cap at once, so that sweeps are rare. Returns the bytes left."""
+        files = []
+        for path in self._folder.glob(f"??/*{_SUFFIX}"):
+            with contextlib.suppress(FileNotFoundError):
+                status = path.stat()
+                files.append((status.st_mtime_ns, status.st_size, str(path)))
+        used = sum(file_size for _, file_size, _ in files)
+        limit = self.max_bytes - max(size, self.max_bytes // 10)
+        for _, file_size, name in sorted(files):
+            if used <= limit:
+                break
+            Path(name).unlink(missing_ok=True)
+            used -= file_size
+        return used
+
+    def close(self) -> None:
+        self._readers.shutdown()

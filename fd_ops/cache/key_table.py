@@ -1,0 +1,41 @@
+"""A map from block keys to numbers that forgets instead of growing."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+_MIN_SLOTS = 1 << 20
+_MAX_SLOTS = 1 << 24
+_SLOTS_PER_BLOCK = 64
+_MIN_SLOTS_PER_BLOCK = 8
+
+
+class KeyTable:
+    """Each key has one slot, and takes it from whichever key had it.
+
+    Keys are uniformly random, so their bytes serve as slot number and as fingerprint. A slot
+    is 16 bytes; untouched pages cost nothing. Answers steer eviction and reports, never a hit.
+    """
+
+    def __init__(self, capacity: int) -> None:
+        slots = min(max(_SLOTS_PER_BLOCK * capacity, _MIN_SLOTS), _MAX_SLOTS)
+        slots = max(slots, _MIN_SLOTS_PER_BLOCK * capacity) if capacity else 1
+        self._slots = np.zeros((slots, 2), np.int64)
+
+    def _locate(self, keys: Sequence[bytes]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        words = np.frombuffer(b"".join(keys), "<i8")
+        return words[::4] % len(self._slots), words[1::4]
+
+    def put(self, keys: Sequence[bytes], values: NDArray[np.int64] | int) -> None:
+        slots, fingerprints = self._locate(keys)
+        self._slots[slots, 0] = fingerprints
+        self._slots[slots, 1] = values
+
+    def get(self, keys: Sequence[bytes]) -> NDArray[np.int64]:
+        """Each key's value, or 0."""
+        slots, fingerprints = self._locate(keys)
+        found = self._slots[slots]
+        return np.where(found[:, 0] == fingerprints, found[:, 1], 0)

@@ -1,0 +1,128 @@
+"""The tiers below the device: pinned host memory, then stores."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from fd_ops.cache.keys import check_count
+from fd_ops.cache.layout import CacheLayout
+from fd_ops.cache.mover import BlockMover
+from fd_ops.cache.storage import KVCache
+from fd_ops.cache.store import BlockStore
+from fd_ops.cache.swap_movers import HostMover, StoreMover, staging_blocks
+from fd_ops.ops.swap import BlockSwapper
+
+
+class CacheTiers:
+    """Host memory and stores for the blocks of `cache`; give it to one `CacheManager`.
+
+    The manager starts swaps, and the engine calls `wait(layer)` before it touches each layer.
+
+    Args:
+        num_host_blocks: the size of the host tier. Draft layers get as many blocks.
+        host_bytes: the same as a budget for K, V, scales and draft layers together.
+        stores: searched in order, and all written to. They are closed with this object.
+        rank, tensor_parallel_size: which heads the cache holds, for stores that ranks share.
+    """
+
+    def __init__(
+        self,
+        cache: KVCache,
+        *,
+        num_host_blocks: int = 0,
+        host_bytes: int | None = None,
+        stores: Sequence[BlockStore] = (),
+        rank: int = 0,
+        tensor_parallel_size: int = 1,
+    ) -> None:
+        check_count("rank", rank)
+        check_count("tensor_parallel_size", tensor_parallel_size, minimum=rank + 1)
+        self._layout = layout = cache.layout
+        self.num_host_blocks = _host_blocks(layout, num_host_blocks, host_bytes)
+        self._stores = list(stores)
+        self._attached = False
+        staging = staging_blocks(layout) if self._stores else 0
+        # Saves have a swapper of their own, so that `wait` never waits for one.
+        self._swappers = [_swapper(cache, self.num_host_blocks + staging)]
+        if self._stores:
+            self._swappers.append(_swapper(cache, staging))
+        shape = _describe(layout, rank, tensor_parallel_size)
+        self._movers = [
+            StoreMover(self._swappers, self.num_host_blocks, draft, cache, self._stores, shape)
+            if self._stores
+            else HostMover(self._swappers[0], self.num_host_blocks, draft)
+            for draft in ((False, True) if layout.num_draft_blocks else (False,))
+        ]
+
+    def movers(
+        self, num_blocks: int, block_size: int, num_draft_blocks: int
+    ) -> tuple[BlockMover, BlockMover]:
+        """For `CacheManager` alone."""
+        given = dict(
+            num_blocks=num_blocks, block_size=block_size, num_draft_blocks=num_draft_blocks
+        )
+        for name, value in given.items():
+            if value != getattr(self._layout, name):
+                raise ValueError(
+                    f"{name} is {value}, but the tiers' cache has {getattr(self._layout, name)}"
+                )
+        if self._attached or not self._movers:
+            raise ValueError("these tiers are closed, or belong to another CacheManager")
+        self._attached = True
+        return self._movers[0], self._movers[1] if num_draft_blocks else BlockMover()
+
+    def wait(self, layer: int | None = None) -> None:
+        """Makes the current stream, not the caller, wait for the swaps of one layer or of all."""
+        self._swappers[0].wait(layer)
+
+    def flush(self) -> None:
+        """Returns when every swap is done and every committed block has been stored."""
+        for mover in self._movers:
+            mover.flush()
+
+    def close(self) -> None:
+        """Flushes, then lets go of the host memory, the stores and the cache's tensors."""
+        movers, stores, self._movers, self._stores = self._movers, self._stores, [], []
+        for mover in movers:
+            mover.close()
+        for swapper in self._swappers:
+            swapper.close()
+        for store in stores:
+            store.close()
+
+    def __enter__(self) -> CacheTiers:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def _host_blocks(layout: CacheLayout, count: int, budget: int | None) -> int:
+    check_count("num_host_blocks", count)
+    if budget is None:
+        return count
+    if count:
+        raise ValueError("give num_host_blocks or host_bytes, not both")
+    block_bytes = layout.block_bytes + layout.draft_block_bytes
+    check_count(f"host_bytes, for blocks of {block_bytes} bytes,", budget, minimum=block_bytes)
+    return budget // block_bytes
+
+
+def _swapper(cache: KVCache, num_host_blocks: int) -> BlockSwapper:
+    layers = [(layer.k_cache, layer.v_cache, layer.k_scale, layer.v_scale) for layer in cache]
+    split = cache.layout.num_layers
+    return BlockSwapper(
+        layers[:split],
+        num_host_blocks,
+        draft_layers=layers[split:],
+        num_host_draft_blocks=num_host_blocks if cache.layout.num_draft_blocks else 0,
+    )
+
+
+def _describe(layout: CacheLayout, rank: int, tensor_parallel_size: int) -> str:
+    """What, besides tokens and weights, a stored block's bytes depend on. A stored format."""
+    return (
+        f"layers={layout.num_layers} heads={layout.num_kv_heads} head_dim={layout.head_dim} "
+        f"block_size={layout.block_size} dtype={layout.dtype} scales={layout.scale_dtype} "
+        f"mla={layout.mla:d} rank={rank}/{tensor_parallel_size}"
+    )
