@@ -7,6 +7,7 @@ from paddle._C_ops import _run_custom_op
 
 from fd_ops.frameworks.calls import DirectCalls, Options, PagedOptions, PlanState, Tensors
 from fd_ops.paddle_ops.register import register_paddle_ops
+from fd_ops.paddle_ops.static import append_op
 
 _PLAIN_TYPES = frozenset((paddle.Tensor, type(None)))
 _TENSOR_TYPES = (paddle.Tensor, paddle.pir.Value, type(None))
@@ -30,6 +31,12 @@ def _suits_an_op(tensors: Tensors, never_copied: Tensors) -> bool:
     return True
 
 
+def _run(name: str, tensors: Tensors, *attributes: object) -> list[Any]:
+    if paddle.in_dynamic_mode():
+        return _run_custom_op(name, *tensors, *attributes)
+    return append_op(name, tensors, *attributes)
+
+
 class CustomOpCalls(DirectCalls):
     """Calls the custom ops, in dynamic and in static mode."""
 
@@ -40,30 +47,31 @@ class CustomOpCalls(DirectCalls):
     def write_cache(self, tensors: Tensors, interleaved: bool) -> None:
         _, _, k_cache, v_cache, k_scale, v_scale, _, q, _, _ = tensors
         if _suits_an_op(tensors, (k_cache, v_cache, k_scale, v_scale, q)):
-            _run_custom_op("fd_ops_write_cache", *tensors, interleaved)
+            _run("fd_ops_write_cache", tensors, interleaved)
         else:
             super().write_cache(tensors, interleaved)
 
     def plan_attention(self, tensors: Tensors, options: Options, plan: PlanState) -> PlanState:
         if not _suits_an_op(tensors + plan, tensors[_CACHE]):
             return super().plan_attention(tensors, options, plan)  # which refuses
-        results = _run_custom_op("fd_ops_plan_attention", *tensors, *plan, *options)
+        results = _run("fd_ops_plan_attention", tensors + plan, *options)
         return results[0], results[1]
 
     def attention(
         self, tensors: Tensors, options: Options, plan: PlanState, out: Any, return_lse: bool
     ) -> tuple[Any, Any]:
-        if not _suits_an_op((*tensors, *plan, out), (*tensors[_CACHE], out)):
+        inputs = (*tensors, *plan, out)
+        if not _suits_an_op(inputs, (*tensors[_CACHE], out)):
             buffer, signature = plan
             if isinstance(signature, paddle.Tensor):
                 signature = bytearray(signature.numpy())
             return super().attention(tensors, options, (buffer, signature), out, return_lse)
         if out is None and not return_lse and paddle.in_dynamic_mode():
             return _run_custom_op("fd_ops_eager_attention", *tensors, *plan, *options)[0], None
-        results = _run_custom_op("fd_ops_attention", *tensors, *plan, out, *options, return_lse)
+        results = _run("fd_ops_attention", inputs, *options, return_lse)
         return results[0], results[1]
 
     def paged_attn(self, tensors: Tensors, options: Options, paged: PagedOptions) -> Any:
         if _suits_an_op(tensors, tensors[_CACHE]):
-            return _run_custom_op("fd_ops_paged_attn", *tensors, *options, *paged)[0]
+            return _run("fd_ops_paged_attn", tensors, *options, *paged)[0]
         return super().paged_attn(tensors, options, paged)
