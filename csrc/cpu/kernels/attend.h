@@ -7,10 +7,9 @@
 namespace fd::cpu::FD_ISA {
 
 // Rows from which it pays to transpose a step's keys, and to convert its values once and not per
-// row block. Only FP8 is dear to convert. Measured on Zen 3.
+// row block. Measured on Zen 3.
 constexpr int kPanelRows = 16;
-template <typename Format>
-constexpr int kUnpackRows = Format::kBytes == 1 ? 12 : 48;
+constexpr int kUnpackRows = 48;
 
 inline Matrix read_queries(const FdAttentionParams& p, const Tile& tile, float* buffer) {
   const Matrix q{buffer, tile.num_rows, p.cache.head_dim, p.cache.head_dim + kLineFloats};
@@ -32,11 +31,28 @@ inline void prefetch_scales(const FdCache& cache, const Step& step) {
   }
 }
 
+// The products read FP8 as float16. Converting in a pass of its own is faster than inside them.
+inline Runs readable(const FdCache& cache, const Runs& stored, Workspace& workspace) {
+  if (cache.dtype != FD_UINT8) return stored;
+  const int64_t run_codes = kRunKeys * stored.row_bytes;
+  Runs halves{{}, stored.row_bytes * Float16::kBytes};
+  for (int i = 0; i < kStepRuns; ++i) {
+    const char* from = stored.run[i];
+    char* to = reinterpret_cast<char*>(workspace.halves + i * run_codes);
+#pragma GCC unroll 4
+    for (int64_t code = 0; code < run_codes; code += kStrip) {
+      E4M3::widen_strip(from + code, to + code * Float16::kBytes);
+    }
+    halves.run[i] = to;
+  }
+  return halves;
+}
+
 template <typename Format>
 void attend_as(const FdAttentionParams& p, const Tile& tile, Range keys, Workspace& workspace,
                const Matrix& out, Softmax& softmax) {
   const Matrix q = read_queries(p, tile, workspace.queries);
-  const int64_t row_bytes = p.cache.head_dim * Format::kBytes;
+  const int64_t row_bytes = p.cache.head_dim * element_bytes(p.cache.dtype);
   // Panels add a logit's terms in another order than dots do. Nothing else depends on the tile.
   const bool panels = tile.num_rows >= kPanelRows && !p.deterministic;
 
@@ -44,18 +60,20 @@ void attend_as(const FdAttentionParams& p, const Tile& tile, Range keys, Workspa
   for (int64_t origin = step.origin; origin < keys.end; origin += kStepKeys) {
     const bool last = origin + kStepKeys >= tile.keys.end;
     const Step next = last ? step : Step(p, tile, step.row_keys, origin + kStepKeys);
-    const Runs k = step.in(p.cache.k, row_bytes), next_k = next.in(p.cache.k, row_bytes);
-    const Runs v = p.cache.v ? step.in(p.cache.v, row_bytes) : k;
+    const Runs next_k = next.in(p.cache.k, row_bytes);
+    const Runs stored_v = p.cache.v ? step.in(p.cache.v, row_bytes) : Runs{};
+    const Prefetcher early(p.cache.v ? stored_v : next_k), late(next_k);
     prefetch_scales(p.cache, next);
 
-    const Prefetcher early(p.cache.v ? v : next_k), late(next_k);
+    const Runs k = readable(p.cache, step.in(p.cache.k, row_bytes), workspace);
     if (panels) {
       logits_by_panels<Format>(q, k, step, workspace.unpacked, workspace.weights, early);
     } else {
       logits_by_dots<Format>(q, k, step, workspace.weights, early);
     }
     const float* decay = softmax.advance(step);
-    if (tile.num_rows >= kUnpackRows<Format>) {
+    const Runs v = p.cache.v ? readable(p.cache, stored_v, workspace) : k;
+    if (tile.num_rows >= kUnpackRows) {
       const Runs floats = unpack<Format>(v, step, out.columns, workspace.unpacked);
       add_values<Float32>(out, decay, workspace.weights, floats, step, late);
     } else {
@@ -71,7 +89,7 @@ inline void attend(const FdAttentionParams& p, const Tile& tile, Range keys, Wor
   __builtin_memset(state, 0, out.rows * out.stride * sizeof(float));
   Softmax softmax(p, tile, workspace);
   if (keys.begin < keys.end) {
-    with_cache_format(p.cache.dtype, [&](auto format) {
+    with_float_format(p.cache.dtype == FD_UINT8 ? FD_FLOAT16 : p.cache.dtype, [&](auto format) {
       attend_as<decltype(format)>(p, tile, keys, workspace, out, softmax);
     });
   }

@@ -50,7 +50,7 @@ struct BFloat16 {
 struct E4M3 {
   static constexpr int kBytes = 1;
   static constexpr float kLargest = 448;
-  static constexpr float kStripFactor = 256;  // read_strip gives value / kStripFactor
+  static constexpr float kHalfFactor = 256;
   // Saturates.
   static FD_INLINE void write(char* to, Floats x) {
     const Floats size = abs(x) > kLargest ? splat(kLargest) : abs(x);
@@ -60,7 +60,11 @@ struct E4M3 {
     const Words code = size < 0x1p-6f ? subnormal : size == size ? normal : Words{} + 0x7f;
     store(to, narrow(narrow(code | (bits_of(x) >> 24 & 0x80))));
   }
-  static FD_INLINE Pair read_strip(const char* from) { return load_e4m3(from); }
+  // Widens a strip to the float16 with the same sign, exponent and mantissa fields. That is
+  // value / kHalfFactor, subnormals included.
+  static FD_INLINE void widen_strip(const char* from, char* to) {
+    store(to, sign_extend(load<ManyBytes>(from)) << 7 & 0xbfff);
+  }
 };
 
 template <typename Body>
@@ -68,12 +72,6 @@ FD_INLINE void with_float_format(FdDtype dtype, Body body) {
   if (dtype == FD_BFLOAT16) return body(BFloat16{});
   if (dtype == FD_FLOAT16) return body(Float16{});
   body(Float32{});
-}
-
-template <typename Body>
-FD_INLINE void with_cache_format(FdDtype dtype, Body body) {
-  if (dtype == FD_UINT8) return body(E4M3{});
-  with_float_format(dtype, body);
 }
 
 // Here and below, `count` is a whole number of vectors.
@@ -86,9 +84,10 @@ inline void read_floats(FdDtype dtype, const char* from, int count, float factor
 }
 
 inline void write_floats(FdDtype dtype, const float* from, int count, char* to) {
-  with_cache_format(dtype, [=](auto format) {
+  const auto write_as = [=](auto format) {
     for (int i = 0; i < count; i += kLanes) format.write(to + i * format.kBytes, load(from + i));
-  });
+  };
+  dtype == FD_UINT8 ? write_as(E4M3{}) : with_float_format(dtype, write_as);
 }
 
 // Puts a row's columns into the order in which read_strip gives those of a `cache_dtype` cache.

@@ -92,7 +92,7 @@ class Softmax {
     const Runs runs = step.in(tensor, element_bytes(p_.cache.scale_dtype));
     float scales[kStepKeys];
     for (int i = 0; i < kStepRuns; ++i) {
-      read_floats(p_.cache.scale_dtype, runs.run[i], kRunKeys, E4M3::kStripFactor,
+      read_floats(p_.cache.scale_dtype, runs.run[i], kRunKeys, E4M3::kHalfFactor,
                   scales + i * kRunKeys);
     }
     for (int r = 0; r < num_rows_; ++r) {

@@ -36,11 +36,8 @@ FD_INLINE Shorts narrow(Words x) {
 
 FD_INLINE Bytes narrow(Shorts x) { return Bytes(_mm_packus_epi16(__m128i(x), __m128i(x))[0]); }
 
-FD_INLINE Pair load_e4m3(const void* codes) {
-  const __m256i shifted = _mm256_slli_epi16(_mm256_cvtepi8_epi16(load<__m128i>(codes)), 7);
-  const __m256i halves = _mm256_and_si256(shifted, _mm256_set1_epi16(~0x4000));
-  return {_mm256_cvtph_ps(_mm256_castsi256_si128(halves)),
-          _mm256_cvtph_ps(_mm256_extracti128_si256(halves, 1))};
+FD_INLINE ManyShorts sign_extend(ManyBytes x) {
+  return ManyShorts(_mm256_cvtepi8_epi16(__m128i(x)));
 }
 
 }  // namespace fd::cpu::avx2

@@ -37,11 +37,8 @@ FD_INLINE Bytes narrow(Shorts x) { return Bytes(_mm256_cvtepi16_epi8(__m256i(x))
 FD_INLINE Floats from_half(Shorts x) { return _mm512_cvtph_ps(__m256i(x)); }
 FD_INLINE Shorts to_half(Floats x) { return Shorts(_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
 
-FD_INLINE Pair load_e4m3(const void* codes) {
-  const __m512i shifted = _mm512_slli_epi16(_mm512_cvtepi8_epi16(load<__m256i>(codes)), 7);
-  const __m512i halves = _mm512_and_si512(shifted, _mm512_set1_epi16(~0x4000));
-  return {_mm512_cvtph_ps(_mm512_castsi512_si256(halves)),
-          _mm512_cvtph_ps(_mm512_extracti64x4_epi64(halves, 1))};
+FD_INLINE ManyShorts sign_extend(ManyBytes x) {
+  return ManyShorts(_mm512_cvtepi8_epi16(__m256i(x)));
 }
 
 }  // namespace fd::cpu::avx512

@@ -66,14 +66,6 @@ FD_INLINE Shorts to_half(Floats x) {
   return narrow(half | (bits_of(x) >> 16 & 0x8000));
 }
 
-// Two vectors of E4M3 codes, each as its value / 256: that is the float16 with the same sign,
-// exponent and mantissa fields, subnormals included.
-FD_INLINE Pair load_e4m3(const void* codes) {
-  using Codes = int8_t __attribute__((vector_size(2 * kLanes)));
-  using Halves = uint16_t __attribute__((vector_size(4 * kLanes)));
-  const Halves halves = __builtin_convertvector(load<Codes>(codes), Halves) << 7 & 0xbfff;
-  const char* bytes = reinterpret_cast<const char*>(&halves);
-  return {from_half(load<Shorts>(bytes)), from_half(load<Shorts>(bytes + sizeof(Shorts)))};
-}
+FD_INLINE ManyShorts sign_extend(ManyBytes x) { return __builtin_convertvector(x, ManyShorts); }
 
 }  // namespace fd::cpu::portable

@@ -18,6 +18,10 @@ using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
 using Shorts = uint16_t __attribute__((vector_size(2 * kLanes)));
 using Bytes = uint8_t __attribute__((vector_size(kLanes)));
 
+// With twice the lanes.
+using ManyShorts = uint16_t __attribute__((vector_size(4 * kLanes)));
+using ManyBytes = int8_t __attribute__((vector_size(2 * kLanes)));
+
 struct Pair {
   Floats first, second;
 };
