@@ -2,6 +2,10 @@
 // onto SSE2 and NEON.
 #pragma once
 
+#ifdef __aarch64__
+#include <arm_neon.h>
+#endif
+
 #include "cpu/simd/vectors.h"
 
 namespace fd::cpu::portable {
@@ -45,6 +49,10 @@ FD_INLINE Words widen(Shorts x) { return __builtin_convertvector(x, Words); }
 FD_INLINE Shorts narrow(Words x) { return __builtin_convertvector(x, Shorts); }
 FD_INLINE Bytes narrow(Shorts x) { return __builtin_convertvector(x, Bytes); }
 
+#ifdef __aarch64__
+FD_INLINE Floats from_half(Shorts x) { return Floats(vcvt_f32_f16(float16x4_t(x))); }
+FD_INLINE Shorts to_half(Floats x) { return Shorts(vcvt_f16_f32(float32x4_t(x))); }
+#else
 FD_INLINE Floats from_half(Shorts x) {
   const Words half = widen(x);
   const Words shifted = (half & 0x7fff) << 13;
@@ -65,6 +73,7 @@ FD_INLINE Shorts to_half(Floats x) {
   const Words half = size < 0x1p-14f ? subnormal : size < 0x1p16f ? normal : special;
   return narrow(half | (bits_of(x) >> 16 & 0x8000));
 }
+#endif
 
 FD_INLINE ManyShorts sign_extend(ManyBytes x) { return __builtin_convertvector(x, ManyShorts); }
 
