@@ -12,20 +12,22 @@ import numpy as np
 
 @dataclass(frozen=True, kw_only=True)
 class Math:
-    project: Callable[[Any, Any], Any]  # x @ weight.T
+    project: Callable[[Any, Any], Any]  # x times a weight that `lay_out` arranged
     silu: Callable[[Any], Any]
     cast: Callable[[Any, str], Any]
     take: Callable[[Any, Any], Any]  # the rows of a table, by a 1-D int32 index
+    lay_out: Callable[[Any], Any] = np.asarray  # a NumPy weight [outputs, inputs], before upload
 
 
 def math_of(framework: str) -> Math:
     library = importlib.import_module(framework)
     if framework == "paddle":
         return Math(
-            project=lambda x, weight: library.matmul(x, weight, transpose_y=True),
+            project=library.matmul,
             silu=library.nn.functional.silu,
             cast=library.cast,
-            take=lambda table, rows: library.gather(table, rows),
+            take=lambda table, rows: table[rows],  # gather has no float16 kernel on the CPU
+            lay_out=np.transpose,  # transposing in matmul is 3 times slower for a few rows on a CPU
         )
     if framework == "torch":
         return Math(

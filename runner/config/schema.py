@@ -34,9 +34,9 @@ class ModelShape:
     num_layers: int = between(1, 4096)
     num_heads: int = between(1, 4096)
     num_kv_heads: int = between(1, 4096)
-    head_dim: int = between(1)
+    head_dim: int = between(1, 4096)
     v_head_dim: int | None = between(1)
-    rotary_dim: int | None = between(1)
+    rotary_dim: int | None = between(1, 4096)
     rope_style: str = one_of("neox", "interleaved")
     rope_theta: float = rule("above 1", lambda value: 1 < value < math.inf)
     rope_scaling: dict[str, Any] | None

@@ -49,7 +49,7 @@ class Step:
         self._planned = False
 
     def attend(self, layer: int, q: Any, k: Any, v: Any) -> Any:
-        """Rotate `q` in place, store `k` and `v`, and attend. All are `[num_tokens, heads, dim]`."""
+        """Rotate `q` in place, store `k` and `v`, and attend; all are `[tokens, heads, dim]`."""
         setup, indices, cache = self._setup, self.indices, self._setup.cache[layer]
         scales = {"k_scale": cache.k_scale, "v_scale": cache.v_scale}
         for hook in self._hooks:

@@ -85,12 +85,13 @@ class Fields:
     ) -> int:
         return self._integer(key, self.raw(key, default), minimum, maximum)
 
-    def integers(self, key: str, minimum: int, maximum: int = _INT64_MAX) -> NDArray[np.int64]:
+    def integers(self, key: str, dtype: type[np.integer[Any]], minimum: int = 0) -> NDArray[Any]:
+        maximum = int(np.iinfo(dtype).max)
         items = self.items(key)
         if set(map(type, items)) == {int} and minimum <= min(items) and max(items) <= maximum:
-            return np.array(items, np.int64)
+            return np.array(items, dtype)
         numbers = [self._integer(f"{key}[{i}]", x, minimum, maximum) for i, x in enumerate(items)]
-        return np.array(numbers, np.int64)
+        return np.array(numbers, dtype)
 
     def positive(self, key: str, default: float | None = None) -> float:
         value = self.raw(key, default)

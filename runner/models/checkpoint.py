@@ -50,8 +50,8 @@ class Checkpoint:
             raise RunnerError(f"model.path={self.source}: has no {_WEIGHTS} or {_WEIGHTS_INDEX}")
         shards = Fields(read_object(index), str(index)).child("weight_map")
         names = sorted({shards.text(tensor) for tensor in shards})
-        if any(Path(name).name != name for name in names):
-            raise RunnerError(f"{index}: weight_map names a file outside the checkpoint")
+        if not names or any(Path(name).name != name for name in names):
+            raise RunnerError(f"{index}: weight_map must name files beside it")
         folder = self._fetch(names)
         return [folder / name for name in names]
 

@@ -33,8 +33,7 @@ class Decoder:
         return x
 
     def logits(self, hidden_states: Any) -> Any:
-        head = self.weights[EMBEDDING if self.config.tied_embeddings else HEAD]
-        return self.math.project(self._norm("model.norm", hidden_states), head)
+        return self.math.project(self._norm("model.norm", hidden_states), self.weights[HEAD])
 
     def _attention(self, layer: int, x: Any, attend: Attend) -> Any:
         name, num_tokens = f"model.layers.{layer}.self_attn", x.shape[0]

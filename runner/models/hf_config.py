@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from runner.config.schema import ModelShape, check_ranges
 from runner.errors import RunnerError
 from runner.files.fields import Fields
@@ -133,7 +135,7 @@ def stop_tokens(config: Fields) -> frozenset[int]:
     if "eos_token_id" not in config:
         return frozenset()
     if isinstance(config.raw("eos_token_id"), list):
-        return frozenset(config.integers("eos_token_id", 0).tolist())
+        return frozenset(config.integers("eos_token_id", np.int32).tolist())
     return frozenset([config.integer("eos_token_id", minimum=0)])
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -48,26 +48,25 @@ def weight_shapes(shape: ModelShape, config: DecoderConfig) -> Shapes:
 
 
 def count_parameters(shapes: Shapes) -> int:
-    return sum(math.prod(dims) for dims in shapes.values())
+    """As loaded: a tied embedding is held a second time as the head."""
+    return sum(math.prod(dims) for dims in (shapes | {HEAD: shapes[EMBEDDING]}).values())
 
 
-def load_weights(
-    files: list[Path], shapes: Shapes, upload: Callable[[NDArray[Any]], Any]
-) -> dict[str, Any]:
-    """Load exactly `shapes`. Any other tensor is a feature that we would silently leave out."""
+def read_weights(files: list[Path], shapes: Shapes) -> Iterator[tuple[str, NDArray[Any]]]:
+    """Yield exactly `shapes`. Any other tensor is a feature that we would silently leave out."""
     safetensors = require("safetensors")
-    weights = {}
+    missing = set(shapes)
     for path in files:
         try:
             with safetensors.safe_open(path, framework="numpy") as file:
                 for name in filter(lambda name: not _redundant(name, shapes), file.keys()):
                     _check(path, name, file.get_slice(name), shapes)
-                    weights[name] = upload(file.get_tensor(name))
+                    missing.discard(name)
+                    yield name, file.get_tensor(name)
         except (safetensors.SafetensorError, OSError) as error:
             raise RunnerError(f"{path}: cannot be read ({error})") from error
-    if missing := sorted(shapes.keys() - weights.keys()):
-        raise RunnerError(f"{files[0].parent}: the weights lack {missing[0]}")
-    return weights
+    if missing:
+        raise RunnerError(f"{files[0].parent}: the weights lack {min(missing)}")
 
 
 def _redundant(name: str, shapes: Shapes) -> bool:

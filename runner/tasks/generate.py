@@ -13,7 +13,7 @@ from runner.engine.step import Step
 from runner.errors import RunFailed
 from runner.job import Job, prepare_job
 from runner.models.decoder import Decoder
-from runner.models.weights import load_weights, weight_shapes
+from runner.models.weights import EMBEDDING, HEAD, read_weights, weight_shapes
 from runner.result import GeneratedRequest, RequestResult, ServingResult
 from runner.tasks.serving import build_engine, serve
 from runner.tensor_math import math_of
@@ -41,12 +41,14 @@ class Generate(Computation):
         assert checkpoint is not None and config is not None
         self._framework = job.framework
         self.stop_tokens = frozenset() if ignore_eos else checkpoint.stop_tokens()
-        weights = load_weights(
-            checkpoint.weight_files(),
-            weight_shapes(job.shape, config),
-            lambda array: job.upload(array, job.dtype),
-        )
-        self.decoder = Decoder(job.shape, config, weights, math_of(job.framework.name), job.dtype)
+        math, weights = math_of(job.framework.name), {}
+        shapes = weight_shapes(job.shape, config)
+        for name, array in read_weights(checkpoint.weight_files(), shapes):
+            projects = array.ndim == 2 and name != EMBEDDING
+            weights[name] = job.upload(math.lay_out(array) if projects else array, job.dtype)
+            if name == EMBEDDING and config.tied_embeddings:
+                weights[HEAD] = job.upload(math.lay_out(array), job.dtype)
+        self.decoder = Decoder(job.shape, config, weights, math, job.dtype)
 
     def forward(self, step: Step) -> tuple[Any, Any]:
         """Each sequence's best next token, and the sum of its logits to show an overflow."""

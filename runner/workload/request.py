@@ -20,7 +20,7 @@ PLACEHOLDER = -1  # the token id of an image's positions
 DEFAULT_NEW_TOKENS = 32
 PROMPT_KEYS = ("prompt", "messages", "prompt_token_ids", "hash_ids")
 OTHER_KEYS = ("request_id", "cache_salt", "multimodal_inputs", "output_length", "input_length")
-_MAX_TOKEN_ID = 2**31 - 1
+_TOKEN_MASK = 2**31 - 1
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -82,7 +82,7 @@ class RowParser:
         if "hash_ids" in row:
             return self._trace_prompt(row)
         if "prompt_token_ids" in row:
-            return row.integers("prompt_token_ids", PLACEHOLDER, _MAX_TOKEN_ID).astype(np.int32)
+            return row.integers("prompt_token_ids", np.int32, PLACEHOLDER)
         prompt = row.text("prompt") if "prompt" in row else _messages(row)
         try:
             if isinstance(prompt, str):
@@ -95,14 +95,14 @@ class RowParser:
         """Equal ids become equal runs of tokens; other ids differ within a run's first three."""
         size = self.trace_block_size
         length = row.integer("input_length", maximum=MAX_SEQUENCE_TOKENS)
-        ids = row.integers("hash_ids", 0)
+        ids = row.integers("hash_ids", np.uint64)
         if len(ids) != -(-length // size):
             raise row.error(
                 f"input_length {length} needs {-(-length // size)} hash_ids of {size} tokens, but "
                 f"there are {len(ids)}; set workload.trace_block_size to the trace's block size"
             )
-        runs = np.repeat((ids & _MAX_TOKEN_ID).astype(np.int32), size).reshape(-1, size)
-        runs[:, 1:2] ^= (ids[:, None] >> 31 & _MAX_TOKEN_ID).astype(np.int32)
+        runs = np.repeat((ids & _TOKEN_MASK).astype(np.int32), size).reshape(-1, size)
+        runs[:, 1:2] ^= (ids[:, None] >> 31 & _TOKEN_MASK).astype(np.int32)
         runs[:, 2:3] ^= (ids[:, None] >> 62).astype(np.int32)
         return runs.reshape(-1)[:length]
 

@@ -1,0 +1,123 @@
+import json
+from dataclasses import replace
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from runner.config.load import load_config
+from runner.errors import RunnerError
+from runner.models.hf_config import decoder_config, model_shape, read_config
+from runner.models.model import resolve_model
+from runner.models.rope import cos_sin_table
+
+LLAMA = {
+    "model_type": "llama",
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "num_hidden_layers": 32,
+    "vocab_size": 128256,
+    "rms_norm_eps": 1e-5,
+    "tie_word_embeddings": False,
+    "rope_theta": 500000.0,
+    "rope_scaling": {
+        "rope_type": "llama3",
+        "factor": 8.0,
+        "low_freq_factor": 1.0,
+        "high_freq_factor": 4.0,
+        "original_max_position_embeddings": 8192,
+    },
+}
+TEXT = json.dumps(LLAMA, indent=2)
+
+
+@pytest.fixture(scope="module")
+def read(tmp_path_factory):
+    path = tmp_path_factory.mktemp("my model") / "config.json"
+
+    def read_data(data, *, real=True):
+        data = json.dumps(data) if isinstance(data, dict) else data
+        path.write_bytes(data.encode() if isinstance(data, str) else data)
+        config = read_config(path)
+        shape = model_shape(config)
+        table = cos_sin_table(shape, 3).tolist()
+        return replace(shape, rope_scaling=None), table, decoder_config(config) if real else None
+
+    return read_data
+
+
+def test_a_file_gives_the_shape_of_the_preset(read):
+    preset = resolve_model(load_config(["model=llama-3.1-8b"])).shape
+    shape, table, _ = read(LLAMA)
+    assert shape == replace(preset, rope_scaling=None, rotary_dim=128)
+    assert table == cos_sin_table(preset, 3).tolist()
+
+
+def test_mla(read):
+    latent = {"model_type": "deepseek_v3", "kv_lora_rank": 512, "qk_rope_head_dim": 64}
+    sizes = {"num_hidden_layers": 61, "num_attention_heads": 128, "num_key_value_heads": 128}
+    shape, *_ = read(latent | sizes, real=False)
+    assert shape == resolve_model(load_config(["model=deepseek-v3"])).shape
+
+
+NEW_ROPE = {"rope_parameters": LLAMA["rope_scaling"] | {"rope_theta": 5e5}}
+VARIANTS = {
+    "bom and crlf": TEXT.replace("\n", "\r\n").encode("utf-8-sig"),
+    "utf-16": TEXT.encode("utf-16"),
+    "array": f"[{TEXT}]",
+    "strings": json.loads(TEXT, parse_int=str, parse_float=str) | {"tie_word_embeddings": "False"},
+    "upper case": TEXT.upper().replace("FALSE", "false"),
+    "text_config": {"model_type": "llava", "hidden_size": 1024, "text_config": LLAMA},
+    "rope_parameters": LLAMA | {"rope_theta": None, "rope_scaling": None} | NEW_ROPE,
+    "type": TEXT.replace("rope_type", "type"),
+    "options that are off": LLAMA | {"sliding_window": 4096, "use_sliding_window": "false"},
+}
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_files_as_people_save_them(read, name):
+    assert read(VARIANTS[name]) == read(LLAMA)
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"sliding_window": 4096}, "sliding_window is set"),
+        ({"layer_types": ["full_attention", "linear_attention"]}, "layer_types is set"),
+        ({"attn_logit_softcapping": 50.0}, "attn_logit_softcapping is set"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "'dynamic' is not implemented"),
+        ({"rope_scaling": {"mrope_section": [16, 24, 24]}}, "'mrope_section' is not implemented"),
+        ({"quantization_config": {"bits": 4}}, "quantised weights"),
+        ({"hidden_act": "gelu"}, "'gelu' is not implemented"),
+        ({"model_type": "qwen3_moe"}, "runs dense models"),
+        ({"num_hidden_layers": None}, "num_hidden_layers is missing"),
+        ({"num_hidden_layers": 10**9}, "num_layers=1000000000: must be from 1 to"),
+        ({"num_attention_heads": "many"}, "num_attention_heads must be a whole number"),
+    ],
+)
+def test_what_is_not_implemented_is_refused(read, changes, cause):
+    with pytest.raises(RunnerError, match=f"config.json: .*{cause}"):
+        read(LLAMA | changes)
+
+
+def test_invalid_json_names_the_line(read):
+    with pytest.raises(RunnerError, match=r"config.json:1: invalid JSON: .* on line 4"):
+        read(TEXT.replace("4096,", "4096"))
+
+
+KEYS = [*LLAMA, "head_dim", "partial_rotary_factor", "text_config", "layer_types", "kv_lora_rank"]
+SCALARS = st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=3)
+ROPE = st.dictionaries(st.sampled_from(list(LLAMA["rope_scaling"])), SCALARS | st.just("yarn"))
+
+
+@settings(max_examples=300, derandomize=True, deadline=None)
+@given(st.sampled_from(KEYS), SCALARS | st.lists(SCALARS, max_size=2) | ROPE)
+def test_fuzzed_values(read, key, value):
+    try:
+        shape, *_ = read(LLAMA | {key: value})
+    except RunnerError as error:
+        assert "config.json: " in str(error)
+    else:
+        assert min(shape.num_layers, shape.num_heads, shape.head_dim) >= 1
