@@ -15,6 +15,10 @@ enum class Result { kOut, kLse, kPlan };
 // What an op needs from the framework that calls it.
 class Caller {
  public:
+  // The call's next tensor. `name` is the argument's, and must outlive the result.
+  virtual Tensor required(const char* name) = 0;
+  virtual Tensor optional(const char* name) = 0;
+
   virtual void* current_stream(Place place) = 0;
   // A contiguous tensor on the device of the op's inputs. The caller keeps it until the Launch has
   // run; from then on its allocator's stream ordering protects the memory.
@@ -61,6 +65,14 @@ struct PagedAttnArgs {
   int64_t max_context_len = 0;
   bool enable_cuda_graph = false;
 };
+
+// Options cross the bindings as two arrays.
+using Reals = std::array<float, 2>;
+using Integers = std::array<int32_t, 6>;
+
+AttentionOptions unpack_options(const Reals& reals, const Integers& integers);
+WriteCacheArgs read_write_cache_args(Caller& caller, bool interleaved);
+AttentionArgs read_attention_args(Caller& caller, const AttentionOptions& options);
 
 // The shapes and options that a plan was made for. It stays on the host, so that checking it never
 // waits for the device. Doubles hold every int32 and float exactly.

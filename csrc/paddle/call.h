@@ -1,6 +1,7 @@
 // Between Paddle's tensors, streams and errors, and those of csrc/core.
 #pragma once
 
+#include <algorithm>
 #include <vector>
 
 #include "common/error.h"
@@ -13,7 +14,6 @@ namespace fd::shim {
 
 using paddle::DataType;
 using paddle::Tensor;
-using MaybeTensor = paddle::optional<Tensor>;
 
 // In the order of FdDtype.
 constexpr DataType kDataTypes[] = {DataType::FLOAT32, DataType::FLOAT16, DataType::BFLOAT16,
@@ -34,37 +34,48 @@ inline core::Place place_of(const char* name, const phi::Place& place) {
 }
 
 // Paddle hands an op contiguous tensors only: it copies the others first.
-inline core::Tensor describe(const char* name, const Tensor* tensor) {
+inline core::Tensor describe(const char* name, const Tensor& tensor) {
   core::Tensor result;
   result.name = name;
-  if (!tensor || !tensor->defined()) return result;
-  require(tensor->is_dense_tensor(), name, " must be a dense tensor");
+  if (!tensor.defined()) return result;
+  require(tensor.is_dense_tensor(), name, " must be a dense tensor");
   result.present = true;
-  const auto& dims = tensor->dims();
+  const auto& dims = tensor.dims();
   result.set_layout(dims.size(), dims.Get(), nullptr);
-  for (size_t i = 0; i < std::size(kDataTypes); ++i) {
-    if (tensor->dtype() == kDataTypes[i]) result.dtype = static_cast<FdDtype>(i);
+  const DataType* known = std::find(std::begin(kDataTypes), std::end(kDataTypes), tensor.dtype());
+  if (known != std::end(kDataTypes)) {
+    result.dtype = static_cast<FdDtype>(known - kDataTypes);
+  } else {
+    result.other_dtype = DataTypeToString(tensor.dtype());
   }
-  if (result.dtype == core::kOtherDtype) result.other_dtype = DataTypeToString(tensor->dtype());
   if (result.empty()) return result;
-  require(tensor->initialized(), name, " has a shape but no memory");
-  result.data = const_cast<void*>(tensor->data());
-  result.place = place_of(name, tensor->place());
+  require(tensor.initialized(), name, " has a shape but no memory");
+  result.data = const_cast<void*>(tensor.data());
+  result.place = place_of(name, tensor.place());
   return result;
 }
 
-inline core::Tensor describe(const char* name, const Tensor& tensor) {
-  return describe(name, &tensor);
-}
-
-inline core::Tensor describe(const char* name, const MaybeTensor& tensor) {
-  return describe(name, tensor.get_ptr());
-}
-
-// Allocates one op's results beside its cache.
+// The inputs of one call, taken in order, and the results that it allocates beside its cache.
+// It reads Paddle's context itself, because PD_KERNEL would pass an optional input that is empty or
+// has lost its memory as if it had been left out.
 class Call final : public core::Caller {
  public:
-  explicit Call(const Tensor& k_cache) : k_cache_(k_cache) {}
+  Call(paddle::CustomOpKernelContext& context, size_t k_cache_index)
+      : context_(context), k_cache_(context.InputAt(k_cache_index)) {}
+
+  const Tensor& next() { return context_.InputAt(taken_++); }
+  core::Tensor optional(const char* name) override { return describe(name, next()); }
+  core::Tensor required(const char* name) override {
+    core::Tensor tensor = optional(name);
+    require(tensor.present, name, " must be a tensor, got None");
+    return tensor;
+  }
+
+  const std::vector<paddle::any>& attributes() const { return context_.Attrs(); }
+  template <typename T>
+  const T& attribute(size_t index) const {
+    return paddle::any_cast<const T&>(attributes().at(index));
+  }
 
   void* current_stream([[maybe_unused]] core::Place place) override {
 #ifdef PADDLE_WITH_CUDA
@@ -75,37 +86,46 @@ class Call final : public core::Caller {
 
   void* allocate(core::Result which, std::initializer_list<int64_t> shape, FdDtype dtype) override {
     Tensor& tensor = results_[static_cast<int>(which)];
-    tensor = empty(shape, kDataTypes[dtype]);
+    tensor = empty(shape, dtype);
     return tensor.numel() > 0 ? tensor.data() : nullptr;
   }
 
-  // An op must return each of its outputs, so one that was not asked for has no elements.
-  Tensor result(core::Result which, DataType dtype) const {
+  // An op must set each of its outputs, so one that was not asked for has no elements.
+  Tensor result(core::Result which, FdDtype dtype) const {
     const Tensor& tensor = results_[static_cast<int>(which)];
     return tensor.defined() ? tensor : empty({0}, dtype);
   }
 
- private:
-  Tensor empty(std::vector<int64_t> shape, DataType dtype) const {
-    return paddle::experimental::empty(shape, dtype, k_cache_.place());
+  // The index counts the outputs that are not in place.
+  void set_output(size_t index, const Tensor& tensor) {
+    paddle::AssignTensorImpl(tensor, context_.AllMutablePlainOutput()->at(index));
   }
 
+ private:
+  Tensor empty(std::vector<int64_t> shape, FdDtype dtype) const {
+    return paddle::experimental::empty(shape, kDataTypes[dtype], k_cache_.place());
+  }
+
+  paddle::CustomOpKernelContext& context_;
   const Tensor& k_cache_;
+  size_t taken_ = 0;
   Tensor results_[3];
 };
 
-// Runs an op's body, and throws its errors as those that Python sees as ValueError, MemoryError
-// and RuntimeError.
-template <typename Body>
-auto with_paddle_errors(Body&& body) {
+// An op's kernel. Its errors become those that Python sees as ValueError, MemoryError and
+// RuntimeError.
+template <void (*body)(Call&), size_t k_cache_index = 1>
+void kernel(paddle::CustomOpKernelContext* context) {
   try {
-    return body();
+    Call call(*context, k_cache_index);
+    body(call);
   } catch (const Error& error) {
     const auto code = error.status == FD_INVALID_ARGUMENT ? common::ErrorCode::INVALID_ARGUMENT
                       : error.status == FD_OUT_OF_MEMORY  ? common::ErrorCode::RESOURCE_EXHAUSTED
                                                           : common::ErrorCode::UNAVAILABLE;
-    throw common::enforce::EnforceNotMet(common::ErrorSummary(code, std::string(error.what())),
-                                         "fd_ops", 0);
+    // Anything but a std::string would be taken for printf arguments.
+    const common::ErrorSummary summary(code, std::string(error.what()));
+    throw common::enforce::EnforceNotMet(summary, "fd_ops", 0);
   }
 }
 

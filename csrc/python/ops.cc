@@ -1,5 +1,7 @@
-// The ops on Python tensors. Their arguments come in the order of the Paddle ops' (csrc/paddle).
+// The ops on Python tensors.
 #include "core/ops.h"
+
+#include <pybind11/stl.h>
 
 #include <cstring>
 
@@ -15,8 +17,8 @@ class Call final : public core::Caller {
  public:
   Call(const Bridge& bridge, const py::tuple& tensors) : bridge_(bridge), tensors_(tensors) {}
 
-  core::Tensor required(const char* name) { return bridge_.required(name, next()); }
-  core::Tensor optional(const char* name) { return bridge_.optional(name, next()); }
+  core::Tensor required(const char* name) override { return bridge_.required(name, next()); }
+  core::Tensor optional(const char* name) override { return bridge_.optional(name, next()); }
 
   void* current_stream(core::Place place) override { return bridge_.current_stream(place); }
 
@@ -32,24 +34,6 @@ class Call final : public core::Caller {
   // None unless it was allocated.
   py::object& result(core::Result which) { return results_[static_cast<int>(which)]; }
 
-  core::CacheArgs cache() {
-    return {required("k_cache"), optional("v_cache"), optional("k_scale"), optional("v_scale")};
-  }
-
-  core::AttentionArgs attention_args(const py::tuple& options) {
-    const py::tuple reals = options[0], integers = options[1];
-    const auto integer = [&](size_t index) { return integers[index].cast<int64_t>(); };
-    return {required("q"),
-            cache(),
-            required("block_table"),
-            required("seq_lens"),
-            optional("cu_seqlens_q"),
-            optional("alibi_slopes"),
-            optional("tree_mask"),
-            {reals[0].cast<float>(), reals[1].cast<float>(), integer(0) != 0, integer(1),
-             integer(2), integer(3) != 0, integer(4), integer(5) != 0}};
-  }
-
  private:
   py::handle next() { return tensors_[taken_++]; }
 
@@ -59,6 +43,12 @@ class Call final : public core::Caller {
   py::object results_[3] = {py::none(), py::none(), py::none()};
 };
 
+using Options = std::pair<core::Reals, core::Integers>;
+
+core::AttentionArgs attention_args(Call& call, const Options& options) {
+  return core::read_attention_args(call, core::unpack_options(options.first, options.second));
+}
+
 void run(const core::Launch& launch) {
   const py::gil_scoped_release unlocked;
   launch.run();
@@ -66,17 +56,14 @@ void run(const core::Launch& launch) {
 
 void write_cache(const Bridge& bridge, const py::tuple& tensors, bool interleaved) {
   Call call(bridge, tensors);
-  run(core::write_cache(
-      {call.required("k"), call.optional("v"), call.cache(), call.required("slots"),
-       call.optional("q"), call.optional("positions"), call.optional("cos_sin"), interleaved},
-      call));
+  run(core::write_cache(core::read_write_cache_args(call, interleaved), call));
 }
 
 // Returns the new buffer, or None, and the signature.
-py::tuple plan_attention(const Bridge& bridge, const py::tuple& tensors, const py::tuple& options,
+py::tuple plan_attention(const Bridge& bridge, const py::tuple& tensors, const Options& options,
                          py::handle buffer) {
   Call call(bridge, tensors);
-  const core::AttentionArgs args = call.attention_args(options);
+  const core::AttentionArgs args = attention_args(call, options);
   core::Plan plan{bridge.optional("plan", buffer)};
   run(core::plan_attention(args, plan, call));
   return py::make_tuple(
@@ -85,10 +72,10 @@ py::tuple plan_attention(const Bridge& bridge, const py::tuple& tensors, const p
 }
 
 // Returns the new output, or None, and the LSE, or None.
-py::tuple attention(const Bridge& bridge, const py::tuple& tensors, const py::tuple& options,
+py::tuple attention(const Bridge& bridge, const py::tuple& tensors, const Options& options,
                     py::handle buffer, py::handle signature, py::handle out, bool return_lse) {
   Call call(bridge, tensors);
-  const core::AttentionArgs args = call.attention_args(options);
+  const core::AttentionArgs args = attention_args(call, options);
   core::Plan plan{bridge.optional("plan", buffer)};
   if (plan.buffer) {
     require(PyByteArray_Check(signature.ptr()) &&
@@ -100,11 +87,11 @@ py::tuple attention(const Bridge& bridge, const py::tuple& tensors, const py::tu
   return py::make_tuple(call.result(core::Result::kOut), call.result(core::Result::kLse));
 }
 
-py::object paged_attn(const Bridge& bridge, const py::tuple& tensors, const py::tuple& options,
+py::object paged_attn(const Bridge& bridge, const py::tuple& tensors, const Options& options,
                       int64_t num_kv_heads, int64_t block_size, int64_t max_context_len,
                       bool enable_cuda_graph) {
   Call call(bridge, tensors);
-  run(core::paged_attn({call.attention_args(options), call.optional("k"), call.optional("v"),
+  run(core::paged_attn({attention_args(call, options), call.optional("k"), call.optional("v"),
                         num_kv_heads, block_size, max_context_len, enable_cuda_graph},
                        call));
   return call.result(core::Result::kOut);

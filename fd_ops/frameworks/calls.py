@@ -4,7 +4,7 @@ from typing import Any, TypeAlias
 
 from fd_ops import _native
 
-Tensors: TypeAlias = tuple[Any, ...]  # in the order of csrc/python/ops.cc; None where left out
+Tensors: TypeAlias = tuple[Any, ...]  # in the order of csrc/core/arguments.cc
 # (scale, softcap), (causal, window_left, window_right, use_sqrt_alibi, v_head_dim, deterministic)
 Options: TypeAlias = tuple[tuple[float, float], tuple[int, int, int, int, int, int]]
 # num_kv_heads, block_size, max_context_len, enable_cuda_graph

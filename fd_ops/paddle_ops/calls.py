@@ -9,8 +9,7 @@ from fd_ops.frameworks.calls import DirectCalls, Options, PagedOptions, PlanStat
 from fd_ops.paddle_ops.register import register_paddle_ops
 from fd_ops.paddle_ops.static import append_op
 
-_PLAIN_TYPES = frozenset((paddle.Tensor, type(None)))
-_TENSOR_TYPES = (paddle.Tensor, paddle.pir.Value, type(None))
+_EXACT_TYPES = frozenset((paddle.Tensor, type(None)))
 _CACHE = slice(1, 5)  # the caches and their scales among attention's tensors
 
 
@@ -21,10 +20,12 @@ def _suits_an_op(tensors: Tensors, never_copied: Tensors) -> bool:
     Such calls go the direct route, which follows the strides or says why it cannot, and also names
     an argument that is no Paddle tensor.
     """
-    if not _PLAIN_TYPES.issuperset(map(type, tensors)):
-        if not all(isinstance(tensor, _TENSOR_TYPES) for tensor in tensors):
-            return False
-        never_copied = tuple(t for t in never_copied if not isinstance(t, paddle.pir.Value))
+    if not paddle.in_dynamic_mode():
+        return True  # append_op makes the checks
+    if not _EXACT_TYPES.issuperset(map(type, tensors)) and not all(
+        tensor is None or isinstance(tensor, paddle.Tensor) for tensor in tensors
+    ):
+        return False
     for tensor in never_copied:  # noqa: SIM110 (a generator would double the time)
         if tensor is not None and not tensor.is_contiguous():
             return False
