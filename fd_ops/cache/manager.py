@@ -56,6 +56,8 @@ class CacheManager:
         self.block_size = int(block_size)
         self._caching = enable_prefix_caching
         self._whole_images = disable_chunked_mm_input
+        self._tiers = tiers
+        self._root = self._root_of(identity)
         make_policy = policy_factory(eviction)
         movers = (BlockMover(), BlockMover())
         if tiers is not None:
@@ -63,14 +65,13 @@ class CacheManager:
         self._counters = Counters()
         self._model = TieredPool(num_blocks, make_policy, movers[0], self._counters)
         self._draft = TieredPool(num_draft_blocks, make_policy, movers[1], self._counters)
-        self._root = self._root_of(identity)
         self._leases: dict[Lease, LeaseState] = {}
         self._tokens: Counter[str] = Counter(prompt_tokens=0)
         self._stops = {reason.value: 0 for reason in StopReason}
         self._lock = threading.Lock()
 
     def _root_of(self, identity: str) -> bytes:
-        if self._model.mover.persistent and identity == "":
+        if self._tiers is not None and self._tiers.persistent and identity == "":
             raise ValueError("stored blocks outlive the process: identity must name the weights")
         return root_key(identity, self.block_size)
 

@@ -16,7 +16,6 @@ class BlockMover:
 
     def __init__(self, num_host_blocks: int = 0) -> None:
         self.num_host_blocks = num_host_blocks
-        self.persistent = False  # its blocks outlive the process
         self.load_errors = 0
 
     @property
@@ -53,6 +52,8 @@ class BlockMover:
 class Tiers(Protocol):
     """What a manager needs of `CacheTiers`."""
 
+    persistent: bool  # its blocks outlive the process
+
     def movers(
         self, num_blocks: int, block_size: int, num_draft_blocks: int
     ) -> tuple[BlockMover, BlockMover]:
@@ -61,6 +62,8 @@ class Tiers(Protocol):
 
 class SimulatedTiers:
     """A host tier without tensors."""
+
+    persistent = False
 
     def __init__(self, num_host_blocks: int) -> None:
         self._num_host_blocks = num_host_blocks

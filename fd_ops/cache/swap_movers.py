@@ -72,7 +72,6 @@ class StoreMover(HostMover):
         shape: str,
     ) -> None:
         super().__init__(swappers[0], num_host_blocks, draft)
-        self.persistent = True
         self._outgoing = swappers[1]
         self._framework, self._device = cache.framework, cache.device
         self._stores = stores

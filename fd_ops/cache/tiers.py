@@ -40,6 +40,7 @@ class CacheTiers:
         self._layout = layout = cache.layout
         self.num_host_blocks = _host_blocks(layout, num_host_blocks, host_bytes)
         self._stores = list(stores)
+        self.persistent = bool(self._stores)
         self._attached = False
         staging = staging_blocks(layout) if self._stores else 0
         # Saves have a swapper of their own, so that `wait` never waits for one.

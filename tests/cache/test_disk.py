@@ -1,0 +1,170 @@
+import errno
+import hashlib
+import os
+import shutil
+import subprocess
+import sys
+import zlib
+
+import numpy as np
+import pytest
+
+from fd_ops.cache import DiskStore, Lookup, StopReason, disk
+
+from .engine import Engine, prompt, small_layout
+
+PAYLOAD = 1 << 16
+FILE = PAYLOAD + 56
+
+
+def key(number):
+    return hashlib.sha256(b"%d" % number).digest()
+
+
+def block(number):
+    return np.frombuffer(key(number) * (PAYLOAD // 32), np.uint8)
+
+
+def files(path):
+    return set(path.rglob("*.kv"))
+
+
+def intact(store, numbers):
+    """Those that can be read; fails if one of them is wrong."""
+    buffer, found = np.empty(PAYLOAD, np.uint8), []
+    for number in numbers:
+        if store.get([key(number)], [buffer]):
+            assert np.array_equal(buffer, block(number))
+            found.append(number)
+    return found
+
+
+def on_disk(path, max_bytes=1 << 20):
+    return {"stores": [DiskStore(path, max_bytes)]}
+
+
+def test_the_file_format(tmp_path):
+    DiskStore(tmp_path, 1 << 20).put([key(1)], [block(1)])
+    path = tmp_path / "fd-ops-blocks-v1" / key(1).hex()[:2] / f"{key(1).hex()}.kv"
+    sizes = PAYLOAD.to_bytes(8, "little") + zlib.crc32(block(1)).to_bytes(4, "little")
+    assert path.read_bytes() == b"FDOPSKV\n\1\0\0\0" + key(1) + sizes + block(1).tobytes()
+    assert path.stat().st_mode & 0o777 == 0o600
+
+
+def flip(position):
+    def damage(path, neighbour):
+        data = bytearray(path.read_bytes())
+        data[position] ^= 1
+        path.write_bytes(data)
+
+    return damage
+
+
+DAMAGE = {
+    "payload": flip(-100),
+    "version": flip(8),
+    "truncated": lambda path, _: os.truncate(path, 100),
+    "empty": lambda path, _: os.truncate(path, 0),
+    "longer": lambda path, _: path.write_bytes(path.read_bytes() + b"\n"),
+    "another block": lambda path, neighbour: shutil.copy(neighbour, path),
+    "deleted": lambda path, _: path.unlink(),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_block_damaged_after_lookup_is_recomputed_and_replaced(device, tmp_path, damage):
+    paths = []
+    with Engine(small_layout(4), device, tiers=on_disk(tmp_path)) as engine:
+        for length in (4, 8, 12):
+            engine.run(prompt(1, length))
+            engine.tiers.flush()
+            paths += files(tmp_path) - set(paths)
+    with Engine(small_layout(4), device, tiers=on_disk(tmp_path)) as engine:
+        request = engine.match(prompt(1, 13))
+        assert request.lease.cached_tokens == 12
+        DAMAGE[damage](paths[1], paths[2])
+        engine.finish(request)
+        assert request.lease.lookup == Lookup(disk_tokens=4, stop=StopReason.LOAD_FAILED)
+        stats = engine.manager.stats()
+        assert (stats.load_errors, stats.disk_tokens, engine.manager.usage().held) == (1, 4, 0)
+    with Engine(small_layout(4), device, tiers=on_disk(tmp_path)) as engine:
+        assert engine.run(prompt(1, 13)).disk_tokens == 12
+
+
+def test_the_cap_drops_the_least_recently_used(tmp_path):
+    (tmp_path / "notes.kv.txt").write_text("not ours")
+    store = DiskStore(tmp_path, 10 * FILE)
+    for number in range(40):
+        store.put([key(number)], [block(number)])
+        store.contains([key(number), key(0)])
+        assert sum(path.stat().st_size for path in files(tmp_path)) <= 10 * FILE
+    assert intact(store, range(40)) == [0, *range(31, 40)]
+    assert len(intact(DiskStore(tmp_path, 4 * FILE), range(40))) == 3
+    assert (tmp_path / "notes.kv.txt").exists()
+
+
+def test_a_prefix_that_hits_on_the_device_stays_on_disk(tmp_path):
+    layout = small_layout(8)
+    with Engine(layout, tiers=on_disk(tmp_path, 10 * (layout.block_bytes + 56))) as engine:
+        for name in range(1, 20):
+            engine.run(prompt(0, 8) + prompt(name, 8))
+            engine.tiers.flush()
+    with Engine(layout, tiers=on_disk(tmp_path)) as engine:
+        assert engine.run(prompt(0, 9)).disk_tokens == 8
+
+
+def test_a_full_disk_costs_only_hits(tmp_path, monkeypatch, caplog):
+    def full(source, target):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    with Engine(small_layout(4), tiers=on_disk(tmp_path)) as engine:
+        with monkeypatch.context() as patch:
+            patch.setattr(disk.os, "replace", full)
+            engine.run(prompt(1, 13))
+            engine.evict_all()
+            engine.tiers.flush()
+        assert engine.manager.stats().save_errors == 7
+        assert caplog.text.count("No space left") == 1
+        assert sum(path.stat().st_size for path in tmp_path.rglob("*") if path.is_file()) == 8
+        assert engine.run(prompt(1, 13)).cached_tokens == 0
+        engine.evict_all()
+        engine.tiers.flush()
+        assert engine.run(prompt(1, 13)).disk_tokens == 12
+
+
+def test_the_folder_may_be_deleted_at_any_time(tmp_path):
+    store = DiskStore(tmp_path / "cache", 1 << 20)
+    store.put([key(1)], [block(1)])
+    shutil.rmtree(tmp_path / "cache")
+    store.put([key(2)], [block(2)])
+    assert intact(store, [1, 2]) == [2]
+
+
+WRITER = """
+import hashlib, itertools, sys
+import numpy as np
+from fd_ops.cache import DiskStore
+
+store = DiskStore(sys.argv[1], int(sys.argv[2]))
+for count, number in enumerate(itertools.cycle(range(int(sys.argv[3]), 40))):
+    key = hashlib.sha256(b"%d" % number).digest()
+    store.put([key], [np.frombuffer(key * 2048, np.uint8)])
+    if count == 30:
+        print("writing", flush=True)
+"""
+
+
+def test_writers_share_a_folder_and_may_be_killed(tmp_path):
+    command = [sys.executable, "-c", WRITER, tmp_path, str(20 * FILE)]
+    for _ in range(3):
+        writers = [subprocess.Popen([*command, n], stdout=subprocess.PIPE) for n in ("0", "10")]
+        try:
+            assert [writer.stdout.readline() for writer in writers] == [b"writing\n"] * 2
+            intact(DiskStore(tmp_path, 20 * FILE), range(40))
+        finally:
+            for writer in writers:
+                writer.kill()
+                writer.communicate()
+        assert len(files(tmp_path)) <= 20
+        assert len(intact(DiskStore(tmp_path, 20 * FILE), range(40))) == len(files(tmp_path)) > 0
+        assert not list(tmp_path.rglob("incoming"))
