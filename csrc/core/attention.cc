@@ -160,9 +160,8 @@ void check_attributes(const PagedAttnArgs& args, const FdCache& cache) {
 }  // namespace
 
 void Launch::run() const {
-  // Planning comes first: it finds bad lengths and block ids while the cache is still unchanged.
-  if (plans) device->check(device->api().plan_attention(&attention));
   if (write) device->check(device->api().write_cache(&*write));
+  if (plans) device->check(device->api().plan_attention(&attention));
   if (attends) device->check(device->api().attention(&attention));
 }
 

@@ -3,6 +3,7 @@
 import importlib
 import importlib.util
 import sys
+import warnings
 
 from fd_ops.frameworks.base import Framework, Tensor
 
@@ -40,7 +41,10 @@ def _load(name: str) -> Framework:
         raise ValueError(f"the framework must be auto, {', '.join(NAMES)}, got {name!r}")
     if name not in installed():
         raise ValueError(f"the framework {name} is not installed: pip install {_PACKAGES[name]}")
-    _BY_NAME[name] = importlib.import_module(f"fd_ops.frameworks._{name}").FRAMEWORK
+    with warnings.catch_warnings():
+        # Importing Paddle gives this advice, which concerns a build tool that we do not use.
+        warnings.filterwarnings("ignore", "No ccache found")
+        _BY_NAME[name] = importlib.import_module(f"fd_ops.frameworks._{name}").FRAMEWORK
     return _BY_NAME[name]
 
 

@@ -128,7 +128,14 @@ def op_names(program):
     [(step, False), (step, True)]
     + [
         (function, False)
-        for function in (only_write, unplanned_twice, into_out, fastdeploy, in_a_loop, around_a_branch)
+        for function in (
+            only_write,
+            unplanned_twice,
+            into_out,
+            fastdeploy,
+            in_a_loop,
+            around_a_branch,
+        )
     ],
 )
 def test_every_mode_gives_numpys_bits(function, fp8, mode):
@@ -148,7 +155,9 @@ def test_the_default_tracer_keeps_a_step_in_one_graph():
         return step(qkv, k_cache, v_cache, table, lens, slots, cos_sin)
 
     inputs = step_inputs([5, 30])
-    assert_same(run(paddle.jit.to_static(whole, full_graph=False), PADDLE, inputs), run(step, NUMPY, inputs))
+    assert_same(
+        run(paddle.jit.to_static(whole, full_graph=False), PADDLE, inputs), run(step, NUMPY, inputs)
+    )
 
 
 @both_tracers

@@ -1,0 +1,52 @@
+import itertools
+
+import numpy as np
+import pytest
+
+import fd_ops
+from fd_ops import devices, frameworks
+from fd_ops.devices import Device
+
+
+@pytest.mark.parametrize(
+    ("text", "parsed"),
+    [("cpu", Device("cpu")), ("cuda:0", Device("cuda")), ("xpu:3", Device("xpu", 3))],
+)
+def test_a_device_and_its_text(text, parsed):
+    assert Device.parse(text) == Device.parse(parsed) == parsed
+    assert str(parsed) == text
+
+
+@pytest.mark.parametrize("text", ["gpu", "cuda:", "cuda:-1", "cuda:x", "cpu:1", ""])
+def test_a_wrong_device_is_refused(text):
+    with pytest.raises(ValueError, match="device"):
+        Device.parse(text)
+
+
+def test_a_missing_library_says_how_to_get_it():
+    kind = next(kind for kind in devices.KINDS if not devices.is_built(kind))
+    assert not devices.available(kind)
+    with pytest.raises(ValueError, match=f"no library for {kind} .*FD_OPS_{kind.upper()}=ON"):
+        devices.kernel_sets(kind)
+
+
+def test_an_unknown_kernel_set_is_refused(device):
+    with pytest.raises(ValueError, match="abacus"):
+        devices.select_kernels(device.kind, "abacus")
+
+
+def test_the_table_says_which_dtypes_the_library_takes(device):
+    framework = frameworks.get("numpy" if device.kind == "cpu" else "torch")
+    table = devices.capabilities(device.kind)
+    floats = ("bfloat16", "float16", "float32")
+    for model, cache in itertools.product(floats, (*floats, "uint8")):
+        k = framework.zeros((1, 1, 64), model, device)
+        caches = [framework.zeros((1, 1, 16, 64), cache, device) for _ in "kv"]
+        scaled = ("k_scale", "v_scale") if cache == "uint8" else ()
+        scales = {name: framework.zeros((1, 1, 16), model, device) for name in scaled}
+        try:
+            fd_ops.write_cache(k, k, *caches, framework.from_numpy(np.arange(1), device), **scales)
+            taken = True
+        except ValueError:
+            taken = False
+        assert taken == (cache in table.cache_dtypes(model)), (model, cache)
