@@ -28,6 +28,7 @@ class AdaptivePolicy:
     """
 
     def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
         self._history = History(capacity)
         self._groups: dict[int, _Group] = {}
         self._group_of: dict[bytes, int] = {}
@@ -85,7 +86,7 @@ class AdaptivePolicy:
     def _rank(self) -> list[tuple[float, int]]:
         history = self._history
         if history.num_runs >= self._next_fit:
-            self._model = ReuseModel(*history.waits())
+            self._model = ReuseModel(*history.waits(), self._capacity)
             self._next_fit = history.num_runs + max(64, min(history.num_runs, history.length) // 8)
         self._next_ranking = self._num_groups + max(16, len(self._groups) // 16)
         heap = self._entries(sorted(self._groups.values(), key=lambda group: -group.run))

@@ -95,6 +95,6 @@ class History:
         runs = self._runs[: self.num_runs + 1]
         runs = runs[runs["waiting"] > 0]
         return (
-            Waits(origins["kind"], reuses["wait"], reuses["blocks"] / origins["request"]),
-            Waits(runs["kind"], self.now - runs["time"], runs["waiting"] / runs["request"]),
+            Waits(origins["kind"], reuses["wait"], reuses["blocks"], origins["request"]),
+            Waits(runs["kind"], self.now - runs["time"], runs["waiting"], runs["request"]),
         )

@@ -39,6 +39,7 @@ _AGE_EDGES: Floats = np.unique(
 )  # 0, 1, 2, 3, 4, 6, 8, 11, ...
 _SMOOTHING = 2.0  # in age buckets: an octave
 _ROUNDS = 3
+_SIGMAS = 2.0
 
 
 def kind_of(uses: int, branch_uses: int, new_blocks: int, gap: int) -> int:
@@ -60,17 +61,23 @@ def kind_of(uses: int, branch_uses: int, new_blocks: int, gap: int) -> int:
 
 
 class Waits(NamedTuple):
-    """How many requests went by without runs being asked for. A whole request weighs 1."""
+    """How many requests went by without runs being asked for."""
 
     kind: Ints
     length: Ints
-    weight: Floats
+    blocks: Ints
+    request_blocks: Ints
+
+    @property
+    def weight(self) -> Floats:
+        """The blocks of a request share their fate, so together they are one observation."""
+        return self.blocks / self.request_blocks
 
 
 class ReuseModel:
     """Fitted to the waits that ended in a reuse and to those that are still going on."""
 
-    def __init__(self, ended: Waits, ongoing: Waits) -> None:
+    def __init__(self, ended: Waits, ongoing: Waits, capacity: int) -> None:
         longest = max(ended.length.max(initial=0), ongoing.length.max(initial=0))
         self._edges = _AGE_EDGES[: np.searchsorted(_AGE_EDGES, longest) + 5]
         reuses, exposure = self._tally(ended)
@@ -82,7 +89,18 @@ class ReuseModel:
         for kinds in (~hot, hot):
             curve = _smooth_curve(curve, reuses[kinds].sum(0), exposure[kinds].sum(0))
             hazard[kinds] = _hazard(curve, _FEATURES[:, kinds], reuses[kinds], exposure[kinds])
-        self._values = _best_hit_rate(hazard.T.copy(), np.diff(self._edges))
+        hazard = hazard.T.copy()  # [age, kind] from here on
+        chance = -np.expm1(-hazard * np.diff(self._edges)[:, None])  # of a reuse in the bucket
+        stay = chance / hazard  # the mean time spent in it
+        self._values = _best_hit_rate(chance, stay)
+        arrivals = sum(_sums(w.kind, w.blocks, _NUM_KINDS) for w in (ended, ongoing)) / (
+            longest + 1
+        )
+        learned, lru = _predicted_hits(self._values, chance, stay, arrivals, capacity)
+        # Follow LRU unless the predicted gain is clear of the noise in that many reuses.
+        observations = (longest + 1) * lru * reuses.sum() / max(1, ended.blocks.sum())
+        if learned <= lru * (1 + _SIGMAS / math.sqrt(observations + 1)):
+            self._values[:] = 1 / self._edges[1:, None]
 
     def _tally(self, waits: Waits) -> tuple[Floats, Floats]:
         """By kind and age bucket: the weight of the waits that stop there, and time spent there."""
@@ -104,7 +122,7 @@ class ReuseModel:
         return value
 
 
-def _sums(index: Ints, weight: Floats, size: int) -> Floats:
+def _sums(index: Ints, weight: Floats | Ints, size: int) -> Floats:
     return np.bincount(index, weight, size).astype(np.float64, copy=False)
 
 
@@ -151,15 +169,30 @@ def _shrunk_ratio(observed: Floats, expected: Floats) -> Floats:
     return ratio
 
 
-def _best_hit_rate(hazard: Floats, widths: Floats) -> Floats:
+def _best_hit_rate(chance: Floats, stay: Floats) -> Floats:
     """The Gittins index: hits over time in the cache, if kept up to the best age. [age, kind]"""
-    chance = -np.expm1(-hazard * widths[:, None])
-    stay = chance / hazard
-    hits, time, best = np.zeros_like(hazard), np.zeros_like(hazard), np.empty_like(hazard)
+    hits, time, best = np.zeros_like(stay), np.zeros_like(stay), np.empty_like(stay)
     # Row r of hits and time: the totals from `age` on, if the block is kept through bucket r.
-    for age in reversed(range(len(hazard))):
+    for age in reversed(range(len(stay))):
         for totals, first in ((hits[age:], chance[age]), (time[age:], stay[age])):
             totals *= 1 - chance[age]
             totals += first
         best[age] = (hits[age:] / time[age:]).max(0)
     return best
+
+
+def _predicted_hits(
+    values: Floats, chance: Floats, stay: Floats, arrivals: Floats, capacity: int
+) -> tuple[float, float]:
+    """Steady-state block hits per request in a full cache: by `values`, and by age alone."""
+    seen = arrivals > 0
+    chance, stay = chance[:, seen], stay[:, seen]
+    reaching = np.cumprod(np.vstack([arrivals[seen], 1 - chance[:-1]]), axis=0)
+    hits, room = reaching * chance, reaching * stay
+
+    def filled(hits: Floats, room: Floats) -> float:
+        return float(np.interp(capacity, np.r_[0, room.cumsum()], np.r_[0, hits.cumsum()]))
+
+    # A block gets as far as its lowest value on the way lets it.
+    order = np.argsort(-np.minimum.accumulate(values[:, seen]), axis=None, kind="stable")
+    return filled(hits.ravel()[order], room.ravel()[order]), filled(hits.sum(1), room.sum(1))
