@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import os
 import sys
 from pathlib import Path
@@ -23,6 +24,8 @@ def main() -> int:
     """Returns the exit status."""
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises its errors instead of printing them
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # or idle threads spin against the kernels
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # generated text, in an ASCII locale
     statuses = [0]
 
     @hydra.main(config_path=str(CONF_DIR), config_name="config", version_base="1.3")

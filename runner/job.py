@@ -11,7 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fd_ops.cache import CacheLayout
+from fd_ops.paddle_ops import register_paddle_ops
 from runner.config.schema import Config, ModelShape
+from runner.errors import RunnerError
 from runner.models.model import Model, resolve_model
 from runner.models.rope import cos_sin_table
 from runner.placement import Placement, place
@@ -61,6 +63,8 @@ def prepare_job(config: Config) -> Job:
     free = placement.framework.free_memory(placement.device)
     room = room_for_cache(config, model, placement.dtype, survey, free)
     layout = size_cache(config, cache_layout(config, model.shape, placement.dtype, 1), survey, room)
+    if placement.framework.name == "paddle":
+        _register_paddle_ops()
     return Job(
         **vars(placement),
         config=config,
@@ -69,3 +73,11 @@ def prepare_job(config: Config) -> Job:
         survey=survey,
         layout=layout,
     )
+
+
+def _register_paddle_ops() -> None:
+    """The first use compiles them, which can fail for want of a compiler."""
+    try:
+        register_paddle_ops()
+    except RuntimeError as error:
+        raise RunnerError(f"framework=paddle: {error}") from error

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from runner.config.schema import Config
+from runner.errors import RunnerError
 from runner.result import Result
 from runner.tasks.generate import generate
 from runner.tasks.replay import replay
@@ -16,4 +17,13 @@ _TASKS: dict[str, Callable[[Config], Result]] = {"replay": replay, "generate": g
 
 def run_task(config: Config) -> Result:
     """Raises RunnerError for what it refuses. A run that started and failed is a `Result`."""
-    return _TASKS[config.task.name](config)
+    try:
+        return _TASKS[config.task.name](config)
+    except (MemoryError, RuntimeError) as error:
+        # Free memory was checked, but another process can take it. Torch raises a RuntimeError.
+        if not isinstance(error, MemoryError) and type(error).__name__ != "OutOfMemoryError":
+            raise
+        raise RunnerError(
+            "out of memory; lower cache.num_blocks, cache.memory_fraction "
+            "or scheduler.max_num_batched_tokens"
+        ) from error

@@ -136,3 +136,12 @@ def test_a_bad_yaml_names_its_line(tmp_path, text, message):
     (tmp_path / "mine" / "a.yaml").write_bytes(text)
     with pytest.raises(RunnerError, match=message):
         load_config([f"hydra.searchpath=['{tmp_path}']", "+mine=a"])
+
+
+def test_memory_that_is_gone_after_the_check(run, monkeypatch):
+    def allocate(_):
+        raise MemoryError
+
+    monkeypatch.setattr(KVCache, "allocate", allocate)
+    with pytest.raises(RunnerError, match=r"out of memory; lower cache\.num_blocks"):
+        run(CPU, "workload.max_requests=1")
