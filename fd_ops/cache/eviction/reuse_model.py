@@ -39,7 +39,7 @@ _AGE_EDGES: Floats = np.unique(
 )  # 0, 1, 2, 3, 4, 6, 8, 11, ...
 _SMOOTHING = 2.0  # in age buckets: an octave
 _ROUNDS = 3
-_SIGMAS = 2.0
+_PARAMETERS = sum(_LEVELS) + 8  # roughly: a factor for each level, and the smooth curve
 
 
 def kind_of(uses: int, branch_uses: int, new_blocks: int, gap: int) -> int:
@@ -97,9 +97,10 @@ class ReuseModel:
             longest + 1
         )
         learned, lru = _predicted_hits(self._values, chance, stay, arrivals, capacity)
-        # Follow LRU unless the predicted gain is clear of the noise in that many reuses.
-        observations = (longest + 1) * lru * reuses.sum() / max(1, ended.blocks.sum())
-        if learned <= lru * (1 + _SIGMAS / math.sqrt(observations + 1)):
+        # Follow LRU unless the predicted gain is more than the standard error of that many
+        # reuses, plus what a model gains from being judged on the data that it was fitted to.
+        count = 1 + (longest + 1) * lru * reuses.sum() / max(1, ended.blocks.sum())
+        if learned <= lru * (1 + 1 / math.sqrt(count) + _PARAMETERS / count):
             self._values[:] = 1 / self._edges[1:, None]
 
     def _tally(self, waits: Waits) -> tuple[Floats, Floats]:
@@ -193,6 +194,8 @@ def _predicted_hits(
     def filled(hits: Floats, room: Floats) -> float:
         return float(np.interp(capacity, np.r_[0, room.cumsum()], np.r_[0, hits.cumsum()]))
 
-    # A block gets as far as its lowest value on the way lets it.
-    order = np.argsort(-np.minimum.accumulate(values[:, seen]), axis=None, kind="stable")
-    return filled(hits.ravel()[order], room.ravel()[order]), filled(hits.sum(1), room.sum(1))
+    # A block gets as far as its lowest value on the way lets it, so ties are kept together.
+    lowest = np.minimum.accumulate(values[:, seen]).ravel()
+    levels, rank = np.unique(-lowest, return_inverse=True)
+    by_value = (_sums(rank, cells.ravel(), len(levels)) for cells in (hits, room))
+    return filled(*by_value), filled(hits.sum(1), room.sum(1))
