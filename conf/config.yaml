@@ -25,6 +25,11 @@ cache:
   memory_fraction: null # instead of num_blocks: this share of the free memory
   enable_prefix_caching: true # reuse the blocks of earlier requests that start the same way
   disable_chunked_mm_input: false # never end a prefix hit or a prefill chunk inside an image
+  eviction: adaptive # learns which blocks come back; or lru
+  num_host_blocks: 0 # blocks of pinned host memory that evicted blocks move to
+  host_gib: null # instead of num_host_blocks: a budget, scales and draft layers included
+  disk_path: null # a folder that keeps every written block, across runs and processes
+  disk_gib: 16 # the folder's cap
 
 speculative:
   num_extra_cache_layer: 0 # draft layers allocated after the model's

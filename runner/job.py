@@ -18,6 +18,7 @@ from runner.models.model import Model, resolve_model
 from runner.models.rope import cos_sin_table
 from runner.placement import Placement, place
 from runner.sizing import cache_layout, room_for_cache, size_cache
+from runner.tiers import check_tiers
 from runner.workload import Request, read_requests
 from runner.workload.survey import Survey, survey_workload
 from runner.workload.tokenizer import Tokenizer, tokenizer_for
@@ -63,6 +64,7 @@ def prepare_job(config: Config) -> Job:
     free = placement.framework.free_memory(placement.device)
     room = room_for_cache(config, model, placement.dtype, survey, free)
     layout = size_cache(config, cache_layout(config, model.shape, placement.dtype, 1), survey, room)
+    check_tiers(config.cache, layout, placement.device)
     if placement.framework.name == "paddle":
         _register_paddle_ops()
     return Job(

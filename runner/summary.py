@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from fd_ops.cache import CacheStats
+from runner.capacity_report import CHART_NAME, CapacityResult
 from runner.result import GeneratedRequest, ReplayResult, Result, ServingResult
 
 Rows = list[tuple[str, str]]
 _SHOWN_REQUESTS = 5
 _SHOWN_CHARS = 200
+_BAR_WIDTH = 30
 _REPLAY_NOTE = "Replay times the cache and attention on made-up activations, not a whole model."
 
 
@@ -20,6 +23,8 @@ def summarize(result: Result) -> str:
         rows += _replay_rows(result)
     if isinstance(result, ServingResult):
         rows += _text_rows(result)
+    if isinstance(result, CapacityResult):
+        rows += _capacity_rows(result)
     lines = [f"{name:<11}{printable(value)}" for name, value in rows]
     return "\n".join([*lines, _REPLAY_NOTE] if isinstance(result, ReplayResult) else lines)
 
@@ -60,7 +65,7 @@ def _serving_rows(result: ServingResult) -> Rows:
             f"{len(result.requests):,}, with {prompt:,} prompt tokens{counted} "
             f"and {generated:,} generated",
         ),
-        ("hits", f"{result.hit_token_ratio:.1%} of prompt tokens"),
+        ("hits", f"{result.hit_token_ratio:.1%} of prompt tokens{_by_tier(result.prefix_cache)}"),
         (
             "steps",
             f"{result.steps:,} in {result.seconds:.2f} s{graphs}, "
@@ -69,6 +74,36 @@ def _serving_rows(result: ServingResult) -> Rows:
         ("prefill", _speed(result.prefill_tokens_per_s)),
         ("decode", decode),
     ]
+
+
+def _by_tier(stats: CacheStats) -> str:
+    """Empty while only the device has hit and no store has failed."""
+    counts = {
+        "tokens from the host": stats.host_tokens,
+        "tokens from disk": stats.disk_tokens,
+        "tokens from the remote store": stats.remote_tokens,
+        "failed loads": stats.load_errors,
+        "blocks not stored": stats.save_errors,
+    }
+    return "".join(f", {count:,} {name}" for name, count in counts.items() if count)
+
+
+def _capacity_rows(result: CapacityResult) -> Rows:
+    host = f", and {result.num_host_blocks:,} host blocks" if result.num_host_blocks else ""
+    cache = (
+        f"{result.cache_dtype}, blocks of {result.block_size} tokens, {result.eviction} eviction"
+    )
+    rows = [("cache", cache + host)]
+    best = max(point.hit_token_ratio for point in result.sizes) or 1
+    for point in result.sizes:
+        size = f"{point.cache_bytes / 2**30:10,.2f} GiB {point.num_blocks:10,} blocks"
+        line = f"{point.hit_token_ratio:6.2%} {size}"
+        if len(result.sizes) > 1:
+            line += " " + "#" * round(_BAR_WIDTH * point.hit_token_ratio / best)
+        if point.oversized_requests:
+            line += f" ({point.oversized_requests:,} prompts do not fit, and count as misses)"
+        rows.append(("hits", line))
+    return [*rows, ("chart", f"{CHART_NAME}, beside the result")] if len(result.sizes) > 1 else rows
 
 
 def _speed(tokens_per_s: float | None) -> str:

@@ -59,9 +59,9 @@ class CacheTiers:
         self, num_blocks: int, block_size: int, num_draft_blocks: int
     ) -> tuple[BlockMover, BlockMover]:
         """For `CacheManager` alone."""
-        given = dict(
-            num_blocks=num_blocks, block_size=block_size, num_draft_blocks=num_draft_blocks
-        )
+        given = dict(num_blocks=num_blocks, block_size=block_size)
+        if num_draft_blocks:  # a manager may leave the draft layers unused
+            given["num_draft_blocks"] = num_draft_blocks
         for name, value in given.items():
             if value != getattr(self._layout, name):
                 raise ValueError(

@@ -12,6 +12,7 @@ from runner.errors import RunnerError
 FP8 = "block_wise_fp8"
 FLOAT_DTYPES = ("bfloat16", "float16", "float32")
 MAX_SEQUENCE_TOKENS = 1 << 24
+_GIB_RANGE = "above 0 and at most 1e9"
 
 
 def rule(expected: str, accepts: Callable[[Any], bool]) -> Any:
@@ -21,6 +22,14 @@ def rule(expected: str, accepts: Callable[[Any], bool]) -> Any:
 
 def between(low: int, high: int = 2**31 - 1) -> Any:
     return rule(f"from {low} to {high:,}", lambda value: low <= value <= high)
+
+
+def _is_gib(value: Any) -> bool:
+    return isinstance(value, float) and 0 < value <= 1e9
+
+
+def each(expected: str, accepts: Callable[[Any], bool]) -> Any:
+    return rule(f"a list of {expected}", lambda values: bool(values) and all(map(accepts, values)))
 
 
 def one_of(*choices: object) -> Any:
@@ -63,6 +72,11 @@ class CacheConfig:
     memory_fraction: float | None = rule("above 0 and below 1", lambda value: 0 < value < 1)
     enable_prefix_caching: bool
     disable_chunked_mm_input: bool
+    eviction: str = one_of("adaptive", "lru")
+    num_host_blocks: int = between(0)
+    host_gib: float | None = rule(_GIB_RANGE, _is_gib)
+    disk_path: str | None = rule("a folder", bool)
+    disk_gib: float = rule(_GIB_RANGE, _is_gib)
 
     @property
     def storage_dtype(self) -> str:
@@ -144,6 +158,12 @@ class GenerateTask(TaskConfig):
 
 
 @dataclass(kw_only=True)
+class CapacityTask(TaskConfig):
+    num_blocks: list[int] | None = each("positive integers", lambda n: type(n) is int and n > 0)
+    gib: list[float] | None = each(f"numbers {_GIB_RANGE}", _is_gib)
+
+
+@dataclass(kw_only=True)
 class Config:
     task: TaskConfig
     model: ModelConfig
@@ -159,7 +179,7 @@ class Config:
 
 # Groups whose keys depend on the choice, by the choice's `name`.
 VARIANTS: dict[str, dict[str, type]] = {
-    "task": {"replay": ReplayTask, "generate": GenerateTask},
+    "task": {"replay": ReplayTask, "generate": GenerateTask, "capacity": CapacityTask},
     "workload": {"chat": ChatWorkload, "file": FileWorkload},
 }
 

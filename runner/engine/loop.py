@@ -9,12 +9,14 @@ from typing import Any
 import numpy as np
 
 import fd_ops
+from fd_ops.cache import CacheTiers
 from runner.engine.batch import Batch, Indices
 from runner.engine.computation import Computation
 from runner.engine.graphs import DecodeGraphs
 from runner.engine.meter import Meter
 from runner.engine.scheduler import Scheduler
 from runner.engine.step import AttentionSetup, LayerHook, Step
+from runner.engine.swaps import SwapWaits
 
 
 class Engine:
@@ -33,6 +35,12 @@ class Engine:
         self.graphs = graphs
         self.hooks: list[Callable[[Batch], LayerHook | None]] = []
         self.meter = Meter()
+        self.tiers: CacheTiers | None = None
+
+    def use_tiers(self, tiers: CacheTiers) -> None:
+        """Every step then waits for their swaps, and `close` closes them."""
+        self.tiers = tiers
+        self.hooks.insert(0, SwapWaits(tiers, self.setup.cache.layout.num_layers))
 
     def warm_up(self) -> None:
         """Pay for loading kernels off the clock, with two padding tokens."""
@@ -47,6 +55,8 @@ class Engine:
         """Release the running requests and give the cache's memory back."""
         self.scheduler.abort()
         self.graphs = None
+        if self.tiers is not None:
+            self.tiers.close()
         self.setup.cache.clear()
 
     def step(self) -> Batch | None:

@@ -7,12 +7,17 @@ from collections.abc import Callable
 from runner.config.schema import Config
 from runner.errors import RunnerError
 from runner.result import Result
+from runner.tasks.capacity import capacity
 from runner.tasks.generate import generate
 from runner.tasks.replay import replay
 
 __all__ = ["run_task"]
 
-_TASKS: dict[str, Callable[[Config], Result]] = {"replay": replay, "generate": generate}
+_TASKS: dict[str, Callable[[Config], Result]] = {
+    "replay": replay,
+    "generate": generate,
+    "capacity": capacity,
+}
 
 
 def run_task(config: Config) -> Result:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from fd_ops.cache import CacheManager, KVCache
+from fd_ops.cache import CacheManager, CacheTiers, KVCache
 from runner.engine.batch import Sequence
 from runner.engine.computation import Computation
 from runner.engine.graphs import DecodeGraphs, cuda_capture
@@ -15,25 +15,32 @@ from runner.errors import RunFailed
 from runner.job import Job
 from runner.progress import progress
 from runner.result import RequestResult, ServingResult, Status, describe_layers
+from runner.tiers import build_tiers, model_identity
 
 # Adds a task's own fields to the result of a finished request.
 Describe = Callable[[RequestResult, Sequence], RequestResult]
 
 
-def build_cache(job: Job) -> tuple[KVCache, CacheManager]:
+def build_cache(job: Job) -> tuple[KVCache, CacheManager, CacheTiers | None]:
     layout, options = job.layout, job.config.cache
+    cache = KVCache(layout, framework=job.framework.name, device=job.device)
+    tiers = build_tiers(job.config, cache)
+    stored = tiers is not None and tiers.persistent
     manager = CacheManager(
         layout.num_blocks,
         layout.block_size,
         enable_prefix_caching=options.enable_prefix_caching,
         disable_chunked_mm_input=options.disable_chunked_mm_input,
+        eviction=options.eviction,
+        identity=model_identity(job.config, job.model, job.dtype) if stored else "",
+        tiers=tiers,
     )
-    return KVCache(layout, framework=job.framework.name, device=job.device), manager
+    return cache, manager, tiers
 
 
 def build_engine(job: Job, computation: Computation) -> Engine:
     config = job.config
-    cache, manager = build_cache(job)
+    cache, manager, tiers = build_cache(job)
     setup = AttentionSetup(
         cache=cache,
         shape=job.shape,
@@ -48,6 +55,8 @@ def build_engine(job: Job, computation: Computation) -> Engine:
         stop_tokens=computation.stop_tokens,
     )
     engine = Engine(setup, scheduler, computation)
+    if tiers is not None:
+        engine.use_tiers(tiers)
     engine.warm_up()
     if job.cuda_graphs:
         engine.graphs = DecodeGraphs(

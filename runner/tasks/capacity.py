@@ -1,0 +1,133 @@
+"""task=capacity: the hit ratio at each cache size, from the real manager without tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+from fd_ops.cache import CacheLayout, CacheManager
+from fd_ops.cache.mover import SimulatedTiers
+from runner.capacity_report import CapacityPoint, CapacityResult
+from runner.config.schema import CapacityTask, Config
+from runner.errors import RunnerError
+from runner.models.model import resolve_model
+from runner.placement import model_dtype
+from runner.progress import progress
+from runner.sizing import cache_layout
+from runner.summary import format_bytes
+from runner.tiers import GIB, host_blocks
+from runner.workload import Request, read_requests
+from runner.workload.survey import Survey, survey_workload
+from runner.workload.tokenizer import tokenizer_for
+
+_HALVINGS = 5  # below the size that evicts nothing, when no size is given
+
+
+def capacity(config: Config) -> CapacityResult:
+    for key in ("memory_fraction", "disk_path"):
+        if (value := getattr(config.cache, key)) is not None:
+            raise RunnerError(f"cache.{key}={value}: task=capacity takes task.gib instead")
+    model = resolve_model(config)
+    layout = cache_layout(config, model.shape, model_dtype(config, "cpu"), 1)
+    sizes, num_host_blocks = _given_sizes(config, layout), host_blocks(config.cache, layout)
+    tokenizer = tokenizer_for(model.checkpoint)
+    simulation = _Simulation(
+        config,
+        layout,
+        num_host_blocks,
+        survey_workload(config, tokenizer, None),
+        lambda: read_requests(config.workload, tokenizer, warn=False),
+    )
+    points = [simulation.run(size) for size in sizes] if sizes else simulation.halvings()
+    return CapacityResult(
+        task=config.task.name,
+        model=model.name,
+        cache_dtype=config.cache.dtype,
+        block_size=layout.block_size,
+        eviction=config.cache.eviction,
+        num_host_blocks=num_host_blocks,
+        cache_bytes=points[-1].cache_bytes,
+        hit_token_ratio=points[-1].hit_token_ratio,
+        prefix_cache=points[-1].prefix_cache,
+        sizes=points,
+    )
+
+
+def _given_sizes(config: Config, layout: CacheLayout) -> list[int]:
+    task = config.task
+    assert isinstance(task, CapacityTask)
+    single = config.cache.num_blocks
+    if sum(given is not None for given in (single, task.num_blocks, task.gib)) > 1:
+        raise RunnerError("cache.num_blocks, task.num_blocks and task.gib exclude each other")
+    if task.gib is None:
+        return sorted(set(task.num_blocks or ([single] if single else [])))
+    if min(task.gib) * GIB < layout.nbytes:
+        raise RunnerError(f"task.gib={task.gib}: one block takes {format_bytes(layout.nbytes)}")
+    return sorted({layout.fit(int(gib * GIB)).num_blocks for gib in task.gib})
+
+
+@dataclass(frozen=True)
+class _Simulation:
+    config: Config
+    layout: CacheLayout
+    num_host_blocks: int
+    survey: Survey
+    requests: Callable[[], Iterator[Request]]
+
+    def halvings(self) -> list[CapacityPoint]:
+        """From the size at which nothing is evicted downwards, while every prompt fits."""
+        longest = -(-self.survey.longest // self.layout.block_size)
+        whole, used = self._replay(self.survey.total_blocks)
+        enough = used + longest
+        sizes = [enough >> shift for shift in range(_HALVINGS, 0, -1) if enough >> shift >= longest]
+        largest = replace(whole, num_blocks=enough, cache_bytes=self._bytes(enough))
+        return [*map(self.run, sizes), largest]
+
+    def run(self, num_blocks: int) -> CapacityPoint:
+        return self._replay(num_blocks)[0]
+
+    def _bytes(self, num_blocks: int) -> int:
+        return replace(self.layout, num_blocks=num_blocks).nbytes
+
+    def _manager(self, num_blocks: int) -> CacheManager:
+        """Blocks beyond what the workload can fill would change nothing, and cost memory."""
+        options, most = self.config.cache, self.survey.total_blocks
+        return CacheManager(
+            min(num_blocks, most),
+            options.block_size,
+            enable_prefix_caching=options.enable_prefix_caching,
+            disable_chunked_mm_input=options.disable_chunked_mm_input,
+            eviction=options.eviction,
+            tiers=SimulatedTiers(min(self.num_host_blocks, most)) if self.num_host_blocks else None,
+        )
+
+    def _replay(self, num_blocks: int) -> tuple[CapacityPoint, int]:
+        """Also returns how many blocks are cached at the end."""
+        manager = self._manager(num_blocks)
+        prompt_tokens = oversized = 0
+        with progress(f"capacity, {num_blocks:,} blocks", self.survey.num_requests) as advance:
+            for request in self.requests():
+                prompt_tokens += len(request.token_ids)
+                oversized += not _serve(manager, request)
+                advance(request.index + 1)
+        stats = manager.stats()
+        point = CapacityPoint(
+            num_blocks=num_blocks,
+            cache_bytes=self._bytes(num_blocks),
+            hit_token_ratio=stats.cached_tokens / prompt_tokens,
+            oversized_requests=oversized,
+            prefix_cache=stats,
+        )
+        return point, manager.usage().cached
+
+
+def _serve(manager: CacheManager, request: Request) -> bool:
+    """False if the prompt is larger than the cache."""
+    tokens = request.token_ids
+    if len(tokens) > manager.num_blocks * manager.block_size:
+        return False
+    lease = manager.match(tokens, images=request.images, cache_salt=request.cache_salt)
+    manager.allocate(lease, len(tokens))
+    manager.commit(lease, len(tokens))
+    manager.release(lease)
+    return True

@@ -1,0 +1,98 @@
+"""The configured host and disk tiers, and the identity under which blocks are stored."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from dataclasses import asdict
+from pathlib import Path
+
+import psutil
+
+from fd_ops.cache import BlockStore, CacheLayout, CacheTiers, DiskStore, KVCache
+from fd_ops.devices import Device
+from runner.config.schema import CacheConfig, Config
+from runner.errors import RunnerError
+from runner.models.model import Model
+from runner.summary import format_bytes
+
+GIB = 1 << 30
+# Change it with anything that changes replay's activations.
+_REPLAY_WEIGHTS = "replay 1"
+
+
+def host_blocks(options: CacheConfig, layout: CacheLayout) -> int:
+    """The size of the host tier; refuses tier settings that contradict each other."""
+    if not options.enable_prefix_caching and (
+        options.num_host_blocks or options.host_gib or options.disk_path
+    ):
+        raise RunnerError("cache.enable_prefix_caching=false: the host and disk tiers need it")
+    if options.host_gib is None:
+        return options.num_host_blocks
+    if options.num_host_blocks:
+        raise RunnerError("cache.num_host_blocks and cache.host_gib exclude each other; set one")
+    return _blocks_within("cache.host_gib", options.host_gib, layout)
+
+
+def _blocks_within(key: str, gib: float, layout: CacheLayout, minimum: int = 1) -> int:
+    block_bytes = layout.block_bytes + layout.draft_block_bytes
+    if gib * GIB < minimum * block_bytes:
+        raise RunnerError(f"{key}={gib}: must hold {format_bytes(minimum * block_bytes)} or more")
+    return int(gib * GIB) // block_bytes
+
+
+def check_tiers(options: CacheConfig, layout: CacheLayout, device: Device) -> None:
+    wanted = host_blocks(options, layout) * (layout.block_bytes + layout.draft_block_bytes)
+    free = psutil.virtual_memory().available - (layout.nbytes if device.kind == "cpu" else 0)
+    if wanted > max(free, 0):
+        key = "host_gib" if options.host_gib else "num_host_blocks"
+        raise RunnerError(
+            f"cache.{key}={getattr(options, key)}: the host tier takes {format_bytes(wanted)}, "
+            f"but {format_bytes(max(free, 0))} is free"
+        )
+    if options.disk_path is not None:
+        _blocks_within("cache.disk_gib", options.disk_gib, layout, minimum=2)
+        for store in _stores(options):
+            store.close()
+
+
+def _stores(options: CacheConfig) -> list[BlockStore]:
+    if options.disk_path is None:
+        return []
+    try:
+        return [DiskStore(options.disk_path, int(options.disk_gib * GIB))]
+    except OSError as error:
+        raise RunnerError(f"cache.disk_path={options.disk_path}: {error}") from error
+
+
+def build_tiers(config: Config, cache: KVCache) -> CacheTiers | None:
+    num_host_blocks, stores = host_blocks(config.cache, cache.layout), _stores(config.cache)
+    if not num_host_blocks and not stores:
+        return None
+    return CacheTiers(
+        cache,
+        num_host_blocks=num_host_blocks,
+        stores=stores,
+        rank=config.parallel.rank,
+        tensor_parallel_size=config.parallel.tensor_parallel_size,
+    )
+
+
+def model_identity(config: Config, model: Model, dtype: str) -> str:
+    """All that K and V depend on besides the tokens, the cache's layout and the rank."""
+    identity = {"shape": asdict(model.shape), "dtype": dtype, "exact": config.deterministic}
+    if model.checkpoint is None or model.decoder is None:
+        identity["weights"] = _REPLAY_WEIGHTS
+    else:
+        # By content: fine-tuning in place keeps the name, and a copy elsewhere should still hit.
+        identity["weights"] = [_digest(path) for path in model.checkpoint.weight_files()]
+        identity["decoder"] = asdict(model.decoder)
+    return json.dumps(identity, sort_keys=True)
+
+
+def _digest(path: Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while piece := file.read(1 << 20):
+            digest.update(piece)
+    return digest.hexdigest()
