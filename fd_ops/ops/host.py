@@ -74,7 +74,7 @@ def swap_cache_all_layers(
     ends = [(on_device, gpu_ids, "gpu_ids"), (on_host, cpu_ids, "cpu_ids")]
     (src, src_ids, src_name), (dst, dst_ids, dst_name) = ends[:: -1 if mode else 1]
     ids = (blocks.as_ids(src_ids, src_name), blocks.as_ids(dst_ids, dst_name))
-    stream = Stream(device, frameworks.of(tensors[0]).current_stream(device))
+    stream = Stream.current(frameworks.of(tensors[0]), device)
     stream.copy(route, [(blocks.copy_table(src, dst), *ids)], (src_name, dst_name))
     stream.synchronize()
     del held

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import enum
 import functools
+import numbers
 import weakref
 from typing import Any
 
 from fd_ops import _native
 from fd_ops.devices import Device
-from fd_ops.ops.scalars import integer
+
+_INT64_MAX = 2**63 - 1
 
 
 class Route(enum.IntEnum):
@@ -31,10 +33,13 @@ def memory_for(function: str, device: Device, needs: str) -> _native.Memory:
     return memory
 
 
-def check_integer(value: object, name: str, lowest: int, highest: int | None = None) -> int:
-    number = integer(name, value)
-    if number < lowest or (highest is not None and number > highest):
-        bound = f"at least {lowest}" if highest is None else f"from {lowest} to {highest}"
+def check_integer(value: object, name: str, lowest: int, highest: int = _INT64_MAX) -> int:
+    if isinstance(value, bool) or not isinstance(value, (int, numbers.Integral)):
+        raise TypeError(f"{name} must be an integer, got {value!r}")
+    number = int(value)
+    if not lowest <= number <= highest:
+        open_ended = highest == _INT64_MAX and number < lowest
+        bound = f"at least {lowest}" if open_ended else f"from {lowest} to {highest}"
         raise ValueError(f"{name} must be {bound}, got {number}")
     return number
 

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from fd_ops.devices import Device
+from fd_ops.frameworks import Framework
 from fd_ops.ops.blocks import CopyGroup
 from fd_ops.ops.memory import Route, memory_of
 
@@ -32,6 +33,10 @@ class Stream:
             stream.handle = stream.memory.stream_create(device.index)
             _release_with(stream, stream.memory.stream_destroy, device.index, stream.handle)
         return stream
+
+    @classmethod
+    def current(cls, framework: Framework, device: Device) -> Stream:
+        return cls(device, framework.current_stream(device))
 
     def copy(self, route: Route, groups: Sequence[CopyGroup], names: tuple[str, str]) -> None:
         """One launch. Errors call the source and destination ids by `names`."""

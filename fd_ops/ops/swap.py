@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -89,7 +90,7 @@ class BlockSwapper:
         # Held, so that no copy outlives the memory that it touches.
         self._tensors = [t for layer in (*layers, *draft_layers) for t in layer if t is not None]
         framework = frameworks.of(self._tensors[0])
-        self._current_stream = lambda: Stream(device, framework.current_stream(device))
+        self._current_stream = functools.partial(Stream.current, framework, device)
         self._num_layers = len(model) + len(draft)
         self._out, self._in = Stream.create(device), Stream.create(device)
         self._pools = [

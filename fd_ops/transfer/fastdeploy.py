@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import operator
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -27,7 +28,7 @@ __all__ = [
     "unset_data_ipc",
 ]
 
-_published: dict[str, sharing.Publication] = {}
+_published: dict[Path, sharing.Publication] = {}
 _attached = sharing.Attachments()
 
 
@@ -36,7 +37,8 @@ def set_data_ipc(tensor: Tensor, name: str) -> None:
 
     A CPU tensor must come from `fd_ops.transfer.shared_zeros`.
     """
-    _published[name] = sharing.Publication(tensor, name)
+    publication = sharing.Publication(tensor, name)
+    _published[names.record_path(name)] = publication
 
 
 def share_external_data_(
@@ -64,7 +66,7 @@ def unset_data_ipc(tensor: Tensor, name: str, close_ipc: bool, unlink_shm: bool)
         _attached.drop(name)
     if unlink_shm:
         names.remove(name)
-        _published.pop(name, None)
+        _published.pop(names.record_path(name), None)
 
 
 def get_data_ptr_ipc(dummy: Tensor, name: str) -> Tensor:
@@ -76,8 +78,8 @@ def get_data_ptr_ipc(dummy: Tensor, name: str) -> Tensor:
     _require_peers("get_data_ptr_ipc", device)
     attachment = sharing.attach(name, (chosen_device(), device))
     _require_peers("get_data_ptr_ipc", attachment.tensor.device)
-    _attached.add(attachment)
-    return frameworks.of(dummy).from_numpy(np.array([attachment.tensor.address], np.int64))
+    address = _attached.add(attachment).tensor.address
+    return frameworks.of(dummy).from_numpy(np.array([address], np.int64))
 
 
 def ipc_sent_key_value_cache_by_remote_ptr(

@@ -49,10 +49,13 @@ def process_owner() -> Owner:
         return _process_owner
 
 
-def record_path(name: str) -> Path:
+def record_path(name: str, namespace: str | None = None) -> Path:
+    """Without a `namespace`, the environment gives it."""
     if not isinstance(name, str):
         raise TypeError(f"a shared name must be a string, got {type(name).__name__}")
-    namespace = quote(os.environ.get(NAMESPACE_VARIABLE, ""), safe="").replace(".", "%2E")
+    if namespace is None:
+        namespace = os.environ.get(NAMESPACE_VARIABLE, "")
+    namespace = quote(namespace, safe="").replace(".", "%2E")
     file_name = f"{user_prefix()}n.{namespace}.{quote(name, safe='')}"
     if not name or len(file_name) > _MAX_FILE_NAME:
         raise ValueError(f"a shared name must be neither empty nor too long for a file: {name!r}")
@@ -62,9 +65,9 @@ def record_path(name: str) -> Path:
 class Claim:
     """Holds `name` for a record until `release`, or until it is dropped or the process ends."""
 
-    def __init__(self, name: str, fields: Record) -> None:
+    def __init__(self, name: str, fields: Record, namespace: str | None = None) -> None:
         owner = process_owner()
-        self.path = record_path(name)
+        self.path = record_path(name, namespace)
         self.record = {
             "version": FORMAT_VERSION,
             "owner": owner.token,
@@ -93,9 +96,9 @@ class Claim:
                 )
 
 
-def read(name: str) -> tuple[Record, OwnerWatch]:
+def read(name: str, namespace: str | None = None) -> tuple[Record, OwnerWatch]:
     """The record under `name`, and its owner, who is alive."""
-    path = record_path(name)
+    path = record_path(name, namespace)
     with _locked(path) as record:
         if record is None:
             raise FileNotFoundError(f"nothing is shared under the name {name!r} (no file {path})")

@@ -8,6 +8,7 @@ import threading
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from fd_ops import frameworks
@@ -43,12 +44,9 @@ class _Mapping:
             close.atexit = False
 
 
-# Many tensors may share one allocation, which is mapped once.
-_mappings: weakref.WeakValueDictionary[tuple[str, Device, bytes], _Mapping] = (
-    weakref.WeakValueDictionary()
-)
+_mappings: weakref.WeakValueDictionary[object, _Mapping] = weakref.WeakValueDictionary()
 _mappings_lock = threading.Lock()
-_publications: weakref.WeakValueDictionary[str, Publication] = weakref.WeakValueDictionary()
+_publications: weakref.WeakValueDictionary[Path, Publication] = weakref.WeakValueDictionary()
 
 
 def shared_zeros(shape: Sequence[int], dtype: str, framework: str = "auto") -> Tensor:
@@ -62,7 +60,7 @@ def shared_zeros(shape: Sequence[int], dtype: str, framework: str = "auto") -> T
 class Publication:
     """Shares a tensor under a name, and keeps it alive, until `withdraw` or the last reference."""
 
-    def __init__(self, tensor: Tensor, name: str) -> None:
+    def __init__(self, tensor: Tensor, name: str, namespace: str | None = None) -> None:
         self.tensor = tensor
         found = dense(tensor, "tensor")
         handle, offset = _export(found)
@@ -70,12 +68,29 @@ class Publication:
         frameworks.of(tensor).synchronize(found.device)
         fields = {"shape": list(found.shape), "dtype": found.dtype, "device": str(found.device)}
         place = {"handle": handle.hex(), "offset": offset, "address": found.address}
-        self._claim = names.Claim(name, fields | place)
+        self._claim = names.Claim(name, fields | place, namespace)
         self.record = self._claim.record
-        _publications[name] = self
+        _publications[self._claim.path] = self
 
     def withdraw(self) -> None:
         self._claim.release()
+
+
+def publish_all(tensors: dict[str, Tensor], namespace: str | None = None) -> list[Publication]:
+    """Publishes every tensor under its name, or none."""
+    published: list[Publication] = []
+    try:
+        for name, tensor in tensors.items():
+            published.append(Publication(tensor, name, namespace))
+    except BaseException:
+        while published:
+            published.pop().withdraw()
+        raise
+    return published
+
+
+def published_shape(name: str) -> tuple[int, ...]:
+    return _parse(name, names.read(name)[0])[0].shape
 
 
 def _export(tensor: Dense) -> tuple[bytes, int]:
@@ -108,26 +123,30 @@ class Attachment:
         return framework.wrap(*self.tensor, self)
 
 
-def attach(name: str, candidates: Sequence[Device | None] = (), *, raw: bool = False) -> Attachment:
+def attach(
+    name: str,
+    candidates: Sequence[Device | None] = (),
+    *,
+    raw: bool = False,
+    namespace: str | None = None,
+) -> Attachment:
     """Maps the tensor published as `name`.
 
     Processes may number their cards differently, so it is mapped on the first of `candidates` that
     is of the right kind. With `raw`, an XPU's address is used as it is.
     """
-    record, owner = names.read(name)
+    record, owner = names.read(name, namespace)
     tensor, handle, offset = _parse(name, record)
     same_kind = (d for d in candidates if d is not None and d.kind == tensor.device.kind)
-    local = _publications.get(name)
-    if local is not None and local.record == record:  # a GPU cannot map its own process's memory
-        return Attachment(name, tensor, record, owner, local.tensor)
+    local = _publications.get(names.record_path(name, namespace))
+    if local is not None and local.record == record and tensor.device.kind != "cpu":
+        return Attachment(name, tensor, record, owner, local.tensor)  # a GPU cannot map its own
     device = next(same_kind, tensor.device)
     if raw and device.kind == "xpu":
         return Attachment(name, tensor._replace(device=device), record, owner, None)
 
     memory_for("share_external_data_", device, "ipc_open")
-    with _mappings_lock:
-        key = (record["owner"], device, handle)
-        mapping = _mappings.get(key) or _mappings.setdefault(key, _Mapping(device, handle))
+    mapping = _map(record["owner"], device, handle)
     if 0 <= mapping.nbytes < offset + tensor.nbytes:
         raise ValueError(
             f"the record of {name!r} puts {tensor.nbytes} bytes at offset {offset}, "
@@ -135,6 +154,14 @@ def attach(name: str, candidates: Sequence[Device | None] = (), *, raw: bool = F
         )
     tensor = tensor._replace(address=mapping.base + offset, device=device)
     return Attachment(name, tensor, record, owner, mapping)
+
+
+def _map(owner: str, device: Device, handle: bytes) -> _Mapping:
+    # A GPU maps an allocation once, however many tensors are in it. The CPU gives each attachment
+    # addresses of its own, because Paddle never frees the first of two tensors at one address.
+    key = (owner, device, handle, object() if device.kind == "cpu" else None)
+    with _mappings_lock:
+        return _mappings.get(key) or _mappings.setdefault(key, _Mapping(device, handle))
 
 
 def _parse(name: str, record: dict[str, Any]) -> tuple[Dense, bytes, int]:
@@ -166,15 +193,20 @@ class Attachments:
         self._watched: set[str] = set()
         self._lock = threading.Lock()
 
-    def add(self, attachment: Attachment) -> None:
+    def add(self, attachment: Attachment) -> Attachment:
+        """Returns the attachment that is kept: an earlier one of the same tensor has priority."""
         token = attachment.record["owner"]
         with self._lock:
+            kept = self._by_name.get(attachment.name)
+            if kept is not None and kept.record == attachment.record:
+                return kept
             self._by_name[attachment.name] = attachment
             if token in self._watched:
-                return
+                return attachment
             self._watched.add(token)
         watch = (token, attachment.record["pid"], attachment.owner)
         threading.Thread(target=self._outlive, args=watch, name="fd-ops owner", daemon=True).start()
+        return attachment
 
     def drop(self, name: str) -> None:
         with self._lock:

@@ -81,8 +81,7 @@ class LayerSignals:
         written = None
         if after is not None:
             framework = frameworks.of(after, "after")
-            device = framework.describe(after).device
-            written = Stream(device, framework.current_stream(device)).record()
+            written = Stream.current(framework, framework.describe(after).device).record()
         if (written is None or written.done()) and (self._last is None or self._last.done()):
             self._write(message, None)
         else:

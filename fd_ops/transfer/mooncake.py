@@ -1,0 +1,171 @@
+"""The transport between hosts: the Mooncake Transfer Engine, over TCP or RDMA.
+
+The sender gathers a layer's blocks into a staging slot in host memory. The receiver reads the slot
+into a staging buffer of its own, and scatters from there. So Mooncake, which authenticates nobody,
+never sees the caches, and a read that ends late cannot reach a block that has been reused.
+"""
+
+from __future__ import annotations
+
+import importlib
+import os
+import queue
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from fd_ops.cache.storage import KVCache
+from fd_ops.ops.blocks import CopyTable, Ids, copy_table, side_by_side
+from fd_ops.ops.memory import HostBuffer, Route
+from fd_ops.transfer.messages import Message, Piece, Taken
+from fd_ops.transfer.transport import Fields, Incoming, Outgoing, Run, Transport
+
+_SLOT_BYTES = 16 << 20
+_SLOTS = 4
+_SLOT_TIMEOUT_S = 60  # Mooncake gives up on a read after 30
+
+# Engines and buffers of reads that failed. Mooncake may still write to such a buffer.
+_abandoned: list[object] = []
+
+
+def import_mooncake(module: str) -> ModuleType:
+    try:
+        return importlib.import_module(f"mooncake.{module}")
+    except ImportError as error:
+        raise ValueError(
+            f"Mooncake cannot be loaded ({error}): pip install 'fd-ops[mooncake]', "
+            "and install the system's libibverbs (Debian: libibverbs1)"
+        ) from None
+
+
+def choose_protocol() -> str:
+    """RDMA where there is a card for it. MC_FORCE_TCP is Mooncake's own switch."""
+    cards = any(Path("/sys/class/infiniband").glob("*"))
+    return "rdma" if cards and "MC_FORCE_TCP" not in os.environ else "tcp"
+
+
+class _Staged(Transport):
+    """An engine, and slots that each hold whole blocks of one layer."""
+
+    _engine: Any = None
+
+    def __init__(self, cache: KVCache, num_slots: int) -> None:
+        super().__init__(cache)
+        self._module = import_mooncake("engine")
+        self._block_bytes = sum(array.block_bytes for array in self.layers[0])
+        self._slot_blocks = max(1, _SLOT_BYTES // self._block_bytes)
+        self._slot_bytes = self._slot_blocks * self._block_bytes
+        self._buffer = HostBuffer(num_slots * self._slot_bytes, cache.device)
+        self._staged = [
+            side_by_side(arrays, self._buffer.address, num_slots * self._slot_blocks)
+            for arrays in self.layers
+        ]
+
+    def offer(self, local_host: str) -> Fields:
+        host = f"[{local_host}]" if ":" in local_host else local_host
+        self._engine = self._module.TransferEngine()
+        status = self._engine.initialize(host, "P2PHANDSHAKE", choose_protocol(), "")
+        status = status or self._engine.register_memory(self._buffer.address, self._buffer.nbytes)
+        if status:
+            raise ConnectionError(f"Mooncake could not start on {host}: status {status}")
+        return {
+            "segment": f"{host}:{self._engine.get_rpc_port()}",
+            "address": str(self._buffer.address),
+            "slot_bytes": str(self._slot_bytes),
+        }
+
+    def open(self, offer: Fields, post: Callable[[Message], None]) -> None:
+        self._peer, self._post = offer, post
+
+    def close(self) -> None:
+        self._engine = None  # stops serving before the buffer goes
+        del self._buffer
+
+
+class MooncakeOutgoing(_Staged, Outgoing):
+    def __init__(self, cache: KVCache) -> None:
+        super().__init__(cache, _SLOTS)
+        self._tables = list(map(copy_table, self.layers, self._staged))
+        self._free: queue.SimpleQueue[int | None] = queue.SimpleQueue()
+        self._lent: set[int] = set()
+        for slot in range(_SLOTS):
+            self._free.put(slot)
+
+    def send(self, layer: int, runs: Sequence[Run]) -> None:
+        for piece in _cut(runs, self._slot_blocks):
+            slot = self._take_slot()
+            src_ids = np.concatenate([run.src_ids for run in piece])
+            staged_ids = slot * self._slot_blocks + np.arange(len(src_ids))
+            group = (self._tables[layer], src_ids, staged_ids)
+            self.stream.copy(Route.DEVICE_TO_HOST, [group], ("blocks", "the staging blocks"))
+            self.stream.synchronize()
+            self._post(Piece(slot, layer, [(r.serial, r.start, len(r.src_ids)) for r in piece]))
+
+    def handle(self, message: Message) -> None:
+        if not isinstance(message, Taken) or message.slot not in self._lent:
+            return super().handle(message)
+        self._lent.remove(message.slot)
+        self._free.put(message.slot)
+
+    def drain(self) -> None:
+        for _ in range(_SLOTS):
+            self._take_slot()
+
+    def interrupt(self) -> None:
+        self._free.put(None)
+
+    def _take_slot(self) -> int:
+        try:
+            slot = self._free.get(timeout=_SLOT_TIMEOUT_S)
+        except queue.Empty:
+            raise TimeoutError(f"the receiver has taken nothing for {_SLOT_TIMEOUT_S} s") from None
+        if slot is None:
+            raise ConnectionError("the link is lost")
+        self._lent.add(slot)
+        return slot
+
+
+def _cut(runs: Sequence[Run], limit: int) -> Iterator[list[Run]]:
+    """The runs in groups of at most `limit` blocks."""
+    piece: list[Run] = []
+    room = limit
+    for serial, start, src_ids, dst_ids in runs:
+        while len(src_ids):
+            piece.append(Run(serial, start, src_ids[:room], dst_ids[:room]))
+            taken = len(piece[-1].src_ids)
+            start, src_ids, dst_ids = start + taken, src_ids[taken:], dst_ids[taken:]
+            room -= taken
+            if not room:
+                yield piece
+                piece, room = [], limit
+    if piece:
+        yield piece
+
+
+class MooncakeIncoming(_Staged, Incoming):
+    def __init__(self, cache: KVCache) -> None:
+        super().__init__(cache, 1)
+        self._tables: list[CopyTable] = list(map(copy_table, self._staged, self.layers))
+
+    def fetch(self, piece: Piece) -> None:
+        count = sum(count for _, _, count in piece.runs)
+        if piece.layer >= len(self.layers) or not 0 < count <= self._slot_blocks:
+            raise ConnectionError(f"the peer announced {count} blocks of layer {piece.layer}")
+        source = int(self._peer["address"]) + piece.slot * int(self._peer["slot_bytes"])
+        status = self._engine.transfer_sync_read(
+            self._peer["segment"], self._buffer.address, source, count * self._block_bytes
+        )
+        if status:
+            _abandoned.append((self._engine, self._buffer))
+            raise ConnectionError(
+                f"Mooncake could not read from {self._peer['segment']}: status {status}"
+            )
+        self._post(Taken(piece.slot))
+
+    def scatter(self, layer: int, staged_ids: Ids, dst_ids: Ids) -> None:
+        group = (self._tables[layer], staged_ids, dst_ids)
+        self.stream.copy(Route.HOST_TO_DEVICE, [group], ("the staging blocks", "blocks"))
+        self.stream.synchronize()

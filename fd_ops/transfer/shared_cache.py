@@ -1,0 +1,83 @@
+"""A rank's whole cache, shared between processes under FastDeploy's names."""
+
+from __future__ import annotations
+
+from fd_ops import frameworks
+from fd_ops.cache.layout import CacheLayout, TensorSpec
+from fd_ops.cache.storage import KVCache
+from fd_ops.devices import Device
+from fd_ops.frameworks import Tensor
+from fd_ops.transfer import sharing
+
+__all__ = ["AttachedCache", "SharedCache"]
+
+
+class SharedCache(KVCache):
+    """A zeroed `KVCache` that other processes can map. On the CPU it is in shared memory."""
+
+    def __init__(
+        self, layout: CacheLayout, *, framework: str = "auto", device: Device | None = None
+    ) -> None:
+        def in_shared_memory(spec: TensorSpec) -> Tensor:
+            return sharing.shared_zeros(spec.shape, spec.dtype, framework)
+
+        self._publications: list[sharing.Publication] = []
+        allocator = in_shared_memory if device is None or device.kind == "cpu" else None
+        super().__init__(layout, framework=framework, device=device, allocator=allocator)
+
+    def publish(self, rank: int = 0) -> list[str]:
+        """Shares every tensor, or none, until `clear`. Returns their names."""
+        named = {spec.shared_name(rank, self.device.index): t for spec, t in self.tensors()}
+        self._publications += sharing.publish_all(named)
+        return list(named)
+
+    def clear(self) -> None:
+        while self._publications:
+            self._publications.pop().withdraw()
+        super().clear()
+
+
+class AttachedCache(KVCache):
+    """A `KVCache` over the tensors that another process has published for `rank`.
+
+    If that process dies, `check` raises. The memory stays valid until `clear`, which unmaps it.
+    """
+
+    def __init__(
+        self,
+        layout: CacheLayout,
+        rank: int = 0,
+        *,
+        framework: str = "auto",
+        device: Device | None = None,
+    ) -> None:
+        place = device or Device("cpu")
+        owners: dict[str, sharing.Attachment] = {}  # one attachment of each
+
+        def attach(spec: TensorSpec) -> Tensor:
+            attachment = sharing.attach(spec.shared_name(rank, place.index), (place,))
+            sharing.check_shape(attachment, spec.shape, spec.dtype)
+            if attachment.tensor.device.kind != place.kind:
+                raise ValueError(
+                    f"{attachment.name!r} is on {attachment.tensor.device}, not on {place}"
+                )
+            owners[attachment.record["owner"]] = attachment
+            return attachment.view(frameworks.get(framework))
+
+        self._owners = owners
+        super().__init__(layout, framework=framework, device=place, allocator=attach)
+
+    @staticmethod
+    def published_blocks(rank: int = 0, device: Device | None = None) -> int:
+        """The `num_blocks` of the cache that is published for `rank`."""
+        first = TensorSpec("key_caches", 0, (), "uint8")
+        return sharing.published_shape(first.shared_name(rank, device.index if device else 0))[0]
+
+    def check(self) -> None:
+        """Raises `OwnerGoneError` if the cache's owner has ended."""
+        for attachment in self._owners.values():
+            attachment.check()
+
+    def clear(self) -> None:
+        self._owners.clear()
+        super().clear()

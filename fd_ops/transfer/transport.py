@@ -1,0 +1,75 @@
+"""How blocks get from a sender's cache to a receiver's: what the transports have in common."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from fd_ops.cache.storage import KVCache
+from fd_ops.ops.blocks import BlockArray, Ids, dense
+from fd_ops.ops.streams import Stream
+from fd_ops.transfer.messages import Message
+
+Fields = dict[str, str]
+
+
+class Run(NamedTuple):
+    """Consecutive blocks of one request."""
+
+    serial: int
+    start: int  # index in the receiver's list for the request
+    src_ids: Ids
+    dst_ids: Ids
+
+
+class Transport(ABC):
+    """One side of a transport. Both sides make an offer, then each opens with the other's."""
+
+    def __init__(self, cache: KVCache) -> None:
+        self.cache = cache
+        self.stream = Stream.create(cache.device)
+        self._tensors = cache.tensors()  # held, so that no copy outlives its memory
+        self.layers: list[list[BlockArray]] = [[] for _ in range(len(cache))]
+        for spec, tensor in self._tensors:
+            self.layers[spec.layer].append(dense(tensor, spec.kind).blocks)
+
+    @abstractmethod
+    def offer(self, local_host: str) -> Fields: ...
+
+    @abstractmethod
+    def open(self, offer: Fields, post: Callable[[Message], None]) -> None:
+        """`post` sends a message to the other side."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Called once, when no other call is running."""
+
+    def handle(self, message: Message) -> None:
+        raise ConnectionError(f"the peer sent {type(message).__name__} out of turn")
+
+    def drain(self) -> None:  # noqa: B027
+        """Returns when the other side needs nothing more of this one, or at `interrupt`."""
+
+    def interrupt(self) -> None:  # noqa: B027
+        """The link is lost: ends any wait for the other side."""
+
+
+class Outgoing(Transport):
+    @property
+    def inline(self) -> bool:
+        """Whether `send` only queues work on `stream`, and so needs no thread."""
+        return False
+
+    @abstractmethod
+    def send(self, layer: int, runs: Sequence[Run]) -> None:
+        """The source blocks are free again when `stream` has done what this queued."""
+
+
+class Incoming(Transport):
+    # Whether the sender writes into the cache itself. If so, a block is safe to reuse only when the
+    # sender has said that it is done with it, or after `wait_for_sender`.
+    written_by_sender = False
+
+    def wait_for_sender(self) -> None:
+        """Returns when the sender can write no more, however long that takes."""

@@ -1,0 +1,107 @@
+"""Scattered swaps beside one large pinned copy, and beside a memcpy for each run of blocks."""
+
+import statistics
+
+import numpy as np
+import pytest
+import torch
+
+import fd_ops
+
+from .copies import ROUNDS, memcpy_per_run, one_memcpy, take_turns
+from .data import DEVICE, Step
+from .timing import Graph
+from .workloads import DECODE
+
+pytestmark = pytest.mark.cuda
+
+TOTAL_BYTES = 256 << 20
+NUM_TENSORS = 64
+
+
+class Swaps:
+    """Ways to move a random half of the blocks of 32 layers. Mode 0 is out, and 1 is in."""
+
+    def __init__(self, kib):
+        self.kib, self.piece = kib, kib << 10
+        self.blocks = 2 * TOTAL_BYTES // NUM_TENSORS // self.piece
+        rng = np.random.default_rng(0)
+        self.ids = [rng.permutation(self.blocks)[: self.blocks // 2] for _ in ("device", "host")]
+        shape = (NUM_TENSORS, self.blocks, self.piece)
+        self.cache = torch.randint(256, shape, dtype=torch.uint8, device=DEVICE)
+        self.tensors, self.original = list(self.cache), self.cache.clone()
+        self.scratch = torch.empty(TOTAL_BYTES, dtype=torch.uint8, device=DEVICE)
+        self.host = fd_ops.cuda_host_alloc(self.cache.nbytes)
+        self.pointers = [self.host + i * self.tensors[0].nbytes for i in range(NUM_TENSORS)]
+        layers = [self.tensors[i : i + 2] for i in range(0, NUM_TENSORS, 2)]
+        self.swapper = fd_ops.BlockSwapper(layers, self.blocks)
+
+    def swap_cache_all_layers(self, mode):
+        arguments = (self.tensors, self.pointers, self.blocks, *self.ids, 0, mode)
+        return lambda: fd_ops.swap_cache_all_layers(*arguments)
+
+    def block_swapper(self, mode):
+        return lambda: (self.swapper.swap_in if mode else self.swapper.swap_out)(*self.ids)
+
+    def one_pinned_copy(self, mode):
+        ends = [self.scratch.data_ptr(), self.host]
+        return one_memcpy(*ends[:: -1 if mode else 1], TOTAL_BYTES)
+
+    def memcpy_per_run(self, mode):
+        addresses = [tensor.data_ptr() for tensor in self.tensors]
+        ends = [(addresses, self.ids[0]), (self.pointers, self.ids[1])]
+        source, target = ends[:: -1 if mode else 1]
+        return memcpy_per_run(*source, *target, self.piece)
+
+
+@pytest.fixture(scope="module", params=[8, 16, 32, 128])
+def swaps(request):
+    made = Swaps(request.param)
+    yield made
+    made.swapper.close()
+    fd_ops.cuda_host_free(made.host)
+
+
+@pytest.mark.parametrize("mode", [0, 1], ids=["out", "in"])
+@pytest.mark.parametrize(
+    ("ours", "peer"),
+    [
+        ("swap_cache_all_layers", "one_pinned_copy"),
+        ("block_swapper", "one_pinned_copy"),
+        ("swap_cache_all_layers", "memcpy_per_run"),
+    ],
+)
+def test_swap_bandwidth(benchmark, record, swaps, ours, peer, mode):
+    getattr(swaps, ours)(0)()
+    us, peer_us = take_turns(benchmark, getattr(swaps, ours)(mode), getattr(swaps, peer)(mode))
+    target = 0.9 if peer == "one_pinned_copy" else 5 if swaps.kib == 16 else None
+    row = dict(section=f"{ours} / {peer}", workload=f"{swaps.kib} KiB {'in' if mode else 'out'}")
+    record(us=us, peer=peer, peer_us=peer_us, target=target, gbps=TOTAL_BYTES / us / 1e3, **row)
+
+    getattr(swaps, ours)(0)()
+    torch.cuda.synchronize()
+    swaps.cache[:, swaps.ids[0]] = 0
+    getattr(swaps, ours)(1)()
+    torch.cuda.synchronize()
+    assert torch.equal(swaps.cache, swaps.original)
+
+
+@pytest.mark.parametrize("direction", ["swap_out", "swap_in"])
+@pytest.mark.parametrize("name", ["b64x4k", "b8x2k"])
+def test_decode_beside_a_swap(benchmark, record, name, direction):
+    step = Step(DECODE[name])
+    decode = Graph(step.ours(), step.layers)
+    tensors = torch.zeros(NUM_TENSORS, 128, 128 << 10, dtype=torch.uint8, device=DEVICE)
+    swapper, ids = fd_ops.BlockSwapper([list(tensors)], 128), np.arange(128)
+    alone, beside = [], []
+
+    def one_round():
+        alone.extend(decode.replay() for _ in range(3))
+        swap = getattr(swapper, direction)(ids, ids)
+        while (seconds := decode.replay()) and not swap.done():  # counts only if wholly overlapped
+            beside.append(seconds)
+
+    benchmark.pedantic(one_round, rounds=ROUNDS)
+    us, alone_us = (statistics.median(times) * 1e6 for times in (beside, alone))
+    row = dict(section="decode beside a running swap", workload=f"{name} {direction}")
+    record(us=us, peer="alone", peer_us=alone_us, **row)

@@ -1,0 +1,40 @@
+import secrets
+
+import pytest
+
+import fd_ops
+from fd_ops import frameworks
+from fd_ops.ops import current_device
+
+from .helpers import Children, native_framework
+from .hosts import two_hosts
+
+
+@pytest.fixture(autouse=True)
+def namespace(monkeypatch):
+    """Names of this test's own, which its child processes inherit."""
+    name = f"test-{secrets.token_hex(4)}"
+    monkeypatch.setenv("FD_OPS_NAMESPACE", name)
+    monkeypatch.setattr(current_device, "_chosen", None)
+    return name
+
+
+@pytest.fixture
+def framework(device):
+    """The usual framework of `device`, which is made the current one."""
+    fd_ops.set_device(device)
+    return frameworks.get(native_framework(device))
+
+
+@pytest.fixture
+def spawn():
+    """`spawn(function, *arguments)` runs a generator in a process that ends with the test."""
+    with Children() as children:
+        yield children.spawn
+
+
+@pytest.fixture(scope="module")
+def hosts():
+    """Two hosts with nothing but a cable between them, for Mooncake."""
+    with two_hosts() as pair:
+        yield pair

@@ -1,0 +1,73 @@
+"""Caches with known contents, and the two ends of a link as processes that take commands."""
+
+import dataclasses
+import time
+
+from fd_ops.cache import CacheLayout
+from fd_ops.devices import Device
+from fd_ops.transfer import CacheReceiver, CacheSender, Channel, Chunk, SharedCache
+
+from .helpers import bits, native_framework, noise, overwrite
+
+PLAIN = CacheLayout(num_layers=4, num_blocks=12, num_kv_heads=2, head_dim=64, block_size=16)
+LAYOUTS = {
+    "plain": PLAIN,
+    "fp8_draft": dataclasses.replace(
+        PLAIN, dtype="uint8", scale_dtype="bfloat16", num_draft_layers=1, draft_block_ratio=0.75
+    ),
+    "mla": dataclasses.replace(PLAIN, num_kv_heads=1, head_dim=576, mla=True),
+    # A layer of 70 blocks fills every staging slot of the Mooncake transport.
+    "large": CacheLayout(num_layers=1, num_blocks=72, num_kv_heads=8, head_dim=128, block_size=256),
+}
+
+
+def new_cache(layout, device, filled=False):
+    cache = SharedCache(layout, framework=native_framework(device), device=Device.parse(device))
+    for seed, (spec, tensor) in enumerate(cache.tensors() if filled else ()):
+        overwrite(tensor, noise(spec.shape, spec.dtype, seed))
+    return cache
+
+
+def sources(cache):
+    """By layer: {block: the block of a filled cache that it equals}, for blocks that are not zero.
+
+    The value is -1 for other contents, or if the layer's tensors disagree."""
+    found = [[] for _ in range(len(cache))]
+    for seed, (spec, tensor) in enumerate(cache.tensors()):
+        filled = bits(noise(spec.shape, spec.dtype, seed))
+        known = {block.tobytes(): index for index, block in enumerate(filled)}
+        found[spec.layer].append(
+            [known.get(b.tobytes(), -1) if b.any() else None for b in bits(tensor)]
+        )
+    merged = [[set(block) for block in zip(*layer, strict=True)] for layer in found]
+    return [
+        {i: each.pop() if len(each) == 1 else -1 for i, each in enumerate(layer) if each != {None}}
+        for layer in merged
+    ]
+
+
+def events(link, count, timeout=30):
+    got, deadline = [], time.monotonic() + timeout
+    while len(got) < count:
+        assert time.monotonic() < deadline, f"only {got} came"
+        got += link.poll(0.1)
+    return got
+
+
+def send(sender, order, blocks, num_tokens, layers, draft_blocks=()):
+    with sender.step([Chunk(order, blocks, num_tokens, draft_blocks=draft_blocks)]) as step:
+        for layer in layers:
+            step.send(layer)
+
+
+def end(role, layout, device, address, token=None, transport="ipc", timeout=10):
+    """Connects, then evaluates each command that it is given. A port of 0 makes it listen."""
+    cache = new_cache(LAYOUTS[layout], device, filled=role == "sender")
+    begin = Channel.listen if address.endswith(":0") else Channel.connect
+    channel = begin(address, token=token, timeout=timeout)
+    yield channel.address
+    link = (CacheSender if role == "sender" else CacheReceiver)(cache, channel, transport=transport)
+    scope = globals() | {"cache": cache, "link": link}
+    result = "ready"
+    while True:
+        result = repr(eval((yield result), scope))

@@ -1,0 +1,116 @@
+import os
+import signal
+import socket
+import threading
+
+import pytest
+import zmq
+
+from fd_ops.transfer import Channel
+from fd_ops.transfer.channel import MAX_MESSAGE_BYTES, _resolve
+
+from .hosts import TOKEN
+
+
+def greet(a, b):
+    a.send(b"from a")
+    b.send(b"from b")
+    assert (a.receive(10), b.receive(10)) == (b"from b", b"from a")
+
+
+@pytest.mark.parametrize("token", [None, TOKEN])
+def test_messages_arrive_in_order_and_before_the_close(token):
+    with (
+        Channel.listen(token=token) as server,
+        Channel.connect(server.address, token=token) as client,
+    ):
+        assert server.address.startswith("127.0.0.1:")
+        greet(server, client)
+        assert server.local_host == client.local_host == "127.0.0.1"
+        assert server.receive(0.01) is None
+        messages = [b"%d" % n for n in range(3000)] + [bytes(MAX_MESSAGE_BYTES)]
+        for message in messages:
+            client.send(message)
+        client.close()
+        assert [server.receive(10) for _ in messages] == messages
+        with pytest.raises(ConnectionError, match="the peer has closed"):
+            server.receive(10)
+
+
+def test_closing_wakes_a_receiver():
+    channel = Channel.listen()
+    threading.Timer(0.05, channel.close).start()
+    with pytest.raises(ConnectionError, match="closed"):
+        channel.receive()
+
+
+@pytest.mark.parametrize("address", ["0.0.0.0:5555", "192.0.2.1:5555", "[::]:5555"])
+def test_off_loopback_needs_a_token(address):
+    for listening in (True, False):
+        with pytest.raises(ValueError, match="need a shared token"):
+            _resolve(address, None, listening)
+
+
+def test_bad_addresses_and_tokens_are_refused():
+    for address in ("localhost", "127.0.0.1:65536", "127.0.0.1:x", ""):
+        with pytest.raises(ValueError, match="must look like"):
+            Channel.listen(address)
+    with pytest.raises(ValueError, match="16 or more"):
+        Channel.listen(token="short")
+    with Channel.listen("0") as taken, pytest.raises(OSError, match="already in use"):
+        Channel.listen(taken.address)
+
+
+@pytest.mark.parametrize("token", [None, "another token, as long"])
+def test_a_wrong_token_is_turned_away_and_the_right_one_still_served(token):
+    with Channel.listen(token=TOKEN) as server:
+        with Channel.connect(server.address, token=token) as stranger:
+            stranger.send(b"let me in")
+            with pytest.raises(ConnectionError, match="another token"):
+                stranger.receive(10)
+        with Channel.connect(server.address, token=TOKEN) as client:
+            greet(server, client)
+
+
+def test_later_connections_do_not_disturb_the_pair():
+    with Channel.listen() as server, Channel.connect(server.address) as client:
+        greet(server, client)
+        host, port = server.address.split(":")
+        with socket.create_connection((host, int(port))) as stray:
+            stray.sendall(b"GET / HTTP/1.1\r\n\r\n")
+        with Channel.connect(server.address) as second:
+            second.send(b"me too")
+            assert server.receive(0.2) is None
+        greet(server, client)
+
+
+def test_the_size_limit_holds_on_both_sides():
+    with Channel.listen() as server, zmq.Context() as context, context.socket(zmq.PAIR) as peer:
+        with pytest.raises(ValueError, match="control message may have"):
+            server.send(bytes(MAX_MESSAGE_BYTES + 1))
+        peer.linger = 0
+        peer.connect(f"tcp://{server.address}")
+        peer.send(b"small")
+        assert server.receive(10) == b"small"
+        peer.send(bytes(MAX_MESSAGE_BYTES + 1024))
+        with pytest.raises(ConnectionError):
+            server.receive(10)
+
+
+def listener():
+    channel = Channel.listen()
+    yield channel.address
+    channel.send(channel.receive(30))
+    yield None
+
+
+@pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGSTOP])
+def test_a_dead_or_frozen_peer_is_noticed(spawn, stop):
+    child = spawn(listener)
+    with Channel.connect(child.read(), timeout=1) as channel:
+        channel.send(b"echo")
+        child.ask()
+        assert channel.receive(10) == b"echo"
+        os.kill(child.process.pid, stop)
+        with pytest.raises(ConnectionError, match="has died"):
+            channel.receive(10)

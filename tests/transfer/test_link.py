@@ -1,0 +1,272 @@
+import dataclasses
+import os
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from fd_ops.cache import KVCache
+from fd_ops.transfer import (
+    Arrived,
+    AttachedCache,
+    CacheReceiver,
+    CacheSender,
+    Cancelled,
+    Channel,
+    Chunk,
+    Failed,
+    Released,
+    ipc,
+    messages,
+)
+
+from .ends import LAYOUTS, PLAIN, end, events, new_cache, send, sources
+from .helpers import bits, delay, eventually, shared_files
+from .test_sharing import FP8_WITH_DRAFT, cache_owner
+
+
+@pytest.fixture
+def connect():
+    """`connect(from_cache, to_cache)` gives the futures of a sender and a receiver."""
+    futures = []
+
+    def both(ours, theirs, **receiver_options):
+        listening = Channel.listen()
+        with ThreadPoolExecutor(2) as threads:
+            futures.append(threads.submit(CacheSender, ours, listening))
+            connecting = Channel.connect(listening.address)
+            futures.append(threads.submit(CacheReceiver, theirs, connecting, **receiver_options))
+        return futures[-2:]
+
+    yield both
+    for future in futures:
+        if not future.exception():
+            future.result().close()
+
+
+@pytest.fixture
+def pair(connect, device):
+    def linked(layout=PLAIN):
+        cache = new_cache(layout, device)
+        sender, receiver = (f.result() for f in connect(new_cache(layout, device, True), cache))
+        return sender, receiver, cache
+
+    return linked
+
+
+@pytest.mark.parametrize("name", ["plain", "fp8_draft", "mla"])
+def test_chunks_travel_and_held_blocks_are_skipped(pair, name):
+    sender, receiver, cache = pair(LAYOUTS[name])
+    layers, drafts = range(len(cache)), cache.layout.num_draft_layers
+    ours, theirs = ([8, 7, 6, 5], [0, 1, 2, 3]) if drafts else ((), ())
+    receiver.request("a", 50, [9, 4, 11, 0], num_held_blocks=1, draft_blocks=theirs, payload=b"in")
+    (order,) = events(sender, 1)
+    assert (order.request_id, order.num_tokens, order.payload) == ("a", 50, b"in")
+
+    send(sender, order, [1, 2, 3], 40, layers, ours[:3])
+    eventually(lambda: sources(cache) == [{4: 2}] * 4 + [{0: 8, 1: 7}] * drafts)  # full blocks only
+    with pytest.raises(ValueError, match="layer 0 has sent 1 of 3 blocks"):
+        sender.finish(order)
+    send(sender, order, [1, 2, 3, 10], 50, layers, ours)
+    sender.finish(order, b"out")
+    assert events(receiver, 1) == [Arrived("a", b"out", has_drafts=bool(drafts))]
+    assert sources(cache) == [{4: 2, 11: 3, 0: 10}] * 4 + [{0: 8, 1: 7, 2: 6, 3: 5}] * drafts
+
+
+def test_a_layer_leaves_before_the_next_is_written(pair, device):
+    sender, receiver, cache = pair()
+    receiver.request("a", 16, [3])
+    receiver.request("b", 1, [4])
+    chunks = [Chunk(order, [i], order.num_tokens) for i, order in enumerate(events(sender, 2))]
+    with sender.step(chunks) as step:
+        for layer in range(4):
+            delay(device, 0.02)
+            sender._cache[layer].k_cache[:2] = layer + 1  # the write that the copy must wait for
+            step.send(layer)
+            eventually(lambda: (cache[layer].k_cache[3:5] == layer + 1).all())  # noqa: B023
+
+
+def test_source_blocks_may_be_reused_after_the_step(pair):
+    sender, receiver, cache = pair()
+    receiver.request("a", 16, [3])
+    (order,) = events(sender, 1)
+    send(sender, order, [5], 16, range(4))
+    sender._cache[3].v_cache[5] = 9
+    sender.finish(order)
+    sender.close()
+    assert events(receiver, 1) == [Arrived("a", b"", False)]
+    assert sources(cache) == [{3: 5}] * 4
+
+
+def test_a_cache_from_a_server_can_receive(connect, framework, device, spawn):
+    spawn(cache_owner, device).read()
+    cache = AttachedCache(FP8_WITH_DRAFT, 1, framework=framework.name, device=device)
+    sender, receiver = (f.result() for f in connect(new_cache(FP8_WITH_DRAFT, device), cache))
+    receiver.request("a", 16, [3])
+    send(sender, order := events(sender, 1)[0], [5], 16, range(4))
+    sender.finish(order)
+    events(receiver, 1)
+    assert [3 in layer for layer in sources(cache)] == [False, False, False, True]
+
+
+@pytest.mark.parametrize(
+    ("change", "options", "message"),
+    [
+        (dict(block_size=32), {}, "block_size is .. here and .. at the"),
+        (dict(dtype="float16"), {}, "dtype is"),
+        (dict(num_draft_layers=1), {}, "num_draft_layers is"),
+        ({}, dict(identity="other weights"), "identity is"),
+        ({}, dict(transport="mooncake"), "transport is"),
+    ],
+)
+def test_both_sides_refuse_to_differ(connect, change, options, message):
+    other = new_cache(dataclasses.replace(PLAIN, num_blocks=5, **change), "cpu")
+    for future in connect(new_cache(PLAIN, "cpu"), other, **options):
+        with pytest.raises(ValueError, match=message):
+            future.result()
+
+
+def test_a_private_cache_is_refused_on_both_sides(connect):
+    for future in connect(new_cache(PLAIN, "cpu"), KVCache(PLAIN, framework="numpy")):
+        with pytest.raises((ValueError, ConnectionError), match="SharedCache"):
+            future.result()
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (b"\x80\x04not a message", "malformed"),
+        (messages.encode(messages.Ready()), "out of turn"),
+        (messages.encode(messages.Hello(99, "sender", {})), "version 99"),
+        (None, "no peer has answered"),
+    ],
+)
+def test_a_peer_that_is_no_sender_is_refused(data, message):
+    with Channel.listen() as ours, Channel.connect(ours.address) as theirs:
+        if data:
+            theirs.send(data)
+        with pytest.raises((OSError, ValueError), match=message):
+            CacheReceiver(new_cache(PLAIN, "cpu"), ours, connect_timeout=10 if data else 0.05)
+
+
+def test_bad_requests_are_refused_and_the_link_goes_on(pair):
+    sender, receiver, _ = pair()
+    receiver.request("a", 16, [3])
+    for arguments, message in [
+        (("a", 16, [4]), "still in transfer"),
+        (("b", 16, [3]), "another transfer"),
+        (("b", 32, [4, 4]), "must not repeat"),
+        (("b", 16, [12]), "there are 12 blocks"),
+        (("b", 17, [4]), "must have 2 ids"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            receiver.request(*arguments)
+    (order,) = events(sender, 1)
+    for blocks, tokens, message in [
+        ([12], 16, "0 to 11"),
+        ([], 16, "need 1"),
+        ([1], 17, "0 to 16"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            send(sender, order, blocks, tokens, range(4))
+    sender.fail(order, "too long")
+    assert events(receiver, 2) == [Failed("a", "too long"), Released("a")]
+
+
+def test_blocks_are_released_only_after_a_delayed_write(pair, device, monkeypatch):
+    sender, receiver, cache = pair()
+    started, go, copy = threading.Event(), threading.Event(), ipc.IpcOutgoing.send
+
+    def slow_copy(*arguments):
+        started.set()
+        go.wait(30 if device.kind == "cpu" else 0)
+        copy(*arguments)
+
+    monkeypatch.setattr(ipc.IpcOutgoing, "send", slow_copy)
+    receiver.request("a", 16, [3])
+    (order,) = events(sender, 1)
+    delay(device, 2.0)
+    sender.step([Chunk(order, [5], 16)]).send(0)
+    started.wait(30)
+    receiver.abort("a")
+    assert events(sender, 1) == [Cancelled(order, "the receiver aborted the request")]
+    assert receiver.poll(0.2) == []
+    go.set()
+    assert events(receiver, 1) == [Released("a")]
+
+    receiver.request("a", 16, [3])  # the same name and block, for another request
+    send(sender, second := events(sender, 1)[0], [7], 16, range(4))
+    sender.finish(second)
+    send(sender, order, [5], 16, range(4))
+    sender.finish(order)
+    assert events(receiver, 1) == [Arrived("a", b"", False)]
+    assert sources(cache) == [{3: 7}] * 4
+
+
+def remote_sender(spawn, device, timeout=10):
+    """A sender that has sent one layer of the request "a"."""
+    child, cache = spawn(end, "sender", "plain", device, "127.0.0.1:0"), new_cache(PLAIN, device)
+    channel = Channel.connect(child.read(), timeout=timeout)
+    child.tell()
+    receiver = CacheReceiver(cache, channel)
+    child.read()
+    receiver.request("a", 16, [3])
+    child.ask("send(link, order := events(link, 1)[0], [5], 16, [0])")
+    return child, receiver, cache
+
+
+def test_between_two_processes(spawn, device):
+    child, receiver, cache = remote_sender(spawn, device)
+    with receiver:
+        child.ask("send(link, order, [5], 16, [1, 2, 3]), link.finish(order)")
+        assert events(receiver, 1) == [Arrived("a", b"", False)]
+        assert sources(cache) == [{3: 5}] * 4
+        child.finish()
+        assert receiver.poll(30) == []
+        assert receiver.error == "the sender has closed"
+
+
+def test_the_sender_dies_after_one_layer_of_four(spawn, device):
+    child, receiver, _ = remote_sender(spawn, device)
+    with receiver:
+        child.process.kill()
+        failed, released = events(receiver, 2)
+        assert "has died" in failed.cause
+        assert released == Released("a")
+        receiver.request("b", 16, [3])
+        assert events(receiver, 2) == [Failed("b", failed.cause), Released("b")]
+    assert not shared_files(receiver._transport.namespace)
+
+
+def test_a_frozen_sender_fails_the_request_but_keeps_its_blocks(spawn):
+    child, receiver, cache = remote_sender(spawn, "cpu", timeout=1)
+    with receiver:
+        os.kill(child.process.pid, signal.SIGSTOP)
+        child.tell("send(link, order, [5], 16, [1, 2, 3])")  # the late write
+        assert [type(event) for event in events(receiver, 1)] == [Failed]
+        assert receiver.poll(0.3) == []
+        os.kill(child.process.pid, signal.SIGCONT)
+        assert events(receiver, 1) == [Released("a")]
+        for _, tensor in cache.tensors():
+            tensor[3] = 0
+        child.read()
+        child.ask("send(link, order, [5], 16, range(4))")
+        assert not any(bits(tensor).any() for _, tensor in cache.tensors())
+
+
+def test_the_receiver_dies_in_a_step(spawn, device):
+    child = spawn(end, "receiver", "plain", device, "127.0.0.1:0")
+    channel = Channel.connect(child.read())
+    child.tell()
+    with CacheSender(new_cache(PLAIN, device, filled=True), channel) as sender:
+        child.read()
+        child.ask("link.request('a', 16, [3])")
+        (order,) = events(sender, 1)
+        send(sender, order, [5], 16, [0])
+        child.kill()
+        send(sender, order, [5], 16, [1, 2, 3])
+        (cancelled,) = events(sender, 1)
+        assert cancelled.order is order
+        assert "has died" in cancelled.cause
+        sender.finish(order)

@@ -1,0 +1,86 @@
+"""The Mooncake transport, between two network namespaces."""
+
+import os
+import signal
+
+import pytest
+
+from .ends import end
+from .hosts import TOKEN
+
+
+@pytest.fixture
+def pair(hosts, spawn, monkeypatch):
+    monkeypatch.setenv("MC_FORCE_TCP", "1")
+
+    def linked(layout, timeout=10):
+        options = (TOKEN, "mooncake", timeout)
+        address = f"{hosts[0].ip}:0"
+        sender = spawn(end, "sender", layout, "cpu", address, *options, prefix=hosts[0].prefix)
+        address = sender.read()
+        receiver = spawn(end, "receiver", layout, "cpu", address, *options, prefix=hosts[1].prefix)
+        receiver.read()
+        sender.tell()
+        assert receiver.ask() == sender.read() == "ready"
+        return sender, receiver
+
+    return linked
+
+
+def test_scales_drafts_and_chunks_travel(pair):
+    sender, receiver = pair("fp8_draft")
+    receiver.ask("link.request('a', 50, [9, 4, 11, 0], num_held_blocks=1, draft_blocks=range(4))")
+    sender.ask("send(link, order := events(link, 1)[0], [1, 2, 3], 40, range(5), [8, 7, 6])")
+    sender.ask("send(link, order, [1, 2, 3, 10], 50, range(5), [8, 7, 6, 5]), link.finish(order)")
+    sender.finish()  # closing must not cut off what is under way
+    assert "Arrived(request_id='a', payload=b'', has_drafts=True)" in receiver.ask(
+        "events(link, 1)"
+    )
+    want = [{0: 10, 4: 2, 11: 3}] * 4 + [{0: 8, 1: 7, 2: 6, 3: 5}]
+    assert receiver.ask("sources(cache)") == repr(want)
+    receiver.finish()
+
+
+def test_a_layer_larger_than_the_staging_memory(pair):
+    sender, receiver = pair("large")
+    receiver.ask(
+        "link.request('a', 256 * 30, range(30)), link.request('b', 256 * 40, range(30, 70))"
+    )
+    sender.ask("(orders := events(link, 2))")
+    chunks = "Chunk(orders[0], range(2, 32), 256 * 30), Chunk(orders[1], range(32, 72), 256 * 40)"
+    sender.ask(f"link.step([{chunks}]).send(0), list(map(link.finish, orders))")
+    assert receiver.ask("events(link, 2)").count("Arrived") == 2
+    assert receiver.ask("sources(cache)") == repr([{i: i + 2 for i in range(70)}])
+
+
+def test_a_late_piece_of_an_aborted_request_is_dropped(pair):
+    sender, receiver = pair("plain")
+    receiver.ask("link.request('a', 16, [3])")
+    sender.ask("(order := events(link, 1)[0])")
+    receiver.ask("link._channel.__setattr__('send', lambda message: None)")
+    assert "Released" in receiver.ask("link.abort('a'), link.poll()")  # the sender has not heard
+    receiver.ask("link._channel.__delattr__('send'), link.request('b', 16, [3])")
+    sender.ask("send(link, second := events(link, 1)[0], [7], 16, range(4))")
+    sender.ask("send(link, order, [5], 16, range(4)), link.finish(order), link.finish(second)")
+    assert receiver.ask("events(link, 1)").startswith("[Arrived(request_id='b'")
+    assert receiver.ask("sources(cache)") == repr([{3: 7}] * 4)
+
+
+@pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGSTOP])
+def test_a_dead_or_frozen_sender_gives_the_blocks_back(pair, stop):
+    sender, receiver = pair("plain", timeout=1)
+    receiver.ask("link.request('a', 16, [3])")
+    sender.ask("send(link, events(link, 1)[0], [5], 16, [0])")
+    os.kill(sender.process.pid, stop)
+    assert receiver.ask("[type(e).__name__ for e in events(link, 2)]") == "['Failed', 'Released']"
+    receiver.finish()
+
+
+def test_a_frozen_receiver_does_not_hang_the_sender(pair):
+    sender, receiver = pair("plain", timeout=1)
+    receiver.ask("link.request('a', 32, [3, 4])")
+    sender.ask("(order := events(link, 1)[0])")
+    os.kill(receiver.process.pid, signal.SIGSTOP)
+    sender.ask("send(link, order, [5], 16, range(4)), send(link, order, [5, 6], 32, range(4))")
+    assert "Cancelled" in sender.ask("events(link, 1)")
+    sender.finish()
