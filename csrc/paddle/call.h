@@ -6,6 +6,7 @@
 
 #include "common/error.h"
 #include "core/ops.h"
+#include "paddle/common/ddim.h"
 #include "paddle/common/enforce.h"
 #include "paddle/phi/api/ext/op_meta_info.h"
 #include "paddle/phi/api/include/api.h"

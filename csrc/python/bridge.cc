@@ -1,5 +1,6 @@
 #include "python/bridge.h"
 
+#include <atomic>
 #include <iterator>
 #include <memory>
 #include <vector>
@@ -34,13 +35,30 @@ struct Export {
   dlpack::ManagedTensor managed;
   std::vector<int64_t> shape;
   py::object owner;
+  Export* next_dropped = nullptr;
 };
 
-// A framework may drop its tensor on any thread, and after the interpreter has gone.
+std::atomic<Export*> dropped_exports{nullptr};
+
+// Needs the interpreter lock.
+int release_dropped_exports(void* = nullptr) {
+  for (Export* first = dropped_exports.exchange(nullptr); first;) {
+    const std::unique_ptr<Export> released(first);
+    first = released->next_dropped;
+  }
+  return 0;
+}
+
+// A framework may drop its tensor on any thread, after the interpreter has gone, or (Paddle) under
+// a lock that dropping another tensor takes again. So the owner is released later, by Python's main
+// thread. If its queue of pending calls is full, the next export or drop catches up.
 void delete_export(dlpack::ManagedTensor* managed) {
   if (!Py_IsInitialized()) return;
-  const py::gil_scoped_acquire lock;
-  delete static_cast<Export*>(managed->context);
+  auto* dropped = static_cast<Export*>(managed->context);
+  dropped->next_dropped = dropped_exports;
+  while (!dropped_exports.compare_exchange_weak(dropped->next_dropped, dropped)) {
+  }
+  Py_AddPendingCall(release_dropped_exports, nullptr);
 }
 
 // A consumer renames the capsule when it takes over the export.
@@ -145,6 +163,7 @@ py::object Bridge::allocate(py::handle like, std::initializer_list<int64_t> shap
 
 py::object to_dlpack(uintptr_t address, const py::sequence& shape, const std::string& dtype,
                      const std::string& kind, int32_t index, const py::object& owner) {
+  release_dropped_exports();
   const FdDtype known = core::dtype_named(dtype);
   require(known != core::kOtherDtype, "cannot wrap memory of dtype ", dtype);
   require(kind == "cpu" || kind == "cuda", "cannot wrap memory of a ", kind, " device");

@@ -7,7 +7,6 @@ from paddle._C_ops import _run_custom_op
 
 from fd_ops.frameworks.calls import DirectCalls, Options, PagedOptions, PlanState, Tensors
 from fd_ops.paddle_ops.register import register_paddle_ops
-from fd_ops.paddle_ops.static import append_op
 
 _EXACT_TYPES = frozenset((paddle.Tensor, type(None)))
 _CACHE = slice(1, 5)  # the caches and their scales among attention's tensors
@@ -35,6 +34,9 @@ def _suits_an_op(tensors: Tensors, never_copied: Tensors) -> bool:
 def _run(name: str, tensors: Tensors, *attributes: object) -> list[Any]:
     if paddle.in_dynamic_mode():
         return _run_custom_op(name, *tensors, *attributes)
+    # It reaches into Paddle's tracer, and dynamic mode should not depend on that.
+    from fd_ops.paddle_ops.static import append_op
+
     return append_op(name, tensors, *attributes)
 
 

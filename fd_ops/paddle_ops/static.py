@@ -5,9 +5,13 @@ from typing import Any
 import paddle
 from paddle._C_ops import _run_custom_op
 from paddle.jit.dy2static.convert_operators import convert_load
-from paddle.jit.dy2static.parameter_recorder import _global_inplace_map
 
 from fd_ops.frameworks.calls import Tensors
+
+try:
+    from paddle.jit.dy2static.parameter_recorder import _global_inplace_map
+except ImportError:  # Paddle 3.2
+    from paddle.jit.pir_dy2static.parameter_recorder import _global_inplace_map
 
 _CACHE = ("k_cache", "v_cache", "k_scale", "v_scale")
 _ATTENTION = ("q", *_CACHE, "block_table", "seq_lens", "cu_seqlens_q", "alibi_slopes", "tree_mask")

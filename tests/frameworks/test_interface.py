@@ -81,6 +81,23 @@ def test_wrapped_memory_is_shared_and_keeps_its_owner(framework, device, dtype):
     assert not alive()
 
 
+@pytest.mark.timeout(60, method="thread")
+def test_a_wrapped_tensor_can_own_another(framework, device):
+    memory = framework.zeros((64,), "uint8", device)
+    address = framework.describe(memory).address
+
+    def owner():
+        return memory
+
+    inner = framework.wrap(address, (64,), "uint8", device, owner)
+    outer = framework.wrap(address + 32, (32,), "uint8", device, inner)
+    alive = weakref.ref(owner)
+    del owner, inner, outer
+    for _ in range(3):
+        gc.collect()
+    assert not alive()
+
+
 def test_memory_is_counted_and_given_back(framework, device):
     gc.collect()
     framework.empty_cache(device)
