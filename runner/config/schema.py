@@ -28,8 +28,13 @@ def _is_gib(value: Any) -> bool:
     return isinstance(value, float) and 0 < value <= 1e9
 
 
-def each(expected: str, accepts: Callable[[Any], bool]) -> Any:
-    return rule(f"a list of {expected}", lambda values: bool(values) and all(map(accepts, values)))
+def _is_count(value: Any) -> bool:
+    return isinstance(value, int) and 0 < value < 2**31
+
+
+def _each(expected: str, accepts: Callable[[Any], bool]) -> Any:
+    """The metadata of a `rule` for a list."""
+    return rule(f"a list of {expected}", lambda v: bool(v) and all(map(accepts, v))).metadata
 
 
 def one_of(*choices: object) -> Any:
@@ -159,8 +164,8 @@ class GenerateTask(TaskConfig):
 
 @dataclass(kw_only=True)
 class CapacityTask(TaskConfig):
-    num_blocks: list[int] | None = each("positive integers", lambda n: type(n) is int and n > 0)
-    gib: list[float] | None = each(f"numbers {_GIB_RANGE}", _is_gib)
+    num_blocks: list[int] | None = field(metadata=_each("counts above 0", _is_count))
+    gib: list[float] | None = field(metadata=_each(f"numbers {_GIB_RANGE}", _is_gib))
 
 
 @dataclass(kw_only=True)

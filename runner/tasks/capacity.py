@@ -20,8 +20,6 @@ from runner.workload import Request, read_requests
 from runner.workload.survey import Survey, survey_workload
 from runner.workload.tokenizer import tokenizer_for
 
-_HALVINGS = 5  # below the size that evicts nothing, when no size is given
-
 
 def capacity(config: Config) -> CapacityResult:
     for key in ("memory_fraction", "disk_path"):
@@ -38,7 +36,7 @@ def capacity(config: Config) -> CapacityResult:
         survey_workload(config, tokenizer, None),
         lambda: read_requests(config.workload, tokenizer, warn=False),
     )
-    points = [simulation.run(size) for size in sizes] if sizes else simulation.halvings()
+    points = [simulation.run(size) for size in sizes or [None]]
     return CapacityResult(
         task=config.task.name,
         model=model.name,
@@ -74,21 +72,6 @@ class _Simulation:
     survey: Survey
     requests: Callable[[], Iterator[Request]]
 
-    def halvings(self) -> list[CapacityPoint]:
-        """From the size at which nothing is evicted downwards, while every prompt fits."""
-        longest = -(-self.survey.longest // self.layout.block_size)
-        whole, used = self._replay(self.survey.total_blocks)
-        enough = used + longest
-        sizes = [enough >> shift for shift in range(_HALVINGS, 0, -1) if enough >> shift >= longest]
-        largest = replace(whole, num_blocks=enough, cache_bytes=self._bytes(enough))
-        return [*map(self.run, sizes), largest]
-
-    def run(self, num_blocks: int) -> CapacityPoint:
-        return self._replay(num_blocks)[0]
-
-    def _bytes(self, num_blocks: int) -> int:
-        return replace(self.layout, num_blocks=num_blocks).nbytes
-
     def _manager(self, num_blocks: int) -> CacheManager:
         """Blocks beyond what the workload can fill would change nothing, and cost memory."""
         options, most = self.config.cache, self.survey.total_blocks
@@ -101,24 +84,27 @@ class _Simulation:
             tiers=SimulatedTiers(min(self.num_host_blocks, most)) if self.num_host_blocks else None,
         )
 
-    def _replay(self, num_blocks: int) -> tuple[CapacityPoint, int]:
-        """Also returns how many blocks are cached at the end."""
-        manager = self._manager(num_blocks)
+    def run(self, num_blocks: int | None) -> CapacityPoint:
+        """None stands for a size at which nothing is evicted."""
+        manager = self._manager(num_blocks or self.survey.total_blocks)
+        title = f"capacity, {num_blocks:,} blocks" if num_blocks else "capacity"
         prompt_tokens = oversized = 0
-        with progress(f"capacity, {num_blocks:,} blocks", self.survey.num_requests) as advance:
+        with progress(title, self.survey.num_requests) as advance:
             for request in self.requests():
                 prompt_tokens += len(request.token_ids)
                 oversized += not _serve(manager, request)
                 advance(request.index + 1)
         stats = manager.stats()
-        point = CapacityPoint(
+        if num_blocks is None:
+            longest = -(-self.survey.longest // manager.block_size)
+            num_blocks = min(manager.num_blocks, manager.usage().cached + longest)
+        return CapacityPoint(
             num_blocks=num_blocks,
-            cache_bytes=self._bytes(num_blocks),
+            cache_bytes=replace(self.layout, num_blocks=num_blocks).nbytes,
             hit_token_ratio=stats.cached_tokens / prompt_tokens,
             oversized_requests=oversized,
             prefix_cache=stats,
         )
-        return point, manager.usage().cached
 
 
 def _serve(manager: CacheManager, request: Request) -> bool:

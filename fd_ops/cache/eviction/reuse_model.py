@@ -82,6 +82,23 @@ class ReuseModel:
         self._edges = _AGE_EDGES[: np.searchsorted(_AGE_EDGES, longest) + 5]
         reuses, exposure = self._tally(ended)
         exposure += self._tally(ongoing)[1]
+        hazard = self._fit(reuses, exposure).T.copy()  # [age, kind] from here on
+        chance = -np.expm1(-hazard * np.diff(self._edges)[:, None])  # of a reuse in the bucket
+        stay = chance / hazard  # the mean time spent in it
+        self._values = _best_hit_rate(chance, stay)
+
+        arrivals = _sums(ended.kind, ended.blocks, _NUM_KINDS)
+        arrivals += _sums(ongoing.kind, ongoing.blocks, _NUM_KINDS)
+        learned, lru = _predicted_hits(
+            self._values, chance, stay, arrivals, capacity * (longest + 1)
+        )
+        # Follow LRU unless the predicted gain is more than the standard error of that many
+        # reuses, plus what a model gains from being judged on the data that it was fitted to.
+        count = 1 + lru * reuses.sum() / max(1, ended.blocks.sum())
+        if learned <= lru * (1 + 1 / math.sqrt(count) + _PARAMETERS / count):
+            self._values[:] = 1 / self._edges[1:, None]
+
+    def _fit(self, reuses: Floats, exposure: Floats) -> Floats:
         hazard = np.empty_like(exposure)
         hot = _FEATURES[_USES] == _LEVELS[_USES] - 1
         # Until there is evidence, assume that use fades with age, as LRU does.
@@ -89,19 +106,7 @@ class ReuseModel:
         for kinds in (~hot, hot):
             curve = _smooth_curve(curve, reuses[kinds].sum(0), exposure[kinds].sum(0))
             hazard[kinds] = _hazard(curve, _FEATURES[:, kinds], reuses[kinds], exposure[kinds])
-        hazard = hazard.T.copy()  # [age, kind] from here on
-        chance = -np.expm1(-hazard * np.diff(self._edges)[:, None])  # of a reuse in the bucket
-        stay = chance / hazard  # the mean time spent in it
-        self._values = _best_hit_rate(chance, stay)
-        arrivals = sum(_sums(w.kind, w.blocks, _NUM_KINDS) for w in (ended, ongoing)) / (
-            longest + 1
-        )
-        learned, lru = _predicted_hits(self._values, chance, stay, arrivals, capacity)
-        # Follow LRU unless the predicted gain is more than the standard error of that many
-        # reuses, plus what a model gains from being judged on the data that it was fitted to.
-        count = 1 + (longest + 1) * lru * reuses.sum() / max(1, ended.blocks.sum())
-        if learned <= lru * (1 + 1 / math.sqrt(count) + _PARAMETERS / count):
-            self._values[:] = 1 / self._edges[1:, None]
+        return hazard
 
     def _tally(self, waits: Waits) -> tuple[Floats, Floats]:
         """By kind and age bucket: the weight of the waits that stop there, and time spent there."""
@@ -183,16 +188,16 @@ def _best_hit_rate(chance: Floats, stay: Floats) -> Floats:
 
 
 def _predicted_hits(
-    values: Floats, chance: Floats, stay: Floats, arrivals: Floats, capacity: int
+    values: Floats, chance: Floats, stay: Floats, arrivals: Floats, budget: int
 ) -> tuple[float, float]:
-    """Steady-state block hits per request in a full cache: by `values`, and by age alone."""
+    """The hits that `budget` blocks x requests of room buy: by `values`, and by age alone."""
     seen = arrivals > 0
     chance, stay = chance[:, seen], stay[:, seen]
     reaching = np.cumprod(np.vstack([arrivals[seen], 1 - chance[:-1]]), axis=0)
     hits, room = reaching * chance, reaching * stay
 
     def filled(hits: Floats, room: Floats) -> float:
-        return float(np.interp(capacity, np.r_[0, room.cumsum()], np.r_[0, hits.cumsum()]))
+        return float(np.interp(budget, np.r_[0, room.cumsum()], np.r_[0, hits.cumsum()]))
 
     # A block gets as far as its lowest value on the way lets it, so ties are kept together.
     lowest = np.minimum.accumulate(values[:, seen]).ravel()

@@ -1,0 +1,81 @@
+"""The manager's cost, and the tiers' time to first token: run this file with `pytest -s`."""
+
+import itertools
+import time
+
+import numpy as np
+import pytest
+
+from fd_ops.cache import CacheManager
+from tests.cache.engine import serve
+from tests.runner.tier_runs import from_each_tier, smollm2_prompts
+
+BLOCK_SIZE, TURN_BLOCKS = 16, 32
+REQUESTS = 3000
+
+
+def conversations(capacity):
+    """Each request repeats a recent one and adds a turn, or starts anew. Half the blocks hit."""
+    rng, names = np.random.default_rng(0), itertools.count()
+    recent = [[] for _ in range(capacity // (8 * TURN_BLOCKS))]
+    while True:
+        turns = recent[rng.integers(len(recent))]
+        if len(turns) == 3:
+            turns.clear()
+        turns.append(next(names))
+        yield np.repeat(np.array(turns, np.int32), TURN_BLOCKS * BLOCK_SIZE)
+
+
+def cost_per_block(capacity, eviction):
+    """CPU microseconds for match, allocate, commit and release, once the cache is full."""
+    manager, prompts = (
+        CacheManager(capacity, BLOCK_SIZE, eviction=eviction),
+        conversations(capacity),
+    )
+    while manager.usage().free > TURN_BLOCKS:
+        serve(manager, next(prompts))
+    # Long enough to include the periodic work of the policy, whose period grows with the cache.
+    batch = list(itertools.islice(prompts, max(REQUESTS, capacity // 100)))
+    started = time.process_time()
+    for tokens in batch:
+        serve(manager, tokens)
+    return 1e6 * (time.process_time() - started) * BLOCK_SIZE / sum(map(len, batch))
+
+
+@pytest.mark.parametrize("eviction", ["lru", "adaptive"])
+def test_cost_per_block_is_flat(benchmark, eviction):
+    def measure():
+        return {size: cost_per_block(size, eviction) for size in (10**4, 10**5, 10**6)}
+
+    costs = benchmark.pedantic(measure, rounds=1)
+    benchmark.extra_info["microseconds_per_block"] = costs
+    print(f"\n{eviction}:", ", ".join(f"{size:,} blocks {us:.1f} us" for size, us in costs.items()))
+    assert costs[10**6] < 1.5 * costs[10**4]
+
+
+def first_tokens(benchmark, *arguments):
+    results = benchmark.pedantic(from_each_tier, arguments, rounds=1)
+    times = {tier: 1e3 * result.time_to_first_token_s for tier, result in results.items()}
+    benchmark.extra_info["time_to_first_token_ms"] = times
+    print("\ntime to first token:", ", ".join(f"{tier} {ms:.1f} ms" for tier, ms in times.items()))
+    return results, times
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("cache", ["bf16", "block_wise_fp8"])
+def test_smollm2_first_token(benchmark, device, cache, tmp_path):
+    options = ["task=generate", "model=smollm2-135m", f"device={device.kind}", "framework=torch"]
+    options += [f"cache={cache}", "workload.max_new_tokens=24", "deterministic=true"]
+    results, times = first_tokens(benchmark, options, *smollm2_prompts(1000), 16, tmp_path)
+    assert all(result.token_ids == results["off"].token_ids for result in results.values())
+    assert max(times["device"], times["host"], times["disk"]) < times["off"]
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("cache", ["bf16", "block_wise_fp8"])
+def test_llama_replay_first_token(benchmark, cache, tmp_path):
+    """Replay has no weights, so `off` is only attention: read the tiers against `device`."""
+    options = ["model=llama-3.1-8b", "device=cuda", "framework=torch", f"cache={cache}"]
+    options += ["workload.max_new_tokens=1", "task.check_layers=1", "task.check_every=3"]
+    _, times = first_tokens(benchmark, options, [1] * 8190, [2] * 8190, 128, tmp_path)
+    assert times["device"] < times["off"]

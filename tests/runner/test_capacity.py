@@ -1,0 +1,73 @@
+import json
+
+import pytest
+
+from runner.errors import RunnerError
+from runner.summary import summarize
+
+CAPACITY = ["task=capacity", "cache.block_size=512", "cache.eviction=lru"]
+# Two documents of three blocks and a bit, asked for in turn.
+TRACE = [{"input_length": 1600, "hash_ids": [0 + n, 1 + n, 2 + n, 3 + n]} for n in (0, 4, 0, 4)]
+
+
+def test_each_size_has_its_hit_ratio_and_a_place_in_the_chart(run, workload, tmp_path):
+    result = run(CAPACITY, workload(TRACE), "task.num_blocks=[7,3,4,5]")
+    assert [(p.num_blocks, p.hit_token_ratio, p.oversized_requests) for p in result.sizes] == [
+        (3, 0, 4),
+        (4, 0, 0),
+        (5, 2 * 512 / 6400, 0),
+        (7, 6 * 512 / 6400, 0),
+    ]
+    assert "4 prompts do not fit" in summarize(result)
+    result.save(tmp_path / "result.json")
+    saved = json.loads((tmp_path / "result.json").read_text())
+    assert (saved["hit_token_ratio"], saved["cache_bytes"]) == (
+        0.48,
+        7 * 512 * 18 * 2 * 2 * 128 * 2,
+    )
+    assert saved["sizes"][2]["prefix_cache"]["stops"]["evicted"] == 2
+    assert "requests" not in saved
+    assert (tmp_path / "capacity.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_without_a_size_nothing_is_evicted(run, workload):
+    result = run(CAPACITY, workload(TRACE))
+    again = run(CAPACITY, workload(TRACE), f"cache.num_blocks={result.sizes[0].num_blocks}")
+    assert result.hit_token_ratio == again.hit_token_ratio == 0.48
+    assert again.prefix_cache.evicted_blocks == 0
+
+
+def test_gib_follow_the_model_and_dtype(run, workload):
+    options = ["model=llama-3.1-8b", "task.gib=[1]", *CAPACITY, *workload(TRACE)]
+    assert run(options).sizes[0].num_blocks == 16
+    assert run(options, "cache=block_wise_fp8").sizes[0].num_blocks == 31
+
+
+def test_any_block_size_and_a_host_tier(run, workload):
+    sizes = ["cache.block_size=100", "cache.num_blocks=16", "cache.num_host_blocks=32"]
+    stats = run("task=capacity", workload(TRACE), sizes).prefix_cache
+    assert (stats.device_tokens, stats.host_tokens) == (0, 3000)
+
+
+def test_replay_of_the_same_trace_hits_as_often(run, workload, small):
+    options = [*workload(TRACE, 1), "cache.num_blocks=150", "cache.eviction=lru"]
+    replayed = run(small, options, "scheduler.max_num_seqs=1")
+    assert replayed.hit_token_ratio == run(small, options, "task=capacity").hit_token_ratio == 0.25
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        ["task.num_blocks=[]"],
+        ["task.num_blocks=[0]"],
+        ["task.num_blocks=[[1]]"],
+        ["task.gib=[nan]"],
+        ["task.gib=[1e-9]"],
+        ["task.gib=[1]", "cache.num_blocks=4"],
+        ["cache.memory_fraction=0.5"],
+        ["cache.disk_path=folder"],
+    ],
+)
+def test_refusals_name_the_override(run, overrides):
+    with pytest.raises(RunnerError, match=overrides[0].partition("=")[0]):
+        run("task=capacity", overrides)

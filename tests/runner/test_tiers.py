@@ -1,0 +1,96 @@
+"""The host and disk tiers under the runner. Replay fails on any wrong block."""
+
+import pytest
+
+from runner.errors import RunnerError
+from runner.summary import summarize
+from tests.runner.tier_runs import from_each_tier, smollm2_prompts
+
+PROMPT, OTHER = list(range(140)), list(range(1000, 1140))
+
+
+@pytest.mark.parametrize("cache", ["bf16", "block_wise_fp8"])
+def test_replay_from_each_tier(small, cache, tmp_path):
+    options = [*small, f"cache={cache}", "workload.max_new_tokens=4", "task.check_layers=3"]
+    results = from_each_tier(options, PROMPT, OTHER, 9, tmp_path)
+    assert [result.cached_tokens for result in results.values()] == [0, 128, 128, 128]
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("cache", ["bf16", "block_wise_fp8"])
+def test_smollm2_gives_the_same_tokens_from_each_tier(cache, tmp_path):
+    options = ["task=generate", "model=smollm2-135m", "device=cpu", "framework=torch"]
+    options += [f"cache={cache}", "workload.max_new_tokens=8", "deterministic=true"]
+    results = from_each_tier(options, *smollm2_prompts(70), 2, tmp_path)
+    assert len(results["off"].token_ids) == 8
+    assert all(result.token_ids == results["off"].token_ids for result in results.values())
+
+
+@pytest.mark.parametrize("tier", ["host", "disk"])
+def test_preempted_requests_resume_from_a_tier(run, workload, small, tier, tmp_path):
+    rows = [{"prompt_token_ids": [number] * 40} for number in range(4)]
+    setting = "cache.host_gib=0.01" if tier == "host" else f"cache.disk_path='{tmp_path}'"
+    result = run(small, workload(rows, 60), "cache.num_blocks=12", setting)
+    assert result.status == "ok", result.error
+    assert result.preemptions and getattr(result.prefix_cache, f"{tier}_tokens")
+    assert "tokens from" in summarize(result)
+
+
+def test_an_image_rollback_copies_a_block_from_any_tier(run, workload, small):
+    def row(tail):
+        image = {"mm_positions": [{"offset": 24, "length": 60}], "mm_hashes": ["image1"]}
+        return {"prompt_token_ids": [1] * 24 + [-1] * 60 + [tail] * 20, "multimodal_inputs": image}
+
+    rows = [row(2), row(3), {"prompt_token_ids": OTHER}, row(4)]
+    options = ["model.enable_mm=true", "cache.disable_chunked_mm_input=true", "cache.num_blocks=9"]
+    result = run(
+        small, workload(rows), options, "cache.num_host_blocks=30", "scheduler.max_num_seqs=1"
+    )
+    assert result.status == "ok", result.error
+    assert [request.cached_tokens for request in result.requests] == [0, 24, 0, 24]
+    assert (result.prefix_cache.host_tokens, result.prefix_cache.stops["image"]) == (24, 2)
+
+
+@pytest.mark.parametrize(
+    "change", ["model.rope_theta=777", "cache=fp16", "parallel.rank=1", "deterministic=true"]
+)
+def test_another_model_misses_in_the_same_folder(run, workload, small, change, tmp_path):
+    options = [*small, *workload([{"prompt_token_ids": PROMPT}]), f"cache.disk_path='{tmp_path}'"]
+    options.append("parallel.tensor_parallel_size=2")
+    hits = [run(options, extra).prefix_cache.disk_tokens for extra in ([], change, [])]
+    assert hits == [0, 0, 128]
+
+
+def test_weights_are_known_by_their_contents(run, workload, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    sizes = dict(hidden_size=64, intermediate_size=64, num_hidden_layers=1, num_attention_heads=1)
+    config = transformers.LlamaConfig(vocab_size=200, **sizes)
+
+    def hit(model, folder):
+        model.save_pretrained(tmp_path / folder)
+        paths = [f"model.path='{tmp_path / folder}'", f"cache.disk_path='{tmp_path}'"]
+        rows = workload([{"prompt_token_ids": PROMPT}])
+        return (
+            run("task=generate", "device=cpu", "framework=numpy", paths, rows).hit_token_ratio > 0
+        )
+
+    first, tuned = (transformers.LlamaForCausalLM(config) for _ in range(2))
+    assert [hit(first, "a"), hit(tuned, "a"), hit(first, "b")] == [False, False, True]
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        ["cache.eviction=fifo"],
+        ["cache.num_host_blocks=2000000000"],
+        ["cache.host_gib=1e-9"],
+        ["cache.host_gib=1", "cache.num_host_blocks=1"],
+        ["cache.enable_prefix_caching=false", "cache.num_host_blocks=1"],
+        ["cache.disk_gib=1e-9", "cache.disk_path=unused"],
+        [f"cache.disk_path='{__file__}'"],
+    ],
+    ids=lambda overrides: overrides[0].partition("=")[0],
+)
+def test_refusals_name_the_override(run, small, overrides):
+    with pytest.raises(RunnerError, match=overrides[0].partition("=")[0]):
+        run(small, overrides)
