@@ -1,5 +1,6 @@
 """Attention over a paged cache."""
 
+import functools
 from typing import Any
 
 from fd_ops.frameworks import Tensor, of
@@ -161,8 +162,12 @@ def paged_attn(
 def _attend(
     tensors: Tensors, scalars: tuple[Any, ...], plan: PlanState, out: Tensor, return_lse: bool
 ) -> tuple[Tensor, Tensor]:
-    calls = of(tensors[0], "q")._calls
-    return calls.attention(tensors, _options(*scalars), plan, out, flag("return_lse", return_lse))
+    try:
+        options = _remembered_options(*scalars)
+    except TypeError:  # maybe from hashing, which would not name the argument
+        options = _options(*scalars)
+    lse = return_lse is not False and flag("return_lse", return_lse)
+    return of(tensors[0], "q")._calls.attention(tensors, options, plan, out, lse)
 
 
 @unified
@@ -193,6 +198,10 @@ def _options(
         1 if flag("deterministic", deterministic) else 0,
     )
     return reals, integers
+
+
+# Every layer of every step passes the same few.
+_remembered_options = functools.lru_cache(typed=True)(_options)
 
 
 def _state(plan: AttentionPlan | None) -> PlanState:

@@ -1,5 +1,7 @@
 """The route from the public ops to the kernels through Paddle's custom ops."""
 
+import functools
+import operator
 from typing import Any
 
 import paddle
@@ -10,6 +12,8 @@ from fd_ops.paddle_ops.register import register_paddle_ops
 
 _EXACT_TYPES = frozenset((paddle.Tensor, type(None)))
 _CACHE = slice(1, 5)  # the caches and their scales among attention's tensors
+_is_given = functools.partial(operator.is_not, None)
+_is_contiguous = paddle.Tensor.is_contiguous
 
 
 def _suits_an_op(tensors: Tensors, never_copied: Tensors) -> bool:
@@ -63,14 +67,21 @@ class CustomOpCalls(DirectCalls):
     def attention(
         self, tensors: Tensors, options: Options, plan: PlanState, out: Any, return_lse: bool
     ) -> tuple[Any, Any]:
+        if out is None and not return_lse and paddle.in_dynamic_mode():
+            # The usual call. It leaves the type checks to Paddle, as time is short.
+            try:
+                if all(map(_is_contiguous, filter(_is_given, tensors[_CACHE]))):
+                    return _run_custom_op("fd_ops_eager_attention", *tensors, *plan, *options)[
+                        0
+                    ], None
+            except (TypeError, ValueError):
+                pass  # the general route says which argument is wrong
         inputs = (*tensors, *plan, out)
         if not _suits_an_op(inputs, (*tensors[_CACHE], out)):
             buffer, signature = plan
             if isinstance(signature, paddle.Tensor):
                 signature = bytearray(signature.numpy())
             return super().attention(tensors, options, (buffer, signature), out, return_lse)
-        if out is None and not return_lse and paddle.in_dynamic_mode():
-            return _run_custom_op("fd_ops_eager_attention", *tensors, *plan, *options)[0], None
         results = _run("fd_ops_attention", inputs, *options, return_lse)
         return results[0], results[1]
 

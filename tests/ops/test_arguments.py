@@ -92,6 +92,8 @@ WRONG_ATTENTION = [
         "alibi_slopes must be None",
     ),
     *(({"scale": bad}, "scale must be positive") for bad in (0, -1.0, np.nan, np.inf, 1e39, 1e-50)),
+    ({"scale": [0.1]}, "scale must be a number"),
+    ({"k_cache": [0.0]}, "k_cache must be a .* tensor .*got list"),
     ({"scale": "0.1"}, "scale must be a number"),
     *(({"softcap": bad}, "softcap must be positive") for bad in (-1, np.nan, np.inf)),
     ({"window_left": -2}, "window_left must be at least 0, or -1"),
