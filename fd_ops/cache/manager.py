@@ -61,7 +61,7 @@ class CacheManager:
         make_policy = policy_factory(eviction)
         movers = (BlockMover(), BlockMover())
         if tiers is not None:
-            movers = tiers.movers(num_blocks, block_size, num_draft_blocks)
+            movers = tiers._attach(num_blocks, block_size, num_draft_blocks)
         self._counters = Counters()
         self._model = TieredPool(num_blocks, make_policy, movers[0], self._counters)
         self._draft = TieredPool(num_draft_blocks, make_policy, movers[1], self._counters)

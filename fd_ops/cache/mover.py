@@ -54,7 +54,7 @@ class Tiers(Protocol):
 
     persistent: bool  # its blocks outlive the process
 
-    def movers(
+    def _attach(
         self, num_blocks: int, block_size: int, num_draft_blocks: int
     ) -> tuple[BlockMover, BlockMover]:
         """The movers of the model's pool and of the draft pool, if the sizes are the cache's."""
@@ -68,7 +68,7 @@ class SimulatedTiers:
     def __init__(self, num_host_blocks: int) -> None:
         self._num_host_blocks = num_host_blocks
 
-    def movers(
+    def _attach(
         self, num_blocks: int, block_size: int, num_draft_blocks: int
     ) -> tuple[BlockMover, BlockMover]:
         size = self._num_host_blocks

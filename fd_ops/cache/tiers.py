@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Sequence
 
 from fd_ops.cache.keys import check_count
@@ -42,6 +43,7 @@ class CacheTiers:
         self._stores = list(stores)
         self.persistent = bool(self._stores)
         self._attached = False
+        self._cache, self._first_layer = cache, weakref.ref(cache[0])
         staging = staging_blocks(layout) if self._stores else 0
         # Saves have a swapper of their own, so that `wait` never waits for one.
         self._swappers = [_swapper(cache, self.num_host_blocks + staging)]
@@ -55,10 +57,9 @@ class CacheTiers:
             for draft in ((False, True) if layout.num_draft_blocks else (False,))
         ]
 
-    def movers(
+    def _attach(
         self, num_blocks: int, block_size: int, num_draft_blocks: int
     ) -> tuple[BlockMover, BlockMover]:
-        """For `CacheManager` alone."""
         given = dict(num_blocks=num_blocks, block_size=block_size)
         if num_draft_blocks:  # a manager may leave the draft layers unused
             given["num_draft_blocks"] = num_draft_blocks
@@ -74,6 +75,8 @@ class CacheTiers:
 
     def wait(self, layer: int | None = None) -> None:
         """Makes the current stream, not the caller, wait for the swaps of one layer or of all."""
+        if self._cache[0] is not self._first_layer():
+            raise RuntimeError("the cache was rebuilt, so it needs new tiers and a new manager")
         self._swappers[0].wait(layer)
 
     def flush(self) -> None:

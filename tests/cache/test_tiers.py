@@ -247,3 +247,12 @@ def test_after_a_restart_only_the_same_model_hits(
     with Engine(layout, device, tiers=tiers(**tier_changes), identity=identity) as engine:
         assert engine.run(prompt(1, 13)).disk_tokens == hit
         assert engine.manager.stats().load_errors == 0
+
+
+def test_tiers_refuse_a_rebuilt_cache():
+    """Their swaps would go on moving the old tensors."""
+    with Engine(small_layout(4), tiers={"num_host_blocks": 4}) as engine:
+        engine.cache.clear()
+        engine.cache.allocate()
+        with pytest.raises(RuntimeError, match="needs new tiers"):
+            engine.tiers.wait(0)
