@@ -30,8 +30,12 @@ cache:
   host_gib: null # instead of num_host_blocks: a budget, scales and draft layers included
   disk_path: null # a folder that keeps every written block, across runs and processes
   disk_gib: 16 # the folder's cap
+  mooncake_master: null # host:port of a mooncake_master, whose store several hosts share as a tier
+  mooncake_gib: 1 # memory that this process lends that store
+  attach: false # use the tensors of a running task=cache_server instead of allocating
 
 speculative:
+  num_speculative_tokens: 0 # the most drafts for a request in a step; ngram and mtp set their own
   num_extra_cache_layer: 0 # draft layers allocated after the model's
   num_gpu_block_expand_ratio: 1.0 # blocks of a draft layer for each block of a model layer
 

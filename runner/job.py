@@ -17,6 +17,7 @@ from runner.errors import RunnerError
 from runner.models.model import Model, resolve_model
 from runner.models.rope import cos_sin_table
 from runner.placement import Placement, place
+from runner.sharing import servers_layout
 from runner.sizing import cache_layout, room_for_cache, size_cache
 from runner.tiers import check_tiers
 from runner.workload import Request, read_requests
@@ -56,14 +57,19 @@ class Job(Placement):
         return self.framework.from_numpy(array, self.device, dtype)
 
 
-def prepare_job(config: Config) -> Job:
+def prepare_job(config: Config, *, survey: Survey | None = None, memory_share: float = 1) -> Job:
+    """A given `survey` replaces the workload's. The job may use `memory_share` of what is free."""
     model = resolve_model(config)
     placement = place(config, model)
     tokenizer = tokenizer_for(model.checkpoint, real_model=config.task.real_model)
-    survey = survey_workload(config, tokenizer, model.decoder)
-    free = placement.framework.free_memory(placement.device)
+    survey = survey or survey_workload(config, tokenizer, model.decoder)
+    free = int(placement.framework.free_memory(placement.device) * memory_share)
     room = room_for_cache(config, model, placement.dtype, survey, free)
-    layout = size_cache(config, cache_layout(config, model.shape, placement.dtype, 1), survey, room)
+    layout = cache_layout(config, model.shape, placement.dtype, 1)
+    if config.cache.attach:
+        layout = servers_layout(config, layout, survey, placement.device)
+    else:
+        layout = size_cache(config, layout, survey, room)
     check_tiers(config.cache, layout, placement.device)
     if placement.framework.name == "paddle":
         _register_paddle_ops()

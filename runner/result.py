@@ -65,12 +65,31 @@ class RequestResult:
     cached_tokens: int
     generated_tokens: int
     time_to_first_token_s: float  # from its admission
+    held_draft_blocks: bool = False  # to its end; false if it found the draft pool empty
 
 
 @dataclass(frozen=True, kw_only=True)
 class GeneratedRequest(RequestResult):
     token_ids: list[int]
     text: str | None  # None if the checkpoint has no tokenizer
+
+
+@dataclass(frozen=True, kw_only=True)
+class CacheServerResult(Result):
+    device: str
+    framework: str
+    cache_bytes: int
+    layers: list[LayerResult]
+    names: list[str]  # under which the tensors were shared
+
+
+@dataclass(frozen=True, kw_only=True)
+class TransferResult:
+    transport: str
+    requests: int  # whose cache went from prefill to decode
+    blocks: int
+    skipped_blocks: int  # that decode held already
+    recomputed: dict[str, str]  # by request id: why decode had to compute the prompt itself
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,9 +109,14 @@ class ServingResult(Result):
     steps: int
     cuda_graph_steps: int
     preemptions: int
+    speculative: str = "none"
+    draft_tokens: int = 0  # proposed
+    accepted_draft_tokens: int = 0
+    seeded_acceptance_rate: float | None = None  # if acceptance was a setting, not a measurement
     prefix_cache: CacheStats
     layers: list[LayerResult]
     requests: list[RequestResult]  # those that finished, in file order
+    transfer: TransferResult | None = None  # of task=disaggregate
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,9 +2,18 @@
 
 from __future__ import annotations
 
+from collections import Counter
+
 from fd_ops.cache import CacheStats
 from runner.capacity_report import CHART_NAME, CapacityResult
-from runner.result import GeneratedRequest, ReplayResult, Result, ServingResult
+from runner.result import (
+    CacheServerResult,
+    GeneratedRequest,
+    ReplayResult,
+    Result,
+    ServingResult,
+    TransferResult,
+)
 
 Rows = list[tuple[str, str]]
 _SHOWN_REQUESTS = 5
@@ -19,6 +28,10 @@ def summarize(result: Result) -> str:
         rows.append(("status", f"{result.status}; the figures cover the run up to that point"))
     if isinstance(result, ServingResult):
         rows += _serving_rows(result)
+    if isinstance(result, ServingResult) and result.transfer is not None:
+        rows += _transfer_rows(result.transfer)
+    if isinstance(result, CacheServerResult):
+        rows.append(("cache", f"{format_bytes(result.cache_bytes)}, no longer shared"))
     if isinstance(result, ReplayResult):
         rows += _replay_rows(result)
     if isinstance(result, ServingResult):
@@ -73,7 +86,31 @@ def _serving_rows(result: ServingResult) -> Rows:
         ),
         ("prefill", _speed(result.prefill_tokens_per_s)),
         ("decode", decode),
+        *_draft_rows(result),
     ]
+
+
+def _draft_rows(result: ServingResult) -> Rows:
+    if result.speculative == "none":
+        return []
+    accepted, proposed = result.accepted_draft_tokens, result.draft_tokens
+    line = f"{result.speculative}, {accepted:,} of {proposed:,} accepted"
+    if result.seeded_acceptance_rate is None:
+        made_up = ", among made-up tokens" if isinstance(result, ReplayResult) else ""
+        return [("drafts", line + made_up)]
+    if starved := sum(not request.held_draft_blocks for request in result.requests):
+        line += f"; {starved:,} requests found the draft pool empty"
+    note = f"acceptance is a seeded setting ({result.seeded_acceptance_rate:g} for each draft)"
+    return [("drafts", line), ("", f"{note}, not a measurement: there are no MTP weights")]
+
+
+def _transfer_rows(transfer: TransferResult) -> Rows:
+    sent = (
+        f"{transfer.blocks:,} blocks of {transfer.requests:,} prompts over {transfer.transport}; "
+        f"decode held {transfer.skipped_blocks:,} more already"
+    )
+    causes = Counter(transfer.recomputed.values())
+    return [("transfer", sent), *(("recomputed", f"{n:,}: {cause}") for cause, n in causes.items())]
 
 
 def _by_tier(stats: CacheStats) -> str:

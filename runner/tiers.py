@@ -11,6 +11,7 @@ import psutil
 
 from fd_ops.cache import BlockStore, CacheLayout, CacheTiers, DiskStore, KVCache
 from fd_ops.devices import Device
+from fd_ops.transfer import MooncakeStore
 from runner.config.schema import CacheConfig, Config
 from runner.errors import RunnerError
 from runner.models.model import Model
@@ -24,7 +25,7 @@ _REPLAY_WEIGHTS = "replay 1"
 def host_blocks(options: CacheConfig, layout: CacheLayout) -> int:
     """The size of the host tier; refuses tier settings that contradict each other."""
     if not options.enable_prefix_caching and (
-        options.num_host_blocks or options.host_gib or options.disk_path
+        options.num_host_blocks or options.host_gib or options.disk_path or options.mooncake_master
     ):
         raise RunnerError("cache.enable_prefix_caching=false: the host and disk tiers need it")
     if options.host_gib is None:
@@ -52,11 +53,20 @@ def check_tiers(options: CacheConfig, layout: CacheLayout, device: Device) -> No
         )
     if options.disk_path is not None:
         _blocks_within("cache.disk_gib", options.disk_gib, layout, minimum=2)
-        for store in _stores(options):
+        for store in _disk_stores(options):
             store.close()
 
 
-def _stores(options: CacheConfig) -> list[BlockStore]:
+def _remote_stores(options: CacheConfig) -> list[BlockStore]:
+    if options.mooncake_master is None:
+        return []
+    try:
+        return [MooncakeStore(options.mooncake_master, int(options.mooncake_gib * GIB))]
+    except (OSError, ValueError) as error:
+        raise RunnerError(f"cache.mooncake_master={options.mooncake_master}: {error}") from error
+
+
+def _disk_stores(options: CacheConfig) -> list[BlockStore]:
     if options.disk_path is None:
         return []
     try:
@@ -66,7 +76,8 @@ def _stores(options: CacheConfig) -> list[BlockStore]:
 
 
 def build_tiers(config: Config, cache: KVCache) -> CacheTiers | None:
-    num_host_blocks, stores = host_blocks(config.cache, cache.layout), _stores(config.cache)
+    num_host_blocks = host_blocks(config.cache, cache.layout)
+    stores = _disk_stores(config.cache) + _remote_stores(config.cache)
     if not num_host_blocks and not stores:
         return None
     return CacheTiers(

@@ -84,6 +84,11 @@ class Channel:
         return cls(address, token, timeout, listening=False)
 
     @property
+    def has_peer(self) -> bool:
+        """Whether a message has come."""
+        return self._peer is not None
+
+    @property
     def local_host(self) -> str:
         """The address of this host as the peer sees it, once a message has come."""
         with self._lock:

@@ -23,6 +23,7 @@ MessageT = TypeVar("MessageT", bound=Message)
 TransportT = TypeVar("TransportT", bound=Transport)
 LinkT = TypeVar("LinkT", bound="Link[Any, Any]")
 
+_CLOSED = "the {} has closed"
 _POOL_SIZES = ("num_blocks", "draft_block_ratio")  # all that may differ between the two layouts
 
 
@@ -60,6 +61,11 @@ class Link(ABC, Generic[EventT, TransportT]):
         """Why the link has ended, or None while it works."""
         return self._error
 
+    @property
+    def peer_closed(self) -> bool:
+        """Whether the link ended because the peer called `close`."""
+        return self._error == _CLOSED.format(self._peer_role)
+
     def poll(self, timeout: float | None = 0) -> list[EventT]:
         """What has happened since the last call. Waits up to `timeout` seconds, or with None for
         ever, until there is something, or nothing more can come."""
@@ -73,7 +79,7 @@ class Link(ABC, Generic[EventT, TransportT]):
         atexit.unregister(self.close)
         self._jobs.put(self._transport.drain)
         self._wait_for_jobs(self._channel.timeout)
-        self._end(f"the {self._role} has closed")
+        self._end(_CLOSED.format(self._role))
         self._ended.wait(self._channel.timeout)
 
     def __enter__(self: LinkT) -> LinkT:
@@ -138,6 +144,7 @@ class Link(ABC, Generic[EventT, TransportT]):
             )
         if peer.role == self._role:
             raise ValueError(f"both sides are a {self._role}")
+        self._peer_role = peer.role
         differences = [
             f"{key} is {terms.get(key)} here and {peer.terms.get(key)} at the {peer.role}"
             for key in {**terms, **peer.terms}

@@ -81,7 +81,7 @@ class MooncakeStore:
             status = client.put_parts(_name(key), _checksum(key, buffer.data), buffer.data)
             if status:
                 raise OSError(
-                    f"Mooncake Store refused a block of {buffer.nbytes} bytes with status {status}: "
+                    f"Mooncake Store refused {buffer.nbytes} bytes with status {status}: "
                     "is its master running, and does any client lend it memory?"
                 )
 

@@ -22,12 +22,17 @@ __all__ = ["CacheSender", "Cancelled", "Chunk", "Order", "Step"]
 
 
 class Order:
-    """The receiver's wish for the cache of a prompt of `num_tokens`. `payload` is its engine's."""
+    """The receiver's wish for the cache of a prompt of `num_tokens`. `payload` is its engine's.
+
+    It holds the prompt's first `num_held_blocks` blocks already, and wants the other `num_blocks`.
+    """
 
     def __init__(self, message: Expect, num_layers: int) -> None:
         self.request_id = message.request_id
         self.num_tokens = message.num_tokens
         self.payload = message.payload
+        self.num_held_blocks = message.model.first
+        self.num_blocks = len(message.model.blocks)
         self._serial = message.serial
         pools = (message.model, message.draft)
         self._wanted = [(pool.first, as_ids(pool.blocks, "blocks")) for pool in pools]

@@ -7,7 +7,7 @@ from fd_ops.cache.layout import CacheLayout, TensorSpec
 from fd_ops.cache.storage import KVCache
 from fd_ops.devices import Device
 from fd_ops.frameworks import Tensor
-from fd_ops.transfer import sharing
+from fd_ops.transfer import names, sharing
 
 __all__ = ["AttachedCache", "SharedCache"]
 
@@ -41,6 +41,7 @@ class AttachedCache(KVCache):
     """A `KVCache` over the tensors that another process has published for `rank`.
 
     If that process dies, `check` raises. The memory stays valid until `clear`, which unmaps it.
+    An engine that allocates blocks should be `exclusive`: a second such engine is then refused.
     """
 
     def __init__(
@@ -50,8 +51,11 @@ class AttachedCache(KVCache):
         *,
         framework: str = "auto",
         device: Device | None = None,
+        exclusive: bool = False,
     ) -> None:
         place = device or Device("cpu")
+        self._claim_name = f"engine_rank{rank}.device{place.index}" if exclusive else None
+        self._claim: names.Claim | None = None
         owners: dict[str, sharing.Attachment] = {}  # one attachment of each
 
         def attach(spec: TensorSpec) -> Tensor:
@@ -78,6 +82,14 @@ class AttachedCache(KVCache):
         for attachment in self._owners.values():
             attachment.check()
 
+    def allocate(self) -> None:
+        if self._claim_name is not None and self._claim is None:
+            self._claim = names.Claim(self._claim_name, {})
+        super().allocate()
+
     def clear(self) -> None:
+        if self._claim is not None:
+            self._claim.release()
+        self._claim = None
         self._owners.clear()
         super().clear()

@@ -14,7 +14,7 @@ from hydra.errors import HydraException, MissingConfigException, OverrideParseEx
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
-from runner.config.schema import VARIANTS, Config, ModelShape, check_ranges
+from runner.config.schema import VARIANTS, Config, ModelShape, NgramSpeculative, check_ranges
 from runner.config.sources import CONF_DIR, read_yaml, tolerant_yaml
 from runner.errors import RunnerError
 
@@ -31,16 +31,39 @@ def to_config(composed: DictConfig) -> Config:
     schema = OmegaConf.structured(Config)
     with hydra_errors():
         for group, variants in VARIANTS.items():
-            name = OmegaConf.select(composed, f"{group}.name")
+            key = f"{group}.{'method' if group == 'speculative' else 'name'}"
+            name = OmegaConf.select(composed, key)
             if not isinstance(name, str) or name not in variants:
-                raise RunnerError(f"{group}.name={name}: must be one of {', '.join(variants)}")
+                raise RunnerError(f"{key}={name}: must be one of {', '.join(variants)}")
             schema[group] = OmegaConf.structured(variants[name])
         values = OmegaConf.to_container(composed, resolve=True)
         config = OmegaConf.to_object(OmegaConf.merge(schema, values))
     assert isinstance(config, Config)
     check_ranges(config)
     _refuse_unused_shape(config)
+    _check_speculative(config)
     return config
+
+
+def _check_speculative(config: Config) -> None:
+    options = config.speculative
+    if options.method == "none" and options.num_speculative_tokens:
+        raise RunnerError(
+            f"speculative.num_speculative_tokens={options.num_speculative_tokens}: "
+            "needs speculative=ngram or speculative=mtp"
+        )
+    if isinstance(options, NgramSpeculative) and options.min_ngram_size > options.max_ngram_size:
+        raise RunnerError(
+            f"speculative.min_ngram_size={options.min_ngram_size}: must be at most "
+            f"speculative.max_ngram_size={options.max_ngram_size}"
+        )
+    if options.method == "mtp" and config.task.real_model:
+        raise RunnerError(
+            "speculative=mtp: there are no MTP weights to draft with, so it runs only in "
+            "task=replay, where acceptance is a seeded setting; use speculative=ngram"
+        )
+    if options.method == "mtp" and not options.num_extra_cache_layer:
+        raise RunnerError("speculative.num_extra_cache_layer=0: speculative=mtp needs at least 1")
 
 
 def _refuse_unused_shape(config: Config) -> None:
@@ -92,7 +115,7 @@ def _unknown_key(key: str) -> str:
     owners = {
         own: f"{group}={name}"
         for group, variants in VARIANTS.items()
-        for name, variant in variants.items()
+        for name, variant in reversed(variants.items())  # the first that has the key
         for own in _keys(variant, f"{group}.")
     }
     if key in owners:

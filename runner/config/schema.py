@@ -12,6 +12,7 @@ from runner.errors import RunnerError
 FP8 = "block_wise_fp8"
 FLOAT_DTYPES = ("bfloat16", "float16", "float32")
 MAX_SEQUENCE_TOKENS = 1 << 24
+_SECONDS_RANGE = "above 0 and at most 86,400"
 _GIB_RANGE = "above 0 and at most 1e9"
 
 
@@ -35,6 +36,10 @@ def _is_count(value: Any) -> bool:
 def _each(expected: str, accepts: Callable[[Any], bool]) -> Any:
     """The metadata of a `rule` for a list."""
     return rule(f"a list of {expected}", lambda v: bool(v) and all(map(accepts, v))).metadata
+
+
+def _is_seconds(value: float) -> bool:
+    return 0 < value <= 86_400
 
 
 def one_of(*choices: object) -> Any:
@@ -82,6 +87,9 @@ class CacheConfig:
     host_gib: float | None = rule(_GIB_RANGE, _is_gib)
     disk_path: str | None = rule("a folder", bool)
     disk_gib: float = rule(_GIB_RANGE, _is_gib)
+    mooncake_master: str | None = rule("host:port", bool)
+    mooncake_gib: float = rule("from 0 to 1e9", lambda value: 0 <= value <= 1e9)
+    attach: bool
 
     @property
     def storage_dtype(self) -> str:
@@ -90,9 +98,22 @@ class CacheConfig:
 
 @dataclass(kw_only=True)
 class SpeculativeConfig:
-    method: str = one_of("none")
+    method: str
+    num_speculative_tokens: int = between(0, 1024)
     num_extra_cache_layer: int = between(0, 4096)
     num_gpu_block_expand_ratio: float = rule("above 0 and at most 1,000", lambda x: 0 < x <= 1000)
+
+
+@dataclass(kw_only=True)
+class NgramSpeculative(SpeculativeConfig):
+    min_ngram_size: int = between(1, 1024)
+    max_ngram_size: int = between(1, 1024)
+
+
+@dataclass(kw_only=True)
+class MtpSpeculative(SpeculativeConfig):
+    acceptance_rate: float = rule("from 0 to 1", lambda value: 0 <= value <= 1)
+    seed: int = between(0)
 
 
 @dataclass(kw_only=True)
@@ -169,6 +190,21 @@ class CapacityTask(TaskConfig):
 
 
 @dataclass(kw_only=True)
+class DisaggregateTask(ReplayTask, GenerateTask):
+    compute: str = one_of("replay", "generate")
+    role: str = one_of("both", "prefill", "decode")
+    listen: str | None = rule("host:port", bool)
+    peer: str | None = rule("host:port", bool)
+    transport: str = one_of("ipc", "mooncake")
+    connect_timeout_s: float = rule(_SECONDS_RANGE, _is_seconds)
+    timeout_s: float = rule(_SECONDS_RANGE, _is_seconds)
+
+    @property
+    def real_model(self) -> bool:
+        return self.compute == "generate"
+
+
+@dataclass(kw_only=True)
 class Config:
     task: TaskConfig
     model: ModelConfig
@@ -182,10 +218,17 @@ class Config:
     deterministic: bool
 
 
-# Groups whose keys depend on the choice, by the choice's `name`.
+# Groups whose keys depend on the choice, by the choice's `name` or `method`.
 VARIANTS: dict[str, dict[str, type]] = {
-    "task": {"replay": ReplayTask, "generate": GenerateTask, "capacity": CapacityTask},
+    "task": {
+        "replay": ReplayTask,
+        "generate": GenerateTask,
+        "capacity": CapacityTask,
+        "cache_server": TaskConfig,
+        "disaggregate": DisaggregateTask,
+    },
     "workload": {"chat": ChatWorkload, "file": FileWorkload},
+    "speculative": {"none": SpeculativeConfig, "ngram": NgramSpeculative, "mtp": MtpSpeculative},
 }
 
 

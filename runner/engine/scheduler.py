@@ -10,6 +10,7 @@ import numpy as np
 from fd_ops.cache import BlockCopy, CacheManager, Lease
 from runner.config.schema import SchedulerConfig
 from runner.engine.batch import Batch, Chunk, Sequence
+from runner.engine.drafting import Drafter
 from runner.errors import RunnerError
 from runner.workload import Request
 
@@ -20,6 +21,8 @@ class Scheduler:
     A request is admitted once its whole prompt has room. When decoding then runs out of blocks,
     the youngest request gives its blocks up and later resumes from whatever is still cached.
     Older requests are served first, so the oldest always advances.
+
+    Drafts take only the tokens and blocks that are left over, so they never preempt a request.
     """
 
     def __init__(
@@ -30,6 +33,7 @@ class Scheduler:
         *,
         shares_prefixes: bool,
         stop_tokens: frozenset[int] = frozenset(),
+        drafter: Drafter | None = None,
     ) -> None:
         self.manager = manager
         self.preemptions = 0
@@ -37,9 +41,11 @@ class Scheduler:
         self._requests = iter(requests)
         self._shares_prefixes = shares_prefixes
         self._stop_tokens = stop_tokens
+        self._drafter = drafter
         self._waiting: deque[Sequence] = deque()  # the preempted, then the next request
         self._running: dict[Sequence, Lease] = {}  # oldest first
         self._copies: list[BlockCopy] = []
+        self._draft_copies: list[BlockCopy] = []
         # No admission is tried, and no prompt hashed again, until a request finishes.
         self._out_of_blocks = False
 
@@ -50,30 +56,41 @@ class Scheduler:
             if sequence in self._running and (chunk := self._continue(sequence, budget)):
                 chunks.append(chunk)
                 budget -= chunk.end - chunk.start
+        continued = len(chunks)
         while budget and (chunk := self._admit(budget)):
             chunks.append(chunk)
             budget -= chunk.end - chunk.start
+        if self._drafter is not None:
+            for index in range(continued):
+                chunks[index] = self._with_drafts(chunks[index], self._drafter, budget)
+                budget -= len(chunks[index].drafts)
         if chunks:
             copies, self._copies = self._copies, []
-            return Batch(chunks, copies, self.manager.block_size)
+            draft_copies, self._draft_copies = self._draft_copies, []
+            return Batch(chunks, copies, self.manager.block_size, draft_copies)
+        self._check_not_stuck()
+        return None
+
+    def _check_not_stuck(self) -> None:
         if stuck := [*self._running, *self._waiting]:
             raise RunnerError(
                 f"{stuck[0].request.where}: the request cannot run even alone; "
                 "raise cache.num_blocks or scheduler.max_num_batched_tokens"
             )
-        return None
 
     def commit(self, batch: Batch, next_tokens: list[int]) -> None:
-        """Publish what `batch` wrote. Each chunk that samples takes its entry of `next_tokens`."""
+        """Publish a verified batch. A chunk that samples gains its drafts and its next token."""
         for chunk, token in zip(batch.chunks, next_tokens, strict=True):
             sequence, lease = chunk.sequence, self._running[chunk.sequence]
             sequence.computed = chunk.end
             if chunk.samples:
-                sequence.append(token)
-                self.manager.append(lease, [token])
+                gained = [*chunk.drafts, token]
+                for new_token in gained:
+                    sequence.append(new_token)
+                self.manager.append(lease, gained)
                 at_limit = sequence.length > sequence.request.max_cached_tokens
                 sequence.finished = at_limit or token in self._stop_tokens
-            self.manager.commit(lease, chunk.end)
+            self.manager.commit(lease, chunk.end, num_draft_tokens=sequence.draft_computed)
             if sequence.finished:
                 self.manager.release(self._running.pop(sequence))
                 self._out_of_blocks = False
@@ -89,6 +106,19 @@ class Scheduler:
             if self._preempt_youngest() is sequence:
                 return None
         return chunk
+
+    def _with_drafts(self, chunk: Chunk, drafter: Drafter, budget: int) -> Chunk:
+        sequence, size = chunk.sequence, self.manager.block_size
+        limit = min(drafter.max_drafts, budget, sequence.request.max_cached_tokens - chunk.end)
+        if not chunk.decodes or not limit:
+            return chunk
+        drafts = drafter.propose(sequence, limit)
+        if chunk.end + len(drafts) > len(sequence.block_ids) * size:
+            self._allocate(sequence, self._running[sequence], chunk.end + len(drafts))
+            # That may have failed, or cost the request its draft blocks.
+            room = len(sequence.block_ids) * size - chunk.end
+            drafts = drafter.propose(sequence, min(limit, room))
+        return chunk._replace(end=chunk.end + len(drafts), drafts=drafts)
 
     def _preempt_youngest(self) -> Sequence:
         sequence, lease = self._running.popitem()
@@ -129,7 +159,7 @@ class Scheduler:
             return None
         if self._longer_hit_is_coming(sequence, lease.cached_tokens):
             return None
-        pending = len(self._copies)
+        pending, pending_drafts = len(self._copies), len(self._draft_copies)
         fits = self._make_room(sequence, lease)
         if not fits and not self._running:
             # Copying a partly kept block takes one block more than the request needs.
@@ -139,10 +169,10 @@ class Scheduler:
         # Allocating loads the hit from lower tiers, which shortens it if a block is damaged.
         chunk = self._chunk(sequence, lease, lease.cached_tokens, budget) if fits else None
         if chunk is None:
-            del self._copies[pending:]
+            del self._copies[pending:], self._draft_copies[pending_drafts:]
             sequence.block_ids = sequence.block_ids[:0]
             return None
-        sequence.computed = chunk.start
+        sequence.computed = sequence.draft_computed = chunk.start
         if sequence.cached_tokens is None:
             sequence.cached_tokens = chunk.start
         return chunk
@@ -162,10 +192,16 @@ class Scheduler:
     def _make_room(self, sequence: Sequence, lease: Lease) -> bool:
         if sequence.length <= len(sequence.block_ids) * self.manager.block_size:
             return True
-        allocation = self.manager.allocate(lease, sequence.length)
+        return self._allocate(sequence, lease, sequence.length)
+
+    def _allocate(self, sequence: Sequence, lease: Lease, num_tokens: int) -> bool:
+        allocation = self.manager.allocate(lease, num_tokens)
         if allocation is not None:
             sequence.block_ids = np.array(allocation.block_ids, np.int32)
+            draft_ids = allocation.draft_block_ids
+            sequence.draft_block_ids = None if draft_ids is None else np.array(draft_ids, np.int32)
             self._copies += allocation.copies
+            self._draft_copies += allocation.draft_copies
         return allocation is not None
 
     def _longer_hit_is_coming(self, sequence: Sequence, cached_tokens: int) -> bool:

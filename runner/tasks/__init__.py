@@ -7,7 +7,9 @@ from collections.abc import Callable
 from runner.config.schema import Config
 from runner.errors import RunnerError
 from runner.result import Result
+from runner.tasks.cache_server import cache_server
 from runner.tasks.capacity import capacity
+from runner.tasks.disaggregate import disaggregate
 from runner.tasks.generate import generate
 from runner.tasks.replay import replay
 
@@ -17,6 +19,8 @@ _TASKS: dict[str, Callable[[Config], Result]] = {
     "replay": replay,
     "generate": generate,
     "capacity": capacity,
+    "cache_server": cache_server,
+    "disaggregate": disaggregate,
 }
 
 

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterable
 
 from fd_ops.cache import CacheManager, CacheTiers, KVCache
-from runner.engine.batch import Sequence
+from fd_ops.transfer import AttachedCache
+from runner.config.schema import MtpSpeculative
+from runner.engine.batch import Batch, Sequence
 from runner.engine.computation import Computation
 from runner.engine.graphs import DecodeGraphs, cuda_capture
 from runner.engine.loop import Engine
@@ -15,20 +18,25 @@ from runner.errors import RunFailed
 from runner.job import Job
 from runner.progress import progress
 from runner.result import RequestResult, ServingResult, Status, describe_layers
+from runner.sharing import check_server, new_cache
 from runner.tiers import build_tiers, model_identity
+from runner.workload import Request
 
 # Adds a task's own fields to the result of a finished request.
 Describe = Callable[[RequestResult, Sequence], RequestResult]
+# Takes a computation through a job: `run_engine`, or one role of task=disaggregate.
+Run = Callable[[Job, Computation, Describe], ServingResult]
 
 
 def build_cache(job: Job) -> tuple[KVCache, CacheManager, CacheTiers | None]:
     layout, options = job.layout, job.config.cache
-    cache = KVCache(layout, framework=job.framework.name, device=job.device)
+    cache = new_cache(job)
     tiers = build_tiers(job.config, cache)
     stored = tiers is not None and tiers.persistent
     manager = CacheManager(
         layout.num_blocks,
         layout.block_size,
+        num_draft_blocks=layout.num_draft_blocks if job.config.speculative.method == "mtp" else 0,
         enable_prefix_caching=options.enable_prefix_caching,
         disable_chunked_mm_input=options.disable_chunked_mm_input,
         eviction=options.eviction,
@@ -38,7 +46,12 @@ def build_cache(job: Job) -> tuple[KVCache, CacheManager, CacheTiers | None]:
     return cache, manager, tiers
 
 
-def build_engine(job: Job, computation: Computation) -> Engine:
+def build_engine(
+    job: Job,
+    computation: Computation,
+    scheduler_type: type[Scheduler] = Scheduler,
+    requests: Iterable[Request] | None = None,
+) -> Engine:
     config = job.config
     cache, manager, tiers = build_cache(job)
     setup = AttentionSetup(
@@ -47,16 +60,19 @@ def build_engine(job: Job, computation: Computation) -> Engine:
         cos_sin=job.upload(job.cos_sin),
         deterministic=config.deterministic,
     )
-    scheduler = Scheduler(
+    scheduler = scheduler_type(
         config.scheduler,
         manager,
-        job.requests(),
+        job.requests() if requests is None else requests,
         shares_prefixes=config.cache.enable_prefix_caching,
         stop_tokens=computation.stop_tokens,
+        drafter=computation.drafter,
     )
     engine = Engine(setup, scheduler, computation)
     if tiers is not None:
         engine.use_tiers(tiers)
+    if isinstance(cache, AttachedCache):
+        engine.hooks.append(functools.partial(check_server, cache))
     engine.warm_up()
     if job.cuda_graphs:
         engine.graphs = DecodeGraphs(
@@ -65,14 +81,24 @@ def build_engine(job: Job, computation: Computation) -> Engine:
     return engine
 
 
-def serve(job: Job, engine: Engine, describe: Describe = lambda result, _: result) -> ServingResult:
+def run_engine(job: Job, computation: Computation, describe: Describe) -> ServingResult:
+    return serve(job, build_engine(job, computation), describe)
+
+
+def serve(
+    job: Job,
+    engine: Engine,
+    describe: Describe = lambda result, _: result,
+    *,
+    step: Callable[[], Batch | None] | None = None,
+) -> ServingResult:
     """Run the engine dry and free its cache. A failure or Ctrl-C keeps the finished requests."""
     finished: dict[int, RequestResult] = {}
     status: Status = "ok"
     error = None
     try:
         with progress(job.config.task.name, job.survey.total_tokens) as advance:
-            while (batch := engine.step()) is not None:
+            while (batch := (step or engine.step)()) is not None:
                 for sequence in (c.sequence for c in batch.chunks if c.sequence.finished):
                     result = _request_result(sequence, engine)
                     finished[sequence.request.index] = describe(result, sequence)
@@ -93,6 +119,7 @@ def _request_result(sequence: Sequence, engine: Engine) -> RequestResult:
         cached_tokens=sequence.cached_tokens or 0,
         generated_tokens=len(sequence.generated),
         time_to_first_token_s=sequence.first_token_seconds or 0.0,
+        held_draft_blocks=sequence.draft_block_ids is not None,
     )
 
 
@@ -100,6 +127,7 @@ def _result(
     job: Job, engine: Engine, requests: list[RequestResult], status: Status, error: str | None
 ) -> ServingResult:
     meter, layout = engine.meter, job.layout
+    drafts = job.config.speculative
     bytes_read = meter.decode_keys * layout.block_bytes / layout.block_size
     prompt_tokens = sum(request.prompt_tokens for request in requests)
     return ServingResult(
@@ -120,6 +148,12 @@ def _result(
         steps=meter.steps,
         cuda_graph_steps=meter.graph_steps,
         preemptions=engine.scheduler.preemptions,
+        speculative=drafts.method,
+        draft_tokens=meter.draft_tokens,
+        accepted_draft_tokens=meter.accepted_draft_tokens,
+        seeded_acceptance_rate=drafts.acceptance_rate
+        if isinstance(drafts, MtpSpeculative)
+        else None,
         prefix_cache=engine.scheduler.manager.stats(),
         layers=describe_layers(layout),
         requests=requests,

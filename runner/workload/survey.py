@@ -33,10 +33,7 @@ def survey_workload(config: Config, tokenizer: Tokenizer, decoder: DecoderConfig
             raise RunnerError(f"workload.path={path}: must be a file, which is read twice")
     survey = Survey()
     for request in read_requests(config.workload, tokenizer):
-        problem = _scheduling_problem(config, request)
-        if problem is None and decoder is not None:
-            problem = _model_problem(decoder, request)
-        if problem is not None:
+        if (problem := request_problem(config, decoder, request)) is not None:
             raise RunnerError(f"{request.where}: {problem}")
         tokens = request.max_cached_tokens
         survey.num_requests += 1
@@ -46,6 +43,12 @@ def survey_workload(config: Config, tokenizer: Tokenizer, decoder: DecoderConfig
         if tokens > survey.longest:
             survey.longest, survey.longest_where = tokens, request.where
     return survey
+
+
+def request_problem(config: Config, decoder: DecoderConfig | None, request: Request) -> str | None:
+    """Why the request cannot run, if it cannot."""
+    problem = _scheduling_problem(config, request)
+    return _model_problem(decoder, request) if problem is None and decoder else problem
 
 
 def _scheduling_problem(config: Config, request: Request) -> str | None:

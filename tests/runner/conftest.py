@@ -1,9 +1,12 @@
 import json
+import secrets
 
 import pytest
 
+from fd_ops.transfer import names
 from runner.config.load import load_config
 from runner.tasks import run_task
+from tests.runner.processes import Runner
 
 SMALL_MODEL = ("model.num_layers=3", "model.num_heads=4", "model.head_dim=64")
 
@@ -40,3 +43,21 @@ def run():
         return run_task(load_config(overrides))
 
     return run_overrides
+
+
+@pytest.fixture
+def start(tmp_path_factory, monkeypatch):
+    """`start(overrides)` begins `python -m runner`, with shared names that are this test's own."""
+    monkeypatch.setenv("FD_OPS_NAMESPACE", f"test-{secrets.token_hex(4)}")
+    started = []
+
+    def start_runner(overrides, prefix=()):
+        started.append(Runner(overrides, tmp_path_factory.mktemp("run"), prefix))
+        return started[-1]
+
+    yield start_runner
+    for runner in started:
+        runner.process.kill()
+        runner.process.wait()
+        runner.process.stdout.close()
+    names.sweep()

@@ -1,5 +1,7 @@
 import numpy as np
 
+from fd_ops import transfer
+
 from .helpers import noise
 from .hosts import mooncake_master
 
@@ -17,7 +19,8 @@ def read(store, keys):
 
 def client(master, memory_bytes):
     """Evaluates each command that it is given."""
-    scope, command = dict(globals()), f"(store := MooncakeStore({master!r}, {memory_bytes})).tier"
+    scope = globals() | {"MooncakeStore": transfer.MooncakeStore}
+    command = f"(store := MooncakeStore({master!r}, {memory_bytes})).tier"
     while True:
         try:
             result = eval(command, scope)
@@ -47,5 +50,6 @@ def test_two_hosts_share_blocks_and_survive_damage(hosts, spawn, monkeypatch):
         writer.kill()  # with all the memory
         assert reader.ask("read(store, KEYS)") == 0
         master.kill()
+        master.wait()
         assert "does not answer" in reader.ask("store.contains(KEYS)")
         assert "no mooncake_master answers" in reader.ask(f"MooncakeStore({address!r})")

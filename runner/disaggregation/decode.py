@@ -1,0 +1,170 @@
+"""The decode role: allocates a prompt's blocks, has prefill fill them, and goes on from there."""
+
+from __future__ import annotations
+
+import logging
+import time
+from dataclasses import replace
+from typing import Any
+
+from fd_ops.cache import Lease
+from fd_ops.transfer import Arrived, CacheReceiver, Channel, Failed
+from runner.config.schema import DisaggregateTask
+from runner.disaggregation import wire
+from runner.engine.batch import Batch, Chunk, Sequence
+from runner.engine.computation import Computation
+from runner.engine.loop import Engine
+from runner.engine.scheduler import Scheduler
+from runner.errors import RunFailed
+from runner.job import Job
+from runner.result import ServingResult, TransferResult
+from runner.tasks.serving import Describe, build_engine, serve
+
+_log = logging.getLogger(__name__)
+
+
+def run_decode(
+    channel: Channel, job: Job, computation: Computation, describe: Describe
+) -> ServingResult:
+    task = job.config.task
+    assert isinstance(task, DisaggregateTask)
+    engine = build_engine(job, computation, DecodeScheduler)
+    scheduler = engine.scheduler
+    assert isinstance(scheduler, DecodeScheduler)
+    try:
+        with wire.meeting():
+            receiver = CacheReceiver(engine.setup.cache, channel, **wire.link_options(job, task))
+    except BaseException:
+        engine.close()
+        raise
+    scheduler.connect(receiver, engine, task.timeout_s)
+    result = serve(job, engine, describe)
+    totals = scheduler.prefill_totals
+    transfer = TransferResult(
+        transport=task.transport,
+        requests=scheduler.arrived,
+        blocks=scheduler.arrived_blocks,
+        skipped_blocks=scheduler.skipped_blocks,
+        recomputed=scheduler.recomputed,
+    )
+    rate = totals.tokens / totals.seconds if totals.seconds else None
+    return replace(result, prefill_tokens_per_s=rate, transfer=transfer)
+
+
+class DecodeScheduler(Scheduler):
+    """A new prompt waits among the running sequences, holding its blocks, while prefill fills them.
+
+    It then resumes as from a cache hit, by computing its last token. A prompt that does not arrive
+    is computed here, in other blocks: its first ones are kept aside until no write can reach them.
+    """
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self.arrived = self.arrived_blocks = self.skipped_blocks = 0
+        self.recomputed: dict[str, str] = {}  # the cause, by request id
+        self.prefill_totals = wire.PrefillTotals()
+        self._receiver: CacheReceiver | None = None
+        self._away: dict[str, Sequence] = {}  # by `_name`, as is the next
+        self._set_aside: dict[str, Lease] = {}
+
+    def connect(self, receiver: CacheReceiver, engine: Engine, timeout: float) -> None:
+        self._receiver, self._meter, self._tiers = receiver, engine.meter, engine.tiers
+        self._timeout = timeout
+
+    def schedule(self) -> Batch | None:
+        self._take_events(0)
+        while (batch := super().schedule()) is None and (self._away or self._waiting):
+            started = time.monotonic()
+            if not self._take_events(1.0 if self._away else self._timeout) and not self._away:
+                raise RunFailed(
+                    f"for {time.monotonic() - started:.0f} s the lost prefill role has neither "
+                    "ended nor let go of its blocks, and without them there is no room to go on"
+                )
+        return batch
+
+    def abort(self) -> None:
+        if self._receiver is not None:
+            self._receiver.close()
+            self._take_events(0, report=False)
+        super().abort()
+
+    def _check_not_stuck(self) -> None:
+        if not self._away and not self._set_aside:
+            super()._check_not_stuck()
+
+    def _continue(self, sequence: Sequence, budget: int) -> Chunk | None:
+        return None if _name(sequence) in self._away else super()._continue(sequence, budget)
+
+    def _preempt_youngest(self) -> Sequence:
+        """Blocks that are being filled cannot be taken back at once."""
+        victim = next(s for s in reversed(self._running) if _name(s) not in self._away)
+        self._running[victim] = self._running.pop(victim)
+        return super()._preempt_youngest()
+
+    def _admit(self, budget: int) -> Chunk | None:
+        while True:
+            pending = len(self._copies)
+            chunk = super()._admit(budget)
+            if chunk is None or not self._send_away(chunk.sequence):
+                return chunk
+            del self._copies[pending:]  # a partly kept block comes whole from prefill
+
+    def _send_away(self, sequence: Sequence) -> bool:
+        assert self._receiver is not None
+        if sequence.admitted_at is not None or sequence.computed >= self._resume_at(sequence):
+            return False
+        if self._receiver.error is not None:
+            self._note_failure(sequence, self._receiver.error)
+            return False
+        sequence.admitted_at = self._meter.seconds
+        if self._tiers is not None:
+            self._tiers.wait()  # the new blocks' old contents may still be on their way out
+        self._receiver.request(
+            _name(sequence),
+            sequence.length,
+            sequence.block_ids.tolist(),
+            num_held_blocks=sequence.computed // self.manager.block_size,
+            payload=wire.encode(wire.Prompt.of(sequence.request)),
+        )
+        self._away[_name(sequence)] = sequence
+        return True
+
+    def _resume_at(self, sequence: Sequence) -> int:
+        return self._running[sequence].boundary(sequence.length - 1)
+
+    def _take_events(self, timeout: float, report: bool = True) -> bool:
+        assert self._receiver is not None
+        events = self._receiver.poll(timeout)
+        for event in events:
+            if isinstance(event, Arrived):
+                self._resume(self._away.pop(event.request_id), event)
+            elif isinstance(event, Failed):
+                sequence = self._away.pop(event.request_id)
+                self._set_aside[event.request_id] = self._running.pop(sequence)
+                sequence.computed, sequence.block_ids = 0, sequence.block_ids[:0]
+                self._waiting.append(sequence)
+                if report:
+                    self._note_failure(sequence, event.cause)
+            else:
+                self.manager.release(self._set_aside.pop(event.request_id))
+                self._out_of_blocks = False
+        return bool(events)
+
+    def _resume(self, sequence: Sequence, event: Arrived) -> None:
+        skipped = sequence.computed // self.manager.block_size
+        self.arrived += 1
+        self.arrived_blocks += -(-sequence.length // self.manager.block_size) - skipped
+        self.skipped_blocks += skipped
+        self.prefill_totals = wire.decode(event.payload, wire.PrefillTotals)
+        sequence.computed = self._resume_at(sequence)
+        self.manager.commit(self._running[sequence], sequence.computed)
+
+    def _note_failure(self, sequence: Sequence, cause: str) -> None:
+        if cause not in self.recomputed.values():
+            _log.warning("the decode role computes prompts that prefill did not send: %s", cause)
+        self.recomputed[sequence.request.request_id] = cause
+
+
+def _name(sequence: Sequence) -> str:
+    """Unlike a request's id, this is unique."""
+    return str(sequence.request.index)

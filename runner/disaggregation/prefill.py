@@ -1,0 +1,114 @@
+"""The prefill role: computes the prompts that decode orders, and sends each layer at once."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import replace
+
+from fd_ops import transfer
+from fd_ops.transfer import CacheSender, Channel, Order
+from runner.config.schema import DisaggregateTask
+from runner.disaggregation import wire
+from runner.engine.batch import Batch
+from runner.engine.computation import Computation
+from runner.engine.loop import Engine
+from runner.engine.step import LayerHook
+from runner.errors import RunFailed
+from runner.job import Job
+from runner.result import ServingResult, TransferResult
+from runner.tasks.serving import Describe, build_engine, serve
+from runner.workload import Request
+from runner.workload.survey import request_problem
+
+
+def run_prefill(
+    channel: Channel, job: Job, computation: Computation, describe: Describe
+) -> ServingResult:
+    task = job.config.task
+    assert isinstance(task, DisaggregateTask)
+    inbox = _Inbox()
+    engine = build_engine(job, computation, requests=inbox)
+    try:
+        with wire.meeting():
+            sender = CacheSender(engine.setup.cache, channel, **wire.link_options(job, task))
+    except BaseException:
+        engine.close()
+        raise
+    with sender:
+        prefill = _Prefill(job, engine, sender, inbox)
+        result = serve(job, engine, describe, step=prefill.step)
+    sent = TransferResult(
+        transport=task.transport,
+        requests=len(result.requests),
+        blocks=prefill.sent_blocks,
+        skipped_blocks=prefill.skipped_blocks,
+        recomputed={},
+    )
+    return replace(result, transfer=sent)
+
+
+class _Inbox(Iterator[Request]):
+    """The scheduler's requests. Being empty now does not mean that no more will come."""
+
+    def __init__(self) -> None:
+        self.requests: deque[Request] = deque()
+
+    def __next__(self) -> Request:
+        if not self.requests:
+            raise StopIteration
+        return self.requests.popleft()
+
+
+class _Prefill(LayerHook):
+    def __init__(self, job: Job, engine: Engine, sender: CacheSender, inbox: _Inbox) -> None:
+        self.sent_blocks = self.skipped_blocks = 0
+        self._job, self._engine, self._sender, self._inbox = job, engine, sender, inbox
+        self._orders: dict[Request, Order] = {}
+        self._open_step = ExitStack()
+        engine.hooks.append(self._begin)
+
+    def step(self) -> Batch | None:
+        """`Engine.step`, once there is work. None when decode is done."""
+        self._take_orders(0)
+        while not self._orders and self._sender.error is None:
+            self._take_orders(1.0)
+        if self._sender.error is not None:
+            if self._sender.peer_closed and not self._orders:
+                return None
+            raise RunFailed(f"the decode role is lost: {self._sender.error}")
+        with self._open_step:
+            batch = self._engine.step()
+        assert batch is not None
+        meter = self._engine.meter
+        totals = wire.encode(wire.PrefillTotals(meter.prefill_tokens, meter.prefill_seconds))
+        for sequence in (chunk.sequence for chunk in batch.chunks if chunk.sequence.finished):
+            order = self._orders.pop(sequence.request)
+            self._sender.finish(order, totals)
+            self.sent_blocks += order.num_blocks
+            self.skipped_blocks += order.num_held_blocks
+        return batch
+
+    def after_write(self, layer: int) -> None:
+        self._step.send(layer)
+
+    def _begin(self, batch: Batch) -> LayerHook:
+        chunks = [
+            transfer.Chunk(self._orders[c.sequence.request], c.sequence.block_ids.tolist(), c.end)
+            for c in batch.chunks
+        ]
+        self._step = self._open_step.enter_context(self._sender.step(chunks))
+        return self
+
+    def _take_orders(self, timeout: float) -> None:
+        """A cancelled order needs no care here: the sender ignores whatever is sent for it."""
+        for order in self._sender.poll(timeout):
+            if isinstance(order, Order):
+                request = wire.decode(order.payload, wire.Prompt).request()
+                problem = request_problem(self._job.config, self._job.model.decoder, request)
+                if problem is None:
+                    self._orders[request] = order
+                    self._inbox.requests.append(request)
+                else:
+                    self._sender.fail(order, f"the prefill role refuses it: {problem}")

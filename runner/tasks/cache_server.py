@@ -1,0 +1,66 @@
+"""task=cache_server: one rank's caches, kept in a process of their own."""
+
+from __future__ import annotations
+
+import os
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from runner.config.schema import Config
+from runner.errors import RunnerError
+from runner.job import prepare_job
+from runner.result import CacheServerResult, describe_layers
+from runner.sharing import shared_cache
+from runner.summary import format_bytes
+from runner.workload.survey import Survey
+
+_WAKE_S = 0.1  # a signal may reach one of a framework's threads, and so not end a wait
+
+
+def cache_server(config: Config) -> CacheServerResult:
+    if config.cache.attach:
+        raise RunnerError("cache.attach=true: task=cache_server builds the cache that others use")
+    sized = config.cache.num_blocks is not None or config.cache.memory_fraction is not None
+    job = prepare_job(config, survey=Survey(longest=1, longest_where="a cache") if sized else None)
+    with _stop_signals() as received:
+        cache = shared_cache(job)
+        try:
+            names = cache.publish(config.parallel.rank)
+            print(
+                f"The cache is ready: {len(names)} tensors, {format_bytes(job.layout.nbytes)}, "
+                f"rank {config.parallel.rank}, on {job.device}, in process {os.getpid()}",
+                flush=True,
+            )
+            while not received:
+                time.sleep(_WAKE_S)
+        finally:
+            cache.clear()
+    return CacheServerResult(
+        task=config.task.name,
+        model=job.model.name,
+        device=job.device.kind,
+        framework=job.framework.name,
+        cache_bytes=job.layout.nbytes,
+        layers=describe_layers(job.layout),
+        names=names,
+    )
+
+
+@contextmanager
+def _stop_signals() -> Iterator[list[int]]:
+    """Collects SIGINT and SIGTERM, instead of letting them end the process."""
+    if threading.current_thread() is not threading.main_thread():
+        raise RunnerError("task=cache_server waits for a signal, so it needs the main thread")
+    received: list[int] = []
+    before = {
+        number: signal.signal(number, lambda number, _: received.append(number))
+        for number in (signal.SIGINT, signal.SIGTERM)
+    }
+    try:
+        yield received
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler or signal.SIG_DFL)

@@ -1,0 +1,97 @@
+"""task=disaggregate: prompts in one process, decoding in another, and the cache sent between."""
+
+from __future__ import annotations
+
+import functools
+import json
+import os
+import secrets
+import signal
+import sys
+from dataclasses import replace
+
+from omegaconf import OmegaConf
+
+from fd_ops.transfer import Channel
+from runner.config.load import to_config
+from runner.config.schema import Config, DisaggregateTask
+from runner.disaggregation import wire
+from runner.disaggregation.child import PrefillChild
+from runner.disaggregation.decode import run_decode
+from runner.disaggregation.prefill import run_prefill
+from runner.errors import RunnerError
+from runner.job import Job, prepare_job
+from runner.models.model import resolve_model
+from runner.placement import place
+from runner.result import ServingResult
+from runner.tasks.generate import generate_job
+from runner.tasks.replay import replay_job
+from runner.workload.survey import Survey
+
+
+def disaggregate(config: Config) -> ServingResult:
+    task = config.task
+    assert isinstance(task, DisaggregateTask)
+    if task.role == "both":
+        return _both(config, task)
+    if task.role == "prefill":
+        return _prefill(config, task)
+    job = prepare_job(config)
+    with wire.open_channel(task) as channel:
+        return _run(job, task, channel)
+
+
+def _run(job: Job, task: DisaggregateTask, channel: Channel) -> ServingResult:
+    if task.role != "prefill":
+        channel.send(wire.encode(job.survey))  # from which prefill sizes its cache and tables
+    role = functools.partial(run_prefill if task.role == "prefill" else run_decode, channel)
+    return generate_job(job, task, role) if task.real_model else replay_job(job, task, role)
+
+
+def _prefill(config: Config, task: DisaggregateTask) -> ServingResult:
+    place(config, resolve_model(config))  # what can be refused is, before the wait for decode
+    with wire.open_channel(task) as channel:
+        with wire.meeting():
+            first = channel.receive(task.connect_timeout_s)
+        if first is None:
+            raise RunnerError(
+                f"task.connect_timeout_s={task.connect_timeout_s:g}: "
+                f"no decode role has answered at {channel.address}"
+            )
+        return _run(prepare_job(config, survey=wire.decode(first, Survey)), task, channel)
+
+
+def _both(config: Config, task: DisaggregateTask) -> ServingResult:
+    for key in ("listen", "peer"):
+        if (value := getattr(task, key)) is not None:
+            raise RunnerError(f"task.{key}={value}: needs task.role=prefill or task.role=decode")
+    job = prepare_job(config, memory_share=0.5)
+    token = secrets.token_hex(16)
+    with Channel.listen(token=token, timeout=task.timeout_s) as channel:
+        child = PrefillChild(job, channel, token)
+        try:
+            result = _run(job, task, channel)
+        except RunnerError as error:
+            cause = child.stop(patience=1)
+            raise RunnerError(f"the prefill role: {cause}" if cause else str(error)) from error
+        except BaseException:
+            child.stop(patience=0)
+            raise
+    undisturbed = result.status == "ok" and result.transfer and not result.transfer.recomputed
+    cause = child.stop() if undisturbed else child.stop(patience=1)
+    if cause is not None and result.status == "ok":
+        return replace(result, status="failed", error=f"the prefill role: {cause}")
+    return result
+
+
+def child_main() -> None:
+    """The process of a `PrefillChild`."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the parent too, which ends this
+    with os.fdopen(os.dup(1), "w") as report:
+        os.dup2(2, 1)
+        try:
+            report.write(
+                disaggregate(to_config(OmegaConf.create(json.load(sys.stdin)))).error or ""
+            )
+        except (RunnerError, OSError) as error:
+            report.write(str(error))
