@@ -6,6 +6,8 @@ defaults:
   - speculative: none
   - workload: chat
   - device: auto
+  - experiment: null
+  - override hydra/help: runner
 
 framework: auto # paddle, torch or numpy; auto takes the first that is installed and fits the device
 deterministic: false # a token's attention gives the same bits however the work is batched
@@ -61,6 +63,14 @@ hydra:
     chdir: false
   run:
     dir: outputs/${now:%Y-%m-%d}/${now:%H-%M-%S.%f}
+  sweep:
+    dir: multirun/${now:%Y-%m-%d}/${now:%H-%M-%S.%f}
+  callbacks:
+    report:
+      _target_: runner.sweeps.launch.SweepStart
+  hydra_logging:
+    root:
+      level: WARNING
   job_logging:
     root:
       level: WARNING

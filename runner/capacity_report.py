@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fd_ops.cache import CacheStats
+from runner.curves import Curve, curves_as_url, draw_curves
+from runner.display import render
 from runner.result import Result
 
 CHART_NAME = "capacity.png"
@@ -31,27 +33,20 @@ class CapacityResult(Result):
     prefix_cache: CacheStats
     sizes: list[CapacityPoint]  # smallest first
 
-    def save(self, path: Path) -> None:
+    def save(self, path: str | Path) -> None:
         super().save(path)
-        path.with_name(CHART_NAME).unlink(missing_ok=True)
+        chart = Path(path).with_name(CHART_NAME)
+        chart.unlink(missing_ok=True)
         if len(self.sizes) > 1:
-            self._draw(path.with_name(CHART_NAME))
+            chart.write_bytes(draw_curves([self._curve()]))
 
-    def _draw(self, path: Path) -> None:
-        from matplotlib.figure import Figure  # slow to import
-        from matplotlib.ticker import PercentFormatter
+    def _repr_html_(self) -> str:
+        chart = curves_as_url([self._curve()]) if len(self.sizes) > 1 else None
+        return render("result.html", summary=str(self), chart=chart)
 
-        gib = [point.cache_bytes / 2**30 for point in self.sizes]
-        ratios = [point.hit_token_ratio for point in self.sizes]
-        figure = Figure(figsize=(7, 4.2), layout="constrained")
-        axes = figure.subplots()
-        axes.semilogx(gib, ratios, marker="o")
-        axes.set_xticks(gib, [f"{size:.3g}" if size < 100 else f"{size:,.0f}" for size in gib])
-        axes.minorticks_off()
-        axes.yaxis.set_major_formatter(PercentFormatter(xmax=1))
-        axes.set(xlabel="device cache (GiB)", ylabel="prompt tokens found in the cache")
-        axes.set_ylim(0, 1.1 * max(ratios) or 1)
-        axes.grid(alpha=0.3)
-        title = f"{self.model}, {self.cache_dtype}, {self.eviction} eviction"
-        axes.set_title(title, parse_math=False)
-        figure.savefig(path, dpi=130)
+    def _curve(self) -> Curve:
+        return Curve(
+            f"{self.model}, {self.cache_dtype}, {self.eviction} eviction",
+            [point.cache_bytes for point in self.sizes],
+            [point.hit_token_ratio for point in self.sizes],
+        )

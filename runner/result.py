@@ -9,13 +9,17 @@ from pathlib import Path
 from typing import Any, Literal
 
 from fd_ops.cache import CacheLayout, CacheStats
+from runner.display import Displayed, render
+from runner.errors import require
 
 FORMAT_VERSION = 1
 Status = Literal["ok", "failed", "interrupted"]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Result:
+class Result(Displayed):
+    """Has the keys of result.json as attributes. It prints as the command's summary."""
+
     task: str
     model: str
     status: Status = "ok"
@@ -25,7 +29,22 @@ class Result:
         """Plain JSON values. A number that is not finite becomes None."""
         return {"format_version": FORMAT_VERSION} | asdict(self, dict_factory=_finite)
 
-    def save(self, path: Path) -> None:
+    def to_dataframe(self) -> Any:
+        """A row for each request, or for each size of task=capacity; otherwise a single row."""
+        values = self.to_dict()
+        rows = values.get("sizes", values.get("requests", [values]))
+        return require("pandas", "notebook").json_normalize(rows)
+
+    def __str__(self) -> str:
+        from runner.summary import summarize  # which imports this module
+
+        return summarize(self)
+
+    def _repr_html_(self) -> str:
+        return render("result.html", summary=str(self), chart=None)
+
+    def save(self, path: str | Path) -> None:
+        path = Path(path)
         partial = path.with_name(f"{path.name}.partial")
         partial.write_text(json.dumps(self.to_dict(), indent=2) + "\n", encoding="utf-8")
         partial.replace(path)

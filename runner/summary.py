@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 
 from fd_ops.cache import CacheStats
-from runner.capacity_report import CHART_NAME, CapacityResult
+from runner.capacity_report import CapacityResult
 from runner.result import (
     CacheServerResult,
     GeneratedRequest,
@@ -19,7 +19,7 @@ Rows = list[tuple[str, str]]
 _SHOWN_REQUESTS = 5
 _SHOWN_CHARS = 200
 _BAR_WIDTH = 30
-_REPLAY_NOTE = "Replay times the cache and attention on made-up activations, not a whole model."
+REPLAY_NOTE = "Replay times the cache and attention on made-up activations, not a whole model."
 
 
 def summarize(result: Result) -> str:
@@ -39,7 +39,7 @@ def summarize(result: Result) -> str:
     if isinstance(result, CapacityResult):
         rows += _capacity_rows(result)
     lines = [f"{name:<11}{printable(value)}" for name, value in rows]
-    return "\n".join([*lines, _REPLAY_NOTE] if isinstance(result, ReplayResult) else lines)
+    return "\n".join([*lines, REPLAY_NOTE] if isinstance(result, ReplayResult) else lines)
 
 
 def printable(text: str) -> str:
@@ -140,7 +140,7 @@ def _capacity_rows(result: CapacityResult) -> Rows:
         if point.oversized_requests:
             line += f" ({point.oversized_requests:,} prompts do not fit, and count as misses)"
         rows.append(("hits", line))
-    return [*rows, ("chart", f"{CHART_NAME}, beside the result")] if len(result.sizes) > 1 else rows
+    return rows
 
 
 def _speed(tokens_per_s: float | None) -> str:

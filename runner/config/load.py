@@ -10,7 +10,12 @@ from dataclasses import fields, is_dataclass
 from typing import Any, get_type_hints
 
 import hydra
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.singleton import Singleton
+from hydra.core.utils import JobRuntime
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from hydra.types import RunMode
+from hydra.version import VersionBase
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
@@ -18,13 +23,37 @@ from runner.config.schema import VARIANTS, Config, ModelShape, NgramSpeculative,
 from runner.config.sources import CONF_DIR, read_yaml, tolerant_yaml
 from runner.errors import RunnerError
 
+_LAUNCHERS = ("joblib", "submitit")  # each is an extra
+
 
 def load_config(overrides: Sequence[str] = ()) -> Config:
     """The configuration that `python -m runner` would run with these arguments."""
-    with hydra_errors(), tolerant_yaml():
-        with hydra.initialize_config_dir(str(CONF_DIR), version_base="1.3"):
-            composed = hydra.compose("config", list(overrides))
-        return to_config(composed)
+    with own_hydra():
+        return to_config(compose(overrides))
+
+
+@contextmanager
+def own_hydra() -> Iterator[None]:
+    """Hydra on our files inside the block; a caller's own Hydra is back after it."""
+    states = (GlobalHydra, JobRuntime, VersionBase)
+    theirs = {state: Singleton._instances.pop(state, None) for state in states}
+    try:
+        with hydra_errors(), tolerant_yaml():
+            hydra.initialize_config_dir(str(CONF_DIR), version_base="1.3")
+            yield
+    finally:
+        for state, instance in theirs.items():
+            Singleton._instances.pop(state, None)
+            if instance is not None:
+                Singleton._instances[state] = instance
+
+
+def compose(overrides: Sequence[str], *, sweep: bool = False) -> DictConfig:
+    """Inside `own_hydra`. Only a sweep takes lists of values, and keeps the key `hydra`."""
+    if not sweep:
+        return hydra.compose("config", list(overrides))
+    loader = GlobalHydra.instance().config_loader()
+    return loader.load_configuration("config", list(overrides), RunMode.MULTIRUN, from_shell=False)
 
 
 def to_config(composed: DictConfig) -> Config:
@@ -98,6 +127,8 @@ def _explain(error: BaseException) -> str:
         )
     if isinstance(error, MissingConfigException) and error.missing_cfg_file and error.options:
         group, _, choice = error.missing_cfg_file.rpartition("/")
+        if group == "hydra/launcher" and (extra := choice.partition("_")[0]) in _LAUNCHERS:
+            return f"{group}={choice}: install it with: pip install 'fd-ops[{extra}]'"
         return f"{group}={choice}: must be one of {', '.join(error.options)}"
     if unknown := re.search(r"Could not override '([^']+)'", first_line):
         return _unknown_key(unknown[1])

@@ -1,0 +1,34 @@
+defaults:
+  - default
+
+template: |
+  python -m runner [-m] [key=value ...]
+
+  Puts a paged KV cache under traffic, prints a summary and writes result.json.
+  With -m it runs every combination of the comma-separated values, and ends with
+  a table, results.csv and report.html.
+
+  Groups (group=choice)
+
+  $APP_CONFIG_GROUPS
+  Examples
+
+    Replay generated chats with an FP8 cache:
+      python -m runner cache=block_wise_fp8 cache.block_size=16
+    Replay your own requests, or a Mooncake trace:
+      python -m runner workload=file workload.path=trace.jsonl workload.max_requests=100
+    Find out how much cache they need:
+      python -m runner task=capacity workload=file workload.path=trace.jsonl
+    Generate with a real model:
+      python -m runner task=generate model=smollm2-135m workload.max_requests=2
+    Compare settings:
+      python -m runner -m cache=bf16,block_wise_fp8 cache.block_size=16,64
+    The same in parallel, or on Slurm with hydra/launcher=submitit_slurm:
+      python -m runner -m cache=bf16,block_wise_fp8 hydra/launcher=joblib
+    Ask a ready question:
+      python -m runner experiment=fp8_vs_bf16
+
+  More
+
+    --cfg job       every key with its value, after your overrides
+    --hydra-help    Hydra's own flags

@@ -1,0 +1,1 @@
+"""Sweeps: running their jobs under any launcher, and comparing the results."""

@@ -1,0 +1,67 @@
+"""The files through which a sweep's processes talk, whichever hosts they are on."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+
+import msgspec
+
+from runner.errors import RunnerError
+from runner.sweeps.job import JobRecord
+from runner.sweeps.sweep import Sweep
+
+_FORMAT_VERSION = 1
+
+
+class Journal:
+    """A record for each job in FOLDER/.jobs, and a mark that asks all of them to stop."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder.absolute()
+        self._jobs = self.folder / ".jobs"
+        self._stop = self._jobs / "stop"
+
+    def begin(self, jobs: Sequence[JobRecord]) -> None:
+        """Forgets any earlier sweep in the folder."""
+        for path in (self._stop, *self._paths()):
+            path.unlink(missing_ok=True)
+        for number, job in enumerate(jobs):
+            self.write(number, job)
+
+    def write(self, number: int, job: JobRecord) -> None:
+        self._jobs.mkdir(parents=True, exist_ok=True)
+        partial = self._jobs / f"{number}.partial"
+        values = {"format_version": _FORMAT_VERSION} | asdict(job)
+        partial.write_text(json.dumps(values), encoding="utf-8")
+        partial.replace(partial.with_suffix(".json"))
+
+    def read(self) -> Sweep:
+        if not self._paths():
+            raise RunnerError(f"{self.folder}: holds no sweep")
+        return Sweep([_read_record(path) for path in self._paths()])
+
+    def started(self) -> bool:
+        return any(_read_record(path).status != "not run" for path in self._paths())
+
+    def stop(self) -> None:
+        self._stop.touch()
+
+    def stopped(self) -> bool:
+        return self._stop.exists()
+
+    def _paths(self) -> list[Path]:
+        paths = (path for path in self._jobs.glob("*.json") if path.stem.isdecimal())
+        return sorted(paths, key=lambda path: int(path.stem))
+
+
+def _read_record(path: Path) -> JobRecord:
+    try:
+        values = json.loads(path.read_bytes())
+        if not isinstance(values, dict) or values.get("format_version") != _FORMAT_VERSION:
+            raise ValueError(f"its format is not version {_FORMAT_VERSION}")
+        return msgspec.convert(values, JobRecord)
+    except (ValueError, RecursionError, msgspec.ValidationError) as error:
+        raise RunnerError(f"{path}: is not a job's record: {error}") from error
