@@ -7,13 +7,14 @@
 
 #include "cuda/copy_staging.h"
 #include "cuda/memory.h"
+#include "cuda/portable.cuh"
 #include "cuda/runtime.h"
 
 namespace fd::cuda {
 namespace {
 
 constexpr int kThreads = 256;
-constexpr int kLanes = 32;
+constexpr int kLanes = kWarpLanes;
 constexpr int kWarps = kThreads / kLanes;
 constexpr int kLoadsInFlight = 8;
 // A warp's unit of work: part of one block of one tensor.
@@ -61,16 +62,16 @@ __device__ void copy_chunk(const char* src, char* dst, int bytes, int lane) {
 #pragma unroll
   for (int i = 0; i < kLoadsInFlight; ++i) {
     const int at = i * kLanes + lane;
-    if (at < count) held[i] = __ldcs(reinterpret_cast<const uint4*>(src) + at);
+    if (at < count) held[i] = load_streaming(reinterpret_cast<const uint4*>(src) + at);
   }
 #pragma unroll
   for (int i = 0; i < kLoadsInFlight; ++i) {
     const int at = i * kLanes + lane;
-    if (at < count) __stcs(reinterpret_cast<uint4*>(dst) + at, held[i]);
+    if (at < count) store_streaming(reinterpret_cast<uint4*>(dst) + at, held[i]);
   }
 }
 
-__global__ void __launch_bounds__(kThreads, 4) copy_kernel(const __grid_constant__ Job job) {
+__global__ void __launch_bounds__(kThreads, 4) copy_kernel(const FD_GRID_CONSTANT Job job) {
   const char* table = job.staged_table ? job.staged_table : job.inline_table;
   const Span* spans = reinterpret_cast<const Span*>(table);
   const int2* pairs = reinterpret_cast<const int2*>(spans + job.num_spans);
@@ -129,8 +130,7 @@ void copy_blocks(const FdCopyParams& params) {
   const auto launch = [&](const char* staged_table) {
     job.staged_table = staged_table;
     void* arguments[] = {&job};
-    check(cudaLaunchKernel(reinterpret_cast<const void*>(copy_kernel), grid, kThreads, arguments, 0,
-                           stream_of(params.queue)),
+    check(cudaLaunchKernel(copy_kernel, grid, kThreads, arguments, 0, stream_of(params.queue)),
           "launch the block copy");
   };
   if (table.size() <= sizeof(job.inline_table)) {

@@ -20,9 +20,7 @@ struct DeviceInfo {
 const DeviceInfo& device_info(int device_id);
 bool use_hopper_kernels(const DeviceInfo& device);
 
-int device_count();
 const char* kernel_sets();
 void select_kernels(const char* name);
-void check_errors(const FdQueue& queue);
 
 }  // namespace fd::cuda

@@ -3,11 +3,15 @@
 
 #include <cstdint>
 
+#include "cuda/runtime.h"
+
 namespace fd::cuda {
 
 enum class FaultKind : int {
   kNone,
   kSlot,
+  kSourceSlot,
+  kTargetSlot,
   kPosition,
   kSeqLen,
   kBlockId,
@@ -30,5 +34,10 @@ struct Fault {
     limit = bound;
   }
 };
+
+// The current device's flag, in its memory.
+Fault* fault_flag();
+// Waits for the queue, then throws what the flag holds and clears it.
+void check_errors(const FdQueue& queue);
 
 }  // namespace fd::cuda

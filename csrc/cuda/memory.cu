@@ -36,9 +36,11 @@ Allocation allocation_around(const void* address) {
     check(cudaGetDriverEntryPointByVersion("cuMemGetAddressRange", &function, 12000,
                                            cudaEnableDefault),
           "find cuMemGetAddressRange");
-#else
+#elif CUDART_VERSION >= 11030
     check(cudaGetDriverEntryPoint("cuMemGetAddressRange", &function, cudaEnableDefault),
           "find cuMemGetAddressRange");
+#else  // CoreX, which has to link the driver
+    function = reinterpret_cast<void*>(cuMemGetAddressRange);
 #endif
     if (!function) fail(FD_DEVICE_ERROR, "the CUDA driver has no cuMemGetAddressRange");
     return reinterpret_cast<GetRange>(function);

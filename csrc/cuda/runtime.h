@@ -19,6 +19,19 @@ inline cudaStream_t stream_of(const FdQueue& queue) {
   return static_cast<cudaStream_t>(queue.stream);
 }
 
+inline int device_count() {
+  int count = 0;
+  if (cudaGetDeviceCount(&count) == cudaSuccess) return count;
+  cudaGetLastError();
+  return 0;
+}
+
+inline int attribute(cudaDeviceAttr which, int device_id) {
+  int value = 0;
+  check(cudaDeviceGetAttribute(&value, which, device_id), "read the device's properties");
+  return value;
+}
+
 // Makes a device current for one scope.
 class DeviceGuard {
  public:

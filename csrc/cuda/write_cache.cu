@@ -8,6 +8,7 @@
 #include "cuda/numeric.cuh"
 #include "cuda/ops.h"
 #include "cuda/ptx/grid.cuh"
+#include "cuda/slots.cuh"
 
 namespace fd::cuda {
 namespace {
@@ -57,36 +58,6 @@ __device__ float scale_for(float absmax, FdDtype scale_dtype) {
   if constexpr (std::is_same_v<T, fp16>)
     return __half2float(__float2half_ru(fminf(scale, 65504.f)));
   return __bfloat162float(__float2bfloat16_ru(scale));
-}
-
-__device__ int64_t load_index(const void* data, FdDtype dtype, int i) {
-  return dtype == FD_INT64 ? static_cast<const int64_t*>(data)[i]
-                           : static_cast<const int32_t*>(data)[i];
-}
-
-// The token's slot, or -1 if it is padding or its slot is invalid.
-__device__ int64_t find_slot(const WriteArgs& a, int token) {
-  const int block_size = a.cache.block_size;
-  if (a.slots) {
-    const int64_t slot = load_index(a.slots, a.slots_dtype, token);
-    const int64_t num_slots = int64_t{a.cache.num_blocks} * block_size;
-    if (slot >= -1 && slot < num_slots) return slot;
-    a.fault->raise(FaultKind::kSlot, token, slot, num_slots);
-    return -1;
-  }
-  const FdSequences& s = a.sequences;
-  const int length = s.seq_lens[token];
-  const int64_t capacity = int64_t{s.table_width} * block_size;
-  if (length <= 0 || length > capacity) {
-    if (length != 0) a.fault->raise(FaultKind::kSeqLen, token, length, capacity);
-    return -1;
-  }
-  const int block = s.block_table[token * s.table_stride + (length - 1) / block_size];
-  if (block >= 0 && block < a.cache.num_blocks) {
-    return int64_t{block} * block_size + (length - 1) % block_size;
-  }
-  a.fault->raise(FaultKind::kBlockId, token, block, a.cache.num_blocks);
-  return -1;
 }
 
 // RoPE for one chunk of a head: x * cos + partner * sin, with the sign folded into sin.
@@ -177,7 +148,7 @@ __global__ void __launch_bounds__(kThreads) write_kernel(const __grid_constant__
   }
 
   const int64_t position = a.cos_sin ? load_index(a.positions, a.positions_dtype, token) : 0;
-  const int64_t slot = find_slot(a, token);
+  const int64_t slot = find_slot(a, token, a.fault);
   if (slot < 0) return;
   if (a.cos_sin && (position < 0 || position >= a.max_position)) {
     return a.fault->raise(FaultKind::kPosition, token, position, a.max_position);
