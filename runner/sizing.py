@@ -5,11 +5,11 @@ from __future__ import annotations
 from dataclasses import replace
 
 from fd_ops.cache import CacheLayout
+from fd_ops.cache.display import format_bytes
 from runner.config.schema import FP8, Config, ModelShape
 from runner.errors import RunnerError
 from runner.models.model import Model
 from runner.models.weights import count_parameters, weight_shapes
-from runner.summary import format_bytes
 from runner.workload.survey import Survey
 
 _DEFAULT_FRACTION = 0.5
@@ -37,6 +37,7 @@ def room_for_cache(config: Config, model: Model, dtype: str, survey: Survey, fre
     shape, decoder, size = model.shape, model.decoder, 4 if dtype == "float32" else 2
     tokens = min(config.scheduler.max_num_batched_tokens, survey.total_tokens)
     seqs = min(config.scheduler.max_num_seqs, survey.num_requests)
+    outputs = min(seqs * (1 + config.speculative.num_speculative_tokens), max(seqs, tokens))
     width = (shape.num_heads + 2 * shape.num_kv_heads) * shape.head_dim
     if decoder is None:
         weights, kept = 0, shape.num_layers * shape.num_heads * shape.head_dim
@@ -49,7 +50,8 @@ def room_for_cache(config: Config, model: Model, dtype: str, survey: Survey, fre
             f"but {format_bytes(free)} is free"
         )
     step = (
-        size * (_LIVE_COPIES * tokens * width + seqs * kept) + 4 * survey.longest * shape.head_dim
+        size * (_LIVE_COPIES * tokens * width + outputs * kept)
+        + 4 * survey.longest * shape.head_dim
     )
     if weights + step > free:
         raise RunnerError(

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from runner.engine.batch import Batch
+from runner.engine.drafting import Drafter
 from runner.engine.step import Step
 from runner.tensor_math import Math
 
@@ -17,6 +18,7 @@ class Computation(ABC):
     """The engine calls these methods in this order, once a step."""
 
     stop_tokens: frozenset[int] = frozenset()
+    drafter: Drafter | None = None
 
     def inputs(self, batch: Batch) -> NDArray[np.int32]:
         """One number for each token, which `forward` finds in `step.indices.inputs`."""
@@ -32,13 +34,15 @@ class Computation(ABC):
 
     @abstractmethod
     def next_tokens(self, batch: Batch, outputs: Any) -> list[int]:
-        """A token for each chunk, from what `forward` returned. Only sampling chunks use theirs."""
+        """A token for each of `batch.output_rows`. Only sampling chunks use theirs."""
 
     def inspect(self, batch: Batch, outputs: Any) -> None:  # noqa: B027
-        """Look at the outputs, off the clock, after the batch is committed."""
+        """Look at the outputs, off the clock, after the batch is verified and committed."""
 
 
 def last_rows(step: Step, math: Math, x: Any) -> Any:
-    """From `[num_tokens, ...]`, the row of each sequence's last token."""
+    """From `[num_tokens, ...]`, the rows of each sequence's last token and of its drafts."""
+    if step.indices.output_rows is not None:
+        return math.take(x, step.indices.output_rows)
     offsets = step.indices.cu_seqlens_q
     return x if offsets is None else math.take(x, offsets[1:] - 1)

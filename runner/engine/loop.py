@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ import fd_ops
 from fd_ops.cache import CacheTiers
 from runner.engine.batch import Batch, Indices
 from runner.engine.computation import Computation
+from runner.engine.drafting import verify
 from runner.engine.graphs import DecodeGraphs
 from runner.engine.meter import Meter
 from runner.engine.scheduler import Scheduler
@@ -67,22 +69,45 @@ class Engine:
             return None
         indices = batch.indices(self.computation.inputs(batch))
         launched = time.perf_counter()
-        outputs = self._forward(batch, indices)
+        self._prepare(batch)
+        hooks = [hook for ask in self.hooks if (hook := ask(batch)) is not None]
+        outputs = self._forward(batch, indices, hooks)
         self._wait()
         forward_seconds = time.perf_counter() - launched
-        self.scheduler.commit(batch, self.computation.next_tokens(batch, outputs))
+        chosen = self.computation.next_tokens(batch, outputs)
+        batch, next_tokens = verify(batch, chosen, self.computation.stop_tokens)
+        if (drafter := self.computation.drafter) is not None:
+            drafter.catch_up(batch, next_tokens, partial(self._new_step, hooks=hooks))
+            self._wait()
+        self.scheduler.commit(batch, next_tokens)
         self.meter.record(batch, time.perf_counter() - started, forward_seconds)
         self.computation.inspect(batch, outputs)
+        if drafter is not None:
+            drafter.inspect()
         return batch
 
-    def _forward(self, batch: Batch, indices: Indices) -> Any:
+    def _prepare(self, batch: Batch) -> None:
+        """What comes before the model's pass, and is of no concern to the hooks."""
         for source, target in batch.copies:
             self.setup.cache.copy_block(source, target)
-        hooks = [hook for ask in self.hooks if (hook := ask(batch)) is not None]
+        for source, target in batch.draft_copies:
+            self.setup.cache.copy_block(source, target, draft=True)
+        if self.computation.drafter is not None:
+            self.computation.drafter.look_ahead(batch, self._step_after_swaps)
+
+    def _forward(self, batch: Batch, indices: Indices, hooks: list[LayerHook]) -> Any:
         if self.graphs is not None and batch.one_token_each and not hooks:
             self.meter.graph_steps += 1
             return self.graphs.run(indices)
-        return self.computation.forward(Step(self.setup, self._upload(indices), hooks))
+        return self.computation.forward(self._new_step(indices, hooks))
+
+    def _step_after_swaps(self, indices: Indices) -> Step:
+        if self.tiers is not None:
+            self.tiers.wait()
+        return self._new_step(indices, [])
+
+    def _new_step(self, indices: Indices, hooks: list[LayerHook]) -> Step:
+        return Step(self.setup, self._upload(indices), hooks)
 
     def _upload(self, indices: Indices) -> Indices:
         cache = self.setup.cache

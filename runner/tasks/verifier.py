@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections import Counter
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,9 @@ from runner.engine.batch import Chunk
 from runner.errors import RunFailed
 from runner.job import Job
 from runner.tasks.activations import Activations, prefix_states, table_indices
+from runner.workload import Request
 
+Outputs = dict[int, Any]  # by layer: a tensor [output rows, num_heads, v_head_dim]
 TOLERANCE = 0.005  # relative L2, against the reference rounded as the cache rounds
 _MAX_KEY_NUMBERS = 1 << 20  # in one check; a longer sequence has fewer of its KV heads checked
 
@@ -24,7 +26,6 @@ class Verifier:
     """A request's last prompt token and its very last token between them read all of its blocks."""
 
     def __init__(self, job: Job, task: ReplayTask, activations: Activations) -> None:
-        self.checked_rows = 0
         self.max_error = 0.0
         self.max_kernel_error = 0.0
         self._job = job
@@ -32,27 +33,51 @@ class Verifier:
         self._activations = activations
         self._cos_sin = job.cos_sin
         self._threads = ThreadpoolController()
+        self._checked: Counter[int] = Counter()  # rows, by the first layer of their pool
+
+    @property
+    def checked_rows(self) -> int:
+        return self._checked.total()
 
     def wants(self, chunk: Chunk) -> bool:
         request = chunk.sequence.request
-        ends = chunk.end == len(request.token_ids) or chunk.sequence.finished
+        ends = chunk.end in (len(request.token_ids), request.max_cached_tokens)
         return ends and request.index % self._task.check_every == 0
 
-    def check(self, chunk: Chunk, output_of: Callable[[int], NDArray[Any]]) -> None:
-        """`output_of(layer)` is the chunk's last row, `[num_heads, v_head_dim]`."""
-        request, shape = chunk.sequence.request, self._job.shape
+    def wants_drafts(self, chunk: Chunk) -> bool:
+        """Entries that are not kept are checked once, in a request's first step with drafts."""
+        request = chunk.sequence.request
+        return chunk.start == len(request.token_ids) and request.index % self._task.check_every == 0
+
+    def check(self, chunk: Chunk, outputs: Outputs, row: int) -> None:
+        """`row` is that of a committed chunk's last token."""
+        request = chunk.sequence.request
         states = prefix_states(chunk.sequence.tokens[: chunk.end], request.cache_salt)
-        indices = table_indices(states[1:])
-        for _ in range(min(self._task.check_layers, shape.num_layers)):
-            turn, layer = divmod(self.checked_rows, shape.num_layers)
-            self.checked_rows += 1
+        self._check(request, table_indices(states[1:]), outputs, row)
+
+    def check_draft(
+        self, request: Request, tokens: NDArray[np.int32], outputs: Outputs, row: int
+    ) -> None:
+        """`row` is the draft layers' at the last position but one of `tokens`."""
+        states = prefix_states(tokens, request.cache_salt)
+        self._check(request, table_indices(states[2:]), outputs, row)
+
+    def _check(
+        self, request: Request, indices: NDArray[np.int32], outputs: Outputs, row: int
+    ) -> None:
+        first = min(outputs)
+        for _ in range(min(self._task.check_layers, len(outputs))):
+            turn, offset = divmod(self._checked[first], len(outputs))
+            self._checked[first] += 1
+            layer = first + offset
+            got = self._job.framework.to_numpy(outputs[layer])[row]
             # BLAS threads would go on spinning into the next timed step.
             with self._threads.limit(limits=1, user_api="blas"):
-                error = self._compare(indices, layer, turn + layer, output_of(layer))
+                error = self._compare(indices, layer, turn + layer, got)
             if error > TOLERANCE:
                 raise RunFailed(
                     f"wrong attention output: request {request.request_id!r}, position "
-                    f"{chunk.end - 1}, layer {layer} is {error:.3g} from the reference "
+                    f"{len(indices) - 1}, layer {layer} is {error:.3g} from the reference "
                     f"(at most {TOLERANCE})"
                 )
 

@@ -1,0 +1,122 @@
+"""speculative=mtp: real traffic for the draft layers, with seeded acceptance in place of weights.
+
+A draft layer's entry at position p comes from the tokens up to p + 1. So the pass over a step's
+verified tokens gives the next step's first draft, and each further draft takes one more pass.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from runner.config.schema import MtpSpeculative
+from runner.engine.batch import Batch, Chunk, Sequence
+from runner.engine.drafting import Drafter, Drafts, NewStep
+from runner.engine.step import Step
+from runner.tasks.activations import States, following_tokens, table_indices, token_hashes
+from runner.tasks.states import RunningStates
+from runner.tasks.verifier import Outputs, Verifier
+
+
+class _Check(NamedTuple):
+    """A row of the draft layers' outputs, and the tokens that it should follow from."""
+
+    sequence: Sequence
+    tokens: NDArray[np.int32]
+    outputs: Outputs
+    row: int
+
+
+class SeededMtp(Drafter):
+    """`forward` runs a step through the draft layers."""
+
+    def __init__(
+        self,
+        options: MtpSpeculative,
+        states: RunningStates,
+        forward: Callable[[Step], Outputs],
+        verifier: Verifier,
+    ) -> None:
+        super().__init__(options.num_speculative_tokens)
+        self._threshold = options.acceptance_rate * 2**32
+        self._seed = np.array([options.seed])
+        self._states = states
+        self._forward = forward
+        self._verifier = verifier
+        self._checks: list[_Check] = []
+
+    def propose(self, sequence: Sequence, limit: int) -> Drafts:
+        last = sequence.length - 1
+        if not _is_drafting(sequence, last):
+            return ()
+        state = self._states.after(sequence, last, sequence.tokens[last:])
+        drafts: list[int] = []
+        for position in range(last + 1, last + 1 + limit):
+            drafts.append(following_tokens(state)[0] + (not self._guesses_right(state)))
+            state = state + token_hashes(np.array(drafts[-1:]), np.array([position]))
+        return tuple(drafts)
+
+    def _guesses_right(self, state: States) -> bool:
+        """Follows from the seed and the prefix, so it is the same in any batch and any process."""
+        draw = token_hashes(state, self._seed)[0]
+        return int(draw) >> 32 < self._threshold
+
+    def look_ahead(self, batch: Batch, new_step: NewStep) -> None:
+        ahead = [
+            (chunk, self._states.after(chunk.sequence, chunk.start + 1, chunk.drafts[:-1]))
+            for chunk in batch.chunks
+            if len(chunk.drafts) > 1
+        ]
+        depth = 0
+        while ahead := [(chunk, states) for chunk, states in ahead if depth < len(states)]:
+            chunks = [_entries(chunk, chunk.start + depth, 1) for chunk, _ in ahead]
+            inputs = np.array([states[depth] for _, states in ahead])
+            outputs = self._run(Batch(chunks, [], batch.block_size), inputs, new_step)
+            depth += 1
+            for row, (chunk, states) in enumerate(ahead):
+                if depth == len(states) and self._verifier.wants_drafts(chunk):
+                    tokens = np.append(chunk.sequence.tokens, np.int32(chunk.drafts[:depth]))
+                    self._checks.append(_Check(chunk.sequence, tokens, outputs, row))
+
+    def catch_up(self, batch: Batch, next_tokens: list[int], new_step: NewStep) -> None:
+        pending = [
+            (chunk, _shifted(chunk, token))
+            for chunk, token in zip(batch.chunks, next_tokens, strict=True)
+            if _is_drafting(chunk.sequence, chunk.start)
+        ]
+        if not pending:
+            return
+        chunks = [_entries(chunk, chunk.start, len(tokens)) for chunk, tokens in pending]
+        inputs = [self._states.after(c.sequence, c.start + 1, tokens) for c, tokens in pending]
+        outputs = self._run(Batch(chunks, [], batch.block_size), np.concatenate(inputs), new_step)
+        for row, (chunk, tokens) in enumerate(pending):
+            chunk.sequence.draft_computed = chunk.end
+            if self._verifier.wants(chunk):
+                whole = np.append(chunk.sequence.tokens[: chunk.start + 1], tokens)
+                self._checks.append(_Check(chunk.sequence, whole, outputs, row))
+
+    def inspect(self) -> None:
+        checks, self._checks = self._checks, []
+        for check in checks:
+            self._verifier.check_draft(check.sequence.request, *check[1:])
+
+    def _run(self, batch: Batch, states: NDArray[Any], new_step: NewStep) -> Outputs:
+        return self._forward(new_step(batch.indices(table_indices(states), draft=True)))
+
+
+def _is_drafting(sequence: Sequence, position: int) -> bool:
+    """Whether the sequence has draft blocks, and they hold every entry before `position`."""
+    return sequence.draft_block_ids is not None and sequence.draft_computed == position
+
+
+def _entries(chunk: Chunk, start: int, count: int) -> Chunk:
+    return Chunk(chunk.sequence, start, start + count, samples=False, decodes=False)
+
+
+def _shifted(chunk: Chunk, next_token: int) -> NDArray[np.int32]:
+    """The token after each of a verified chunk's."""
+    known = chunk.sequence.tokens[chunk.start + 1 : chunk.end + 1]
+    return np.append(known, np.int32([*chunk.drafts, next_token])) if chunk.samples else known
