@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstring>
 #include <list>
+#include <map>
 #include <mutex>
 
 #include "cuda/runtime.h"
@@ -25,8 +26,11 @@ class TableStaging {
     const std::lock_guard lock(mutex_);
     const Buffer& buffer = take(queue.device_id, bytes);
     std::memcpy(buffer.host, table, bytes);
-    check(cudaMemcpyAsync(buffer.device, buffer.host, bytes, cudaMemcpyHostToDevice, stream),
+    // On a stream of its own, so that the upload is over by the time the queue gets to the launch.
+    check(cudaMemcpyAsync(buffer.device, buffer.host, bytes, cudaMemcpyHostToDevice, buffer.upload),
           "upload the block ids");
+    check(cudaEventRecord(buffer.idle, buffer.upload), "record an event");
+    check(cudaStreamWaitEvent(stream, buffer.idle, 0), "make a stream wait");
     launch(static_cast<const char*>(buffer.device));
     check(cudaEventRecord(buffer.idle, stream), "record an event");
   }
@@ -40,6 +44,7 @@ class TableStaging {
     void* host;
     void* device;
     cudaEvent_t idle;
+    cudaStream_t upload;  // one for all the buffers of a device
   };
 
   const Buffer& take(int device_id, size_t bytes) {
@@ -48,15 +53,22 @@ class TableStaging {
              cudaEventQuery(buffer.idle) == cudaSuccess;
     });
     if (usable == buffers_.end()) {
-      buffers_.push_back(allocate(device_id, bytes));
+      buffers_.push_back(allocate(device_id, bytes, upload_stream(device_id)));
     } else {
       buffers_.splice(buffers_.end(), buffers_, usable);
     }
     return buffers_.back();
   }
 
-  static Buffer allocate(int device_id, size_t bytes) {
-    Buffer buffer{device_id, kSmallestBuffer, nullptr, nullptr, nullptr};
+  cudaStream_t upload_stream(int device_id) {
+    cudaStream_t& stream = upload_streams_[device_id];
+    if (!stream)
+      check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "create a stream");
+    return stream;
+  }
+
+  static Buffer allocate(int device_id, size_t bytes, cudaStream_t upload) {
+    Buffer buffer{device_id, kSmallestBuffer, nullptr, nullptr, nullptr, upload};
     while (buffer.bytes < bytes) buffer.bytes *= 2;
     try {
       check(cudaMallocHost(&buffer.host, buffer.bytes), "allocate pinned memory for block ids");
@@ -71,6 +83,7 @@ class TableStaging {
   }
 
   std::mutex mutex_;
+  std::map<int, cudaStream_t> upload_streams_;
   std::list<Buffer> buffers_;  // least recently used first
 };
 

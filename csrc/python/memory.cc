@@ -14,11 +14,10 @@
 #include "common/error.h"
 #include "core/device.h"
 #include "python/bindings.h"
+#include "python/bridge.h"
 
 namespace fd::python {
 namespace {
-
-namespace py = pybind11;
 
 using Int64Array = py::array_t<int64_t, py::array::c_style>;
 using Group = std::tuple<Int64Array, Int64Array, Int64Array>;  // rows, source and destination ids
@@ -88,6 +87,32 @@ std::vector<CheckedGroup> check_copy(const std::vector<Group>& groups, const std
   std::vector<CheckedGroup> checked;
   for (const Group& group : groups) checked.emplace_back(group, src_name, dst_name);
   return checked;
+}
+
+// For each tensor, its address, number of blocks and bytes in a block; then the device of them all.
+// A swap names every tensor of a cache, and Python would take a tenth of its time to read them.
+py::tuple describe_blocks(const Bridge& bridge, const py::list& tensors) {
+  Int64Array rows({py::ssize_t(tensors.size()), py::ssize_t(3)});
+  int64_t* row = rows.mutable_data();
+  core::Place place;
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    const std::string name = "tensors[" + std::to_string(i) + "]";
+    const core::Tensor tensor = bridge.required(name.c_str(), tensors[i]);
+    require(tensor.rank > 0 && !tensor.empty(), name, " must have an axis and an element");
+    core::require_dtype(tensor,
+                        {FD_BFLOAT16, FD_FLOAT16, FD_FLOAT32, FD_UINT8, FD_INT32, FD_INT64});
+    core::require_contiguous(tensor);
+    core::require_place(tensor, {&tensor});
+    require(!tensor.read_only, name, " must be writable");
+    if (i == 0) place = tensor.place;
+    require(tensor.place == place, name, " must be on ", place, ", got ", tensor.place);
+    int64_t block_bytes = core::size_of(tensor.dtype);
+    for (int axis = 1; axis < tensor.rank; ++axis) block_bytes *= tensor.shape[axis];
+    *row++ = reinterpret_cast<intptr_t>(tensor.data);
+    *row++ = tensor.shape[0];
+    *row++ = block_bytes;
+  }
+  return py::make_tuple(rows, core::name_of(place.kind), place.index);
 }
 
 class Memory {
@@ -205,6 +230,7 @@ void bind_sharing(py::class_<Memory>& memory) {
 }  // namespace
 
 void bind_memory(py::module_& module) {
+  module.def("describe_blocks", describe_blocks);
   py::class_<Memory> memory(module, "Memory");
   memory.def(py::init<const std::string&>());
   memory.def("has", &Memory::has);

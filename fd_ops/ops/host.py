@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from fd_ops import frameworks
+import numpy as np
+
+from fd_ops import _native, frameworks
 from fd_ops.devices import Device
 from fd_ops.ops import blocks
 from fd_ops.ops.current_device import current_device
@@ -56,46 +58,58 @@ def swap_cache_all_layers(
         raise ValueError(f"cpu_ptrs must have {len(tensors)} pointers, got {len(cpu_ptrs)}")
     if not len(tensors):
         return
-    described = [blocks.dense(tensor, f"tensors[{i}]") for i, tensor in enumerate(tensors)]
-    device = blocks.common_device(described, "tensors")
+    framework = frameworks.of(tensors[0], "tensors[0]")
+    rows, kind, index = _native.describe_blocks(framework._calls._bridge, list(tensors))
+    device, (addresses, num_blocks, block_bytes) = Device(kind, index), rows.T
     if device.kind != "cpu" and device_id != device.index:
         raise ValueError(
             f"device_id must be {device.index}, where the tensors are, got {device_id}"
         )
 
-    on_device = [tensor.blocks for tensor in described]
-    on_host = [
-        array._replace(address=check_integer(ptr, f"cpu_ptrs[{i}]", 0), num_blocks=max_cpu_blocks)
-        for i, (array, ptr) in enumerate(zip(on_device, cpu_ptrs, strict=True))
-    ]
     # Held to the end, in case another thread frees them meanwhile.
-    held = [_buffer_of(array, f"cpu_ptrs[{i}]", device) for i, array in enumerate(on_host)]
+    held = _buffers_of(cpu_ptrs, max_cpu_blocks, block_bytes.tolist(), device)
 
-    ends = [(on_device, gpu_ids, "gpu_ids"), (on_host, cpu_ids, "cpu_ids")]
-    (src, src_ids, src_name), (dst, dst_ids, dst_name) = ends[:: -1 if mode else 1]
-    ids = (blocks.as_ids(src_ids, src_name), blocks.as_ids(dst_ids, dst_name))
-    stream = Stream.current(frameworks.of(tensors[0]), device)
-    stream.copy(route, [(blocks.copy_table(src, dst), *ids)], (src_name, dst_name))
+    on_device = (addresses, num_blocks, gpu_ids, "gpu_ids")
+    on_host = (np.array(cpu_ptrs, np.int64), np.full(len(rows), max_cpu_blocks), cpu_ids, "cpu_ids")
+    ends = (on_host, on_device) if mode else (on_device, on_host)
+    starts, counts, ids, names = zip(*ends, strict=True)
+    table = np.stack([*starts, block_bytes, block_bytes, block_bytes, *counts], axis=1)
+    stream = Stream.current(framework, device)
+    src_ids, dst_ids = map(blocks.as_ids, ids, names)
+    stream.copy(route, [(table, src_ids, dst_ids)], names)
     stream.synchronize()
     del held
 
 
-def _buffer_of(array: blocks.BlockArray, name: str, device: Device) -> HostBuffer:
-    buffer = _buffers.get(array.address)
+def _buffers_of(
+    pointers: Sequence[int], num_blocks: int, block_bytes: list[int], device: Device
+) -> list[HostBuffer]:
+    """The allocations in which the pointers have room for their blocks."""
+    held: list[HostBuffer] = []
+    for index, (pointer, size) in enumerate(zip(pointers, block_bytes, strict=True)):
+        if type(pointer) is not int:
+            pointer = check_integer(pointer, f"cpu_ptrs[{index}]", 0)
+        if not held or not 0 <= pointer - held[-1].address < held[-1].nbytes:
+            held.append(_buffer_at(pointer, index, device))
+        room = (held[-1].address + held[-1].nbytes - pointer) // size
+        if num_blocks > room:
+            raise ValueError(
+                f"cpu_ptrs[{index}] has room for {room} blocks of {size} bytes, "
+                f"but max_cpu_blocks is {num_blocks}"
+            )
+    return held
+
+
+def _buffer_at(pointer: int, index: int, device: Device) -> HostBuffer:
+    around = (b for b in list(_buffers.values()) if 0 <= pointer - b.address < b.nbytes)
+    buffer = _buffers.get(pointer) or next(around, None)
     if buffer is None:
-        around = (b for b in list(_buffers.values()) if 0 <= array.address - b.address < b.nbytes)
-        buffer = next(around, None)
-    if buffer is None:
-        raise ValueError(f"{name} ({array.address:#x}) is not from cuda_host_alloc, or was freed")
-    room = buffer.address + buffer.nbytes - array.address
-    if array.num_blocks * array.block_bytes > room:
         raise ValueError(
-            f"{name} has room for {room // array.block_bytes} blocks of {array.block_bytes} bytes, "
-            f"but max_cpu_blocks is {array.num_blocks}"
+            f"cpu_ptrs[{index}] ({pointer:#x}) is not from cuda_host_alloc, or was freed"
         )
     if device.kind not in ("cpu", buffer.device.kind):
         raise ValueError(
-            f"{name} was allocated for the {buffer.device.kind} device, but the tensors are on "
-            f"{device.kind}: call set_device before cuda_host_alloc"
+            f"cpu_ptrs[{index}] was allocated for the {buffer.device.kind} device, but the tensors "
+            f"are on {device.kind}: call set_device before cuda_host_alloc"
         )
     return buffer

@@ -21,6 +21,7 @@ __all__ = ["Channel"]
 
 MAX_MESSAGE_BYTES = 16 << 20
 _MIN_TOKEN_LENGTH = 16
+_POLLIN, _POLLOUT = int(zmq.POLLIN), int(zmq.POLLOUT)
 _RETRY_MS = 50
 _FLUSH_MS = 1000
 _REFUSED = (
@@ -61,6 +62,9 @@ class Channel:
         self._monitor = self._socket.get_monitor_socket()
         self._destroy = weakref.finalize(self, _destroy, context, self._socket, self._monitor)
         self._destroy.atexit = False  # a link may still be using it
+        self._poll = select.poll()
+        for descriptor in (self._socket.FD, self._monitor.FD, self._wake):
+            self._poll.register(descriptor, select.POLLIN)
         self._configure(token, ipv6=":" in host)
         endpoint = f"tcp://[{host}]:{port}" if ":" in host else f"tcp://{host}:{port}"
         try:
@@ -98,14 +102,13 @@ class Channel:
                 return str(connection.getsockname()[0])
 
     def send(self, message: bytes) -> None:
-        """Never waits. A message to a peer that is lost is dropped."""
+        """Never waits. A message to a peer that is lost is dropped, and one to a peer that has not
+        connected yet leaves during a later `send` or `receive`."""
         check_size(message)
         with self._lock:
             if self._lost is None:
                 self._unsent.append(message)
-                self._flush()
-                # Sending can swallow the edge on which `receive` sleeps.
-                if self._socket.poll(0):
+                if self._flush():  # which has swallowed the edge on which `receive` sleeps
                     os.eventfd_write(self._wake, 1)
 
     def receive(self, timeout: float | None = None) -> bytes | None:
@@ -116,14 +119,10 @@ class Channel:
                 message = self._try_receive()
                 if message is not None:
                     return message
-                poll = select.poll()
-                for descriptor in (self._socket.FD, self._monitor.FD, self._wake):
-                    poll.register(descriptor, select.POLLIN)
             remaining = deadline - time.monotonic()
             if remaining <= 0:
                 return None
-            poll.poll(min(remaining, 1.0) * 1000)
-            with contextlib.suppress(BlockingIOError):
+            if (self._wake, select.POLLIN) in self._poll.poll(min(remaining, 1.0) * 1000):
                 os.eventfd_read(self._wake)
 
     def close(self) -> None:
@@ -164,33 +163,33 @@ class Channel:
             self._socket.curve_publickey, self._socket.curve_secretkey = zmq.curve_keypair()
             self._socket.curve_serverkey = zmq.curve_public(secret)
 
-    def _flush(self) -> None:
-        with contextlib.suppress(zmq.Again):  # a listener that has no peer yet
-            while self._unsent:
+    def _flush(self) -> bool:
+        """Hands on what is unsent, unless no peer has come yet. Returns whether a message waits."""
+        while (events := _events(self._socket)) & _POLLOUT and self._unsent:
+            with contextlib.suppress(zmq.Again):
                 self._socket.send(self._unsent[0], zmq.DONTWAIT)
                 del self._unsent[0]
+        return bool(events & _POLLIN)
 
     def _try_receive(self) -> bytes | None:
         if self._lost is not None:
             raise ConnectionError(self._lost)
         ended = self._watch()  # first: a peer's last messages come before its departure
-        self._flush()
-        try:
-            frame = self._socket.recv(zmq.DONTWAIT, copy=False)
-        except zmq.Again:
+        if not self._flush():
             if ended is None:
                 return None
             self._lose(ended)
-            raise ConnectionError(ended) from None
+            raise ConnectionError(ended)
+        frame = self._socket.recv(zmq.DONTWAIT, copy=False)
         if self._peer is None:
             self._watch()
             self._peer = frame.get(zmq.SRCFD)
-        self._socket.set(zmq.LINGER, _FLUSH_MS)
+            self._socket.set(zmq.LINGER, _FLUSH_MS)
         return frame.bytes
 
     def _watch(self) -> str | None:
         """Why the connection has ended, if it has."""
-        while self._monitor.poll(0):
+        while _events(self._monitor) & _POLLIN:
             report = parse_monitor_message(self._monitor.recv_multipart())
             event, descriptor = report["event"], int(report["value"])
             if event in (zmq.EVENT_ACCEPTED, zmq.EVENT_CONNECTED) and self._peer is None:
@@ -211,6 +210,10 @@ class Channel:
                 self._socket.set(zmq.LINGER, 0)
             self._lost = cause
             self._destroy()
+
+
+def _events(zmq_socket: zmq.Socket[bytes]) -> int:
+    return int(zmq_socket.get(zmq.EVENTS))
 
 
 def check_size(message: bytes) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from fd_ops.cache import CacheLayout, CacheManager
+from fd_ops.cache.display import format_bytes
 from fd_ops.cache.mover import SimulatedTiers
 from runner.capacity_report import CapacityPoint, CapacityResult
 from runner.config.schema import CapacityTask, Config
@@ -14,7 +15,6 @@ from runner.models.model import resolve_model
 from runner.placement import model_dtype
 from runner.progress import progress
 from runner.sizing import cache_layout
-from runner.summary import format_bytes
 from runner.tiers import GIB, host_blocks
 from runner.workload import Request, read_requests
 from runner.workload.survey import Survey, survey_workload
@@ -22,8 +22,8 @@ from runner.workload.tokenizer import tokenizer_for
 
 
 def capacity(config: Config) -> CapacityResult:
-    for key in ("memory_fraction", "disk_path"):
-        if (value := getattr(config.cache, key)) is not None:
+    for key in ("memory_fraction", "disk_path", "mooncake_master", "attach"):
+        if value := getattr(config.cache, key):
             raise RunnerError(f"cache.{key}={value}: task=capacity takes task.gib instead")
     model = resolve_model(config)
     layout = cache_layout(config, model.shape, model_dtype(config, "cpu"), 1)
@@ -36,7 +36,7 @@ def capacity(config: Config) -> CapacityResult:
         survey_workload(config, tokenizer, None),
         lambda: read_requests(config.workload, tokenizer, warn=False),
     )
-    points = [simulation.run(size) for size in sizes or [None]]
+    points = [simulation.run(size) for size in sizes] or [simulation.run(None)]
     return CapacityResult(
         task=config.task.name,
         model=model.name,

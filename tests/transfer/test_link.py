@@ -176,6 +176,10 @@ def test_bad_requests_are_refused_and_the_link_goes_on(pair):
 
 def test_blocks_are_released_only_after_a_delayed_write(pair, device, monkeypatch):
     sender, receiver, cache = pair()
+    receiver.request("first", 16, [3])  # a GPU loads the kernel now, which waits for all its work
+    send(sender, order := events(sender, 1)[0], [1], 16, range(4))
+    sender.finish(order)
+    events(receiver, 1)
     started, go, copy = threading.Event(), threading.Event(), ipc.IpcOutgoing.send
 
     def slow_copy(*arguments):
