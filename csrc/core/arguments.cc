@@ -1,4 +1,5 @@
 // The order in which the ops take their tensors and options. Saved Paddle models depend on it.
+#include "common/error.h"
 #include "core/ops.h"
 
 namespace fd::core {
@@ -15,6 +16,25 @@ WriteCacheArgs read_write_cache_args(Caller& caller, bool interleaved) {
   return {caller.required("k"),       caller.optional("v"), read_cache(caller),
           caller.required("slots"),   caller.optional("q"), caller.optional("positions"),
           caller.optional("cos_sin"), interleaved};
+}
+
+MoveTokensArgs read_move_tokens_args(Caller& caller, const std::array<int32_t, 4>& counts) {
+  constexpr const char* kLists[] = {"k_caches", "v_caches", "k_scales", "v_scales"};
+  const int32_t num_layers = counts[0];
+  require(num_layers > 0, "k_caches must have at least one layer, got ", num_layers);
+  MoveTokensArgs args{caller.required("source_slots"), caller.required("target_slots"), {}, {}};
+  args.layers.resize(num_layers);
+  args.names.reserve(counts.size() * num_layers);  // so that none of them moves
+  for (size_t part = 0; part < counts.size(); ++part) {
+    require(counts[part] == 0 || counts[part] == num_layers, kLists[part], " must have the ",
+            num_layers, " layers of k_caches, got ", counts[part]);
+    (args.layers[0].*kCacheParts[part]).name = kLists[part];
+    for (int32_t layer = 0; layer < counts[part]; ++layer) {
+      args.names.push_back(kLists[part] + ("[" + std::to_string(layer) + "]"));
+      args.layers[layer].*kCacheParts[part] = caller.required(args.names.back().c_str());
+    }
+  }
+  return args;
 }
 
 AttentionOptions unpack_options(const Reals& reals, const Integers& integers) {

@@ -163,6 +163,11 @@ void Launch::run() const {
   if (write) device->check(device->api().write_cache(&*write));
   if (plans) device->check(device->api().plan_attention(&attention));
   if (attends) device->check(device->api().attention(&attention));
+  if (move.num_moves > 0) {
+    FdMoveTokensParams params = move;
+    params.layers = moved_layers.data();
+    device->check(device->api().move_tokens(&params));
+  }
 }
 
 Launch plan_attention(const AttentionArgs& args, Plan& plan, Caller& caller) {

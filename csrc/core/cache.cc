@@ -43,6 +43,10 @@ void check_scales(const CacheArgs& args, const FdCache& cache, FdDtype model_dty
 FdCache checked_cache(const CacheArgs& args, const Tensor& activations) {
   require_shape(activations, {{"num_tokens"}, {"heads"}, {"head_dim"}});
   require_dtype(activations, {FD_BFLOAT16, FD_FLOAT16, FD_FLOAT32});
+  return checked_cache(args, activations.dtype);
+}
+
+FdCache checked_cache(const CacheArgs& args, FdDtype model_dtype) {
   require_shape(args.k, {{"num_blocks"}, {"num_kv_heads"}, {"block_size"}, {"head_dim"}});
   require_dtype(args.k, {FD_BFLOAT16, FD_FLOAT16, FD_FLOAT32, FD_UINT8});
   require_contiguous(args.k);
@@ -53,7 +57,7 @@ FdCache checked_cache(const CacheArgs& args, const Tensor& activations) {
   cache.k_scale = args.k_scale.data;
   cache.v_scale = args.v_scale.data;
   cache.dtype = args.k.dtype;
-  cache.scale_dtype = args.k_scale ? args.k_scale.dtype : activations.dtype;
+  cache.scale_dtype = args.k_scale ? args.k_scale.dtype : model_dtype;
   cache.num_blocks = args.k.shape[0];
   cache.num_kv_heads = args.k.shape[1];
   cache.block_size = args.k.shape[2];
@@ -68,7 +72,7 @@ FdCache checked_cache(const CacheArgs& args, const Tensor& activations) {
     require_same_dtype(args.v, args.k);
     require_contiguous(args.v);
   }
-  check_scales(args, cache, activations.dtype);
+  check_scales(args, cache, model_dtype);
   require_place(args.k, {&args.k, &args.v, &args.k_scale, &args.v_scale});
   return cache;
 }

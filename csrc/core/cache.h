@@ -8,6 +8,7 @@ namespace fd::core {
 constexpr int32_t kMlaHeadDim = 576;
 constexpr int32_t kMlaValueDim = 512;
 
+FdCache checked_cache(const CacheArgs& cache, FdDtype model_dtype);
 // `activations` is q or k, and gives the model dtype.
 FdCache checked_cache(const CacheArgs& cache, const Tensor& activations);
 

@@ -39,10 +39,7 @@ std::string library_path(DeviceKind kind) {
   return own_folder() + "libfd_ops_" + name_of(kind) + ".so";
 }
 
-const FdDeviceApi& load(DeviceKind kind) {
-  require(Device::is_built(kind), "this installation of fd-ops has no library for ", name_of(kind),
-          " devices: install it again with ", info(kind).build_option);
-  const std::string path = library_path(kind);
+const FdDeviceApi& load(DeviceKind kind, const std::string& path) {
   void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
   void* entry = library ? dlsym(library, "fd_device_api") : nullptr;
   if (!entry) fail(FD_DEVICE_ERROR, "cannot load the ", name_of(kind), " library: ", dlerror());
@@ -70,15 +67,22 @@ std::ostream& operator<<(std::ostream& stream, const Place& place) {
   return place.kind == DeviceKind::kCpu ? stream : stream << ':' << place.index;
 }
 
-bool Device::is_built(DeviceKind kind) { return access(library_path(kind).c_str(), F_OK) == 0; }
+bool Device::is_built(DeviceKind kind) {
+  return devices[static_cast<int>(kind)] || access(library_path(kind).c_str(), F_OK) == 0;
+}
 
 Device& Device::get(DeviceKind kind) {
+  if (Device* device = devices[static_cast<int>(kind)]) return *device;
+  require(is_built(kind), "this installation of fd-ops has no library for ", name_of(kind),
+          " devices: install it again with ", info(kind).build_option);
+  return get(kind, library_path(kind));
+}
+
+Device& Device::get(DeviceKind kind, const std::string& path) {
   static std::mutex loading;
+  const std::lock_guard lock(loading);
   std::atomic<Device*>& device = devices[static_cast<int>(kind)];
-  if (!device) {
-    const std::lock_guard lock(loading);
-    if (!device) device = new Device(load(kind));
-  }
+  if (!device) device = new Device(load(kind, path));
   return *device;
 }
 

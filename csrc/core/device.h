@@ -33,6 +33,8 @@ class Device {
   static bool is_built(DeviceKind kind);
   // Throws, with the remedy, if the library is not built or cannot be loaded.
   static Device& get(DeviceKind kind);
+  // Takes the library at `path`, unless the kind has one loaded. That is how tests use stand-ins.
+  static Device& get(DeviceKind kind, const std::string& path);
 
   const FdDeviceApi& api() const { return api_; }
   // Throws fd::Error with the library's message unless `status` is FD_OK.

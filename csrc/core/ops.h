@@ -4,6 +4,8 @@
 
 #include <array>
 #include <optional>
+#include <string>
+#include <vector>
 
 #include "core/device.h"
 #include "core/tensor.h"
@@ -32,11 +34,20 @@ struct CacheArgs {
   Tensor k, v, k_scale, v_scale;
 };
 
+constexpr Tensor CacheArgs::* kCacheParts[] = {&CacheArgs::k, &CacheArgs::v, &CacheArgs::k_scale,
+                                               &CacheArgs::v_scale};
+
 struct WriteCacheArgs {
   Tensor k, v;
   CacheArgs cache;
   Tensor slots, q, positions, cos_sin;
   bool interleaved = false;
+};
+
+struct MoveTokensArgs {
+  Tensor source_slots, target_slots;
+  std::vector<CacheArgs> layers;
+  std::vector<std::string> names;  // of the layers' tensors, which point into it
 };
 
 struct AttentionOptions {
@@ -72,6 +83,8 @@ using Integers = std::array<int32_t, 6>;
 
 AttentionOptions unpack_options(const Reals& reals, const Integers& integers);
 WriteCacheArgs read_write_cache_args(Caller& caller, bool interleaved);
+// `counts` says how many tensors each of kCacheParts has: one for each layer, or none.
+MoveTokensArgs read_move_tokens_args(Caller& caller, const std::array<int32_t, 4>& counts);
 AttentionArgs read_attention_args(Caller& caller, const AttentionOptions& options);
 
 // The shapes and options that a plan was made for. It stays on the host, so that checking it never
@@ -90,11 +103,14 @@ struct Launch {
   FdAttentionParams attention{};
   bool plans = false;
   bool attends = false;
+  FdMoveTokensParams move{};  // without its layers, which are the next
+  std::vector<FdCache> moved_layers;
 
   void run() const;
 };
 
 Launch write_cache(const WriteCacheArgs& args, Caller& caller);
+Launch move_tokens(const MoveTokensArgs& args, Caller& caller);
 // Sets plan.signature, which holds once the Launch has run.
 Launch plan_attention(const AttentionArgs& args, Plan& plan, Caller& caller);
 // Allocates the output if `out` is absent.

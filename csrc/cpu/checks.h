@@ -1,4 +1,4 @@
-// The CPU's own limits, and checks of the indices that both ops read from tensors.
+// The CPU's own limits, and checks of the indices that the ops read from tensors.
 #pragma once
 
 #include "common/error.h"
@@ -16,6 +16,21 @@ inline void check_cache(const FdCache& cache) {
   const int size = cache.block_size;
   require(size >= kRunKeys && (size & (size - 1)) == 0,
           "block_size: expected a power of two of at least ", kRunKeys, ", got ", size);
+}
+
+inline int64_t index_at(const void* data, FdDtype dtype, int64_t i) {
+  return dtype == FD_INT64 ? static_cast<const int64_t*>(data)[i]
+                           : static_cast<const int32_t*>(data)[i];
+}
+
+// -1 for padding.
+inline int64_t checked_slot(const FdCache& cache, const char* name, const void* slots,
+                            FdDtype dtype, int i) {
+  const int64_t slot = index_at(slots, dtype, i);
+  const int64_t num_slots = int64_t{cache.num_blocks} * cache.block_size;
+  require(slot >= -1 && slot < num_slots, name, "[", i, "]: expected -1 or a slot from 0 to ",
+          num_slots - 1, ", got ", slot);
+  return slot;
 }
 
 inline int32_t checked_length(const FdCache& cache, const FdSequences& sequences, int seq) {

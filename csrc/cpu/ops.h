@@ -2,10 +2,12 @@
 #pragma once
 
 #include "cpu/kernel_set.h"
+#include "fd_ops/move_tokens.h"
 
 namespace fd::cpu {
 
 void write_cache(const KernelSet& kernels, const FdWriteCacheParams& p);
+void move_tokens(const FdMoveTokensParams& p);
 
 // Checks shapes and options alone.
 void check_attention_limits(const FdAttentionParams& p);

@@ -16,25 +16,14 @@ struct Write {
   int64_t token, slot, position;
 };
 
-int64_t index_at(const void* data, FdDtype dtype, int64_t i) {
-  return dtype == FD_INT64 ? static_cast<const int64_t*>(data)[i]
-                           : static_cast<const int32_t*>(data)[i];
-}
-
 // -1 for padding.
-int64_t checked_slot(const FdWriteCacheParams& p, int token) {
+int64_t find_slot(const FdWriteCacheParams& p, int token) {
+  if (p.slots) return checked_slot(p.cache, "slots", p.slots, p.slots_dtype, token);
   const int64_t block_size = p.cache.block_size;
-  if (!p.slots) {
-    const int64_t last = checked_length(p.cache, p.sequences, token) - 1;
-    if (last < 0) return -1;
-    return checked_block(p.cache, p.sequences, token, last / block_size) * block_size +
-           last % block_size;
-  }
-  const int64_t slot = index_at(p.slots, p.slots_dtype, token);
-  const int64_t num_slots = p.cache.num_blocks * block_size;
-  require(slot >= -1 && slot < num_slots, "slots[", token, "]: expected -1 or a slot from 0 to ",
-          num_slots - 1, ", got ", slot);
-  return slot;
+  const int64_t last = checked_length(p.cache, p.sequences, token) - 1;
+  if (last < 0) return -1;
+  return checked_block(p.cache, p.sequences, token, last / block_size) * block_size +
+         last % block_size;
 }
 
 int64_t checked_position(const FdWriteCacheParams& p, int token) {
@@ -54,7 +43,7 @@ std::vector<Write> checked_writes(const FdWriteCacheParams& p) {
   std::vector<Write> writes;
   writes.reserve(p.num_tokens);
   for (int token = 0; token < p.num_tokens; ++token) {
-    const int64_t slot = checked_slot(p, token);
+    const int64_t slot = find_slot(p, token);
     if (slot >= 0) writes.push_back({token, slot, checked_position(p, token)});
   }
   return writes;

@@ -33,6 +33,9 @@ const FdDeviceApi* fd_device_api() {
       return guarded([&] { fd::cuda::check_errors(queue); });
     };
     table.memory = fd::cuda::memory_api();
+    table.move_tokens = [](const FdMoveTokensParams* params) {
+      return guarded([&] { fd::cuda::move_tokens(*params); });
+    };
     return table;
   }();
   return &api;

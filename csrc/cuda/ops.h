@@ -2,11 +2,13 @@
 #pragma once
 
 #include "fd_ops/attention.h"
+#include "fd_ops/move_tokens.h"
 #include "fd_ops/write_cache.h"
 
 namespace fd::cuda {
 
 void write_cache(const FdWriteCacheParams& params);
+void move_tokens(const FdMoveTokensParams& params);
 
 int64_t plan_bytes(const FdAttentionParams& params);
 void plan_attention(const FdAttentionParams& params);

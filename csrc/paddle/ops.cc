@@ -68,6 +68,11 @@ void write_cache(Call& call) {
   core::write_cache(core::read_write_cache_args(call, call.attribute<bool>(0)), call).run();
 }
 
+void move_tokens(Call& call) {
+  const auto counts = to_array<std::array<int32_t, 4>>(call.attributes().at(0));
+  core::move_tokens(core::read_move_tokens_args(call, counts), call).run();
+}
+
 void plan_attention(Call& call) {
   const core::AttentionArgs args = attention_args(call);
   core::Plan plan{call.optional("plan")};
@@ -158,6 +163,14 @@ PD_BUILD_OP(fd_ops_write_cache)
                     {Optional("v_scale"), Optional("v_scale_out")},
                     {Optional("q"), Optional("q_out")}})
     .SetKernelFn(kernel<write_cache, 2>);
+
+// One list has every layer's k_cache, then every v_cache, k_scale and v_scale that there is.
+PD_BUILD_OP(fd_ops_move_tokens)
+    .Inputs({"source_slots", "target_slots", paddle::Vec("caches")})
+    .Attrs({"counts: std::vector<int>"})
+    .Outputs({paddle::Vec("caches_out")})
+    .SetInplaceMap({{paddle::Vec("caches"), paddle::Vec("caches_out")}})
+    .SetKernelFn(kernel<move_tokens, 2>);
 
 PD_BUILD_OP(fd_ops_plan_attention)
     .Inputs(attention_inputs({Optional("buffer"), Optional("signature")}))

@@ -59,6 +59,12 @@ void write_cache(const Bridge& bridge, const py::tuple& tensors, bool interleave
   run(core::write_cache(core::read_write_cache_args(call, interleaved), call));
 }
 
+void move_tokens(const Bridge& bridge, const py::tuple& tensors,
+                 const std::array<int32_t, 4>& counts) {
+  Call call(bridge, tensors);
+  run(core::move_tokens(core::read_move_tokens_args(call, counts), call));
+}
+
 // Returns the new buffer, or None, and the signature.
 py::tuple plan_attention(const Bridge& bridge, const py::tuple& tensors, const Options& options,
                          py::handle buffer) {
@@ -101,6 +107,7 @@ py::object paged_attn(const Bridge& bridge, const py::tuple& tensors, const Opti
 
 void bind_ops(py::module_& module) {
   module.def("write_cache", write_cache);
+  module.def("move_tokens", move_tokens);
   module.def("plan_attention", plan_attention);
   module.def("attention", attention);
   module.def("paged_attn", paged_attn);

@@ -7,8 +7,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from fd_ops import frameworks
+from fd_ops.cache import display
 from fd_ops.cache.layout import CacheLayout, TensorSpec
 from fd_ops.devices import Device
+from fd_ops.ops.move import move_tokens
 
 __all__ = ["KVCache", "LayerCache"]
 
@@ -75,6 +77,16 @@ class KVCache:
         self._layers = []
         self.framework.empty_cache(self.device)
 
+    def __repr__(self) -> str:
+        return display.as_text(self._title(), display.layout_rows(self.layout))
+
+    def _repr_html_(self) -> str:
+        return display.as_html(self._title(), display.layout_rows(self.layout), {})
+
+    def _title(self) -> str:
+        state = "" if self.allocated else ", cleared"
+        return f"{type(self).__name__} of {self.framework.name} tensors on {self.device}{state}"
+
     def __len__(self) -> int:
         return self.layout.total_layers
 
@@ -99,6 +111,13 @@ class KVCache:
         for spec, tensor in self.tensors():
             if (spec.layer >= self.layout.num_layers) == draft:
                 tensor[target] = tensor[source]
+
+    def move_tokens(self, source_slots: Any, target_slots: Any, *, draft: bool = False) -> None:
+        """`fd_ops.move_tokens` in all model layers, or all draft layers."""
+        split = self.layout.num_layers
+        layers = list(self)[split:] if draft else list(self)[:split]
+        k, v, k_scales, v_scales = ([getattr(c, name) for c in layers] for name in _FIELDS.values())
+        move_tokens(k, v, source_slots, target_slots, k_scales=k_scales, v_scales=v_scales)
 
     def _new(self, spec: TensorSpec) -> Any:
         if self._allocator is None:

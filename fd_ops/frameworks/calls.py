@@ -22,6 +22,10 @@ class DirectCalls:
     def write_cache(self, tensors: Tensors, interleaved: bool) -> None:
         _native.write_cache(self._bridge, tensors, interleaved)
 
+    def move_tokens(self, slots: Tensors, caches: Tensors, counts: tuple[int, ...]) -> None:
+        """`counts` says how many of `caches` are k_caches, v_caches, k_scales and v_scales."""
+        _native.move_tokens(self._bridge, slots + caches, counts)
+
     def plan_attention(self, tensors: Tensors, options: Options, plan: PlanState) -> PlanState:
         """A new plan; nothing of use if `plan` was there to be refreshed."""
         buffer, signature = plan

@@ -58,6 +58,16 @@ class CustomOpCalls(DirectCalls):
         else:
             super().write_cache(tensors, interleaved)
 
+    def move_tokens(self, slots: Tensors, caches: Tensors, counts: tuple[int, ...]) -> None:
+        if not paddle.in_dynamic_mode():
+            from fd_ops.paddle_ops.static import append_move_tokens
+
+            append_move_tokens(slots, caches, counts)
+        elif all(map(_is_given, caches)) and _suits_an_op(slots + caches, caches):
+            _run_custom_op("fd_ops_move_tokens", *slots, list(caches), counts)
+        else:
+            super().move_tokens(slots, caches, counts)  # which refuses
+
     def plan_attention(self, tensors: Tensors, options: Options, plan: PlanState) -> PlanState:
         if not _suits_an_op(tensors + plan, tensors[_CACHE]):
             return super().plan_attention(tensors, options, plan)  # which refuses

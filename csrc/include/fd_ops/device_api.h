@@ -3,6 +3,7 @@
 #define FD_OPS_DEVICE_API_H_
 
 #include "fd_ops/attention.h"
+#include "fd_ops/move_tokens.h"
 #include "fd_ops/types.h"
 #include "fd_ops/write_cache.h"
 
@@ -37,6 +38,9 @@ typedef struct FdDeviceApi {
 
   /* Allocation, copies, streams and sharing (fd_ops/memory.h). */
   const struct FdMemoryApi* memory;
+
+  /* Null where the device lacks it. */
+  FdStatus (*move_tokens)(const FdMoveTokensParams* params);
 } FdDeviceApi;
 
 #ifdef __cplusplus

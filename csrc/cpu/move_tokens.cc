@@ -1,0 +1,76 @@
+#include <algorithm>
+#include <cstring>
+#include <vector>
+
+#include "common/moved_tensors.h"
+#include "cpu/checks.h"
+#include "cpu/ops.h"
+#include "cpu/thread_pool.h"
+
+namespace fd::cpu {
+namespace {
+
+constexpr double kWorkPerByte = 4;  // in attention's multiply-adds
+
+// Rows of the first KV head. Each further head is block_size rows on.
+struct Move {
+  int64_t source, target;
+};
+
+std::vector<Move> checked_moves(const FdMoveTokensParams& p) {
+  const FdCache& cache = p.layers[0];
+  const auto row = [&](int64_t slot) {
+    const int64_t offset = slot % cache.block_size;
+    return (slot - offset) * cache.num_kv_heads + offset;
+  };
+  std::vector<Move> moves;
+  std::vector<int64_t> targets;
+  for (int i = 0; i < p.num_moves; ++i) {
+    const int64_t source = checked_slot(cache, "source_slots", p.source_slots, p.slots_dtype, i);
+    const int64_t target = checked_slot(cache, "target_slots", p.target_slots, p.slots_dtype, i);
+    if (source < 0 || target < 0) continue;
+    targets.push_back(target);
+    if (source != target) moves.push_back({row(source), row(target)});
+  }
+  std::sort(targets.begin(), targets.end());
+  const auto twice = std::adjacent_find(targets.begin(), targets.end());
+  if (twice != targets.end()) {
+    fail(FD_INVALID_ARGUMENT, "target_slots: expected each slot at most once, got ", *twice,
+         " twice");
+  }
+  return moves;
+}
+
+void move_head(char* rows, int64_t row_bytes, const std::vector<Move>& moves, char* staged) {
+  for (size_t i = 0; i < moves.size(); ++i) {
+    std::memcpy(staged + i * row_bytes, rows + moves[i].source * row_bytes, row_bytes);
+  }
+  for (size_t i = 0; i < moves.size(); ++i) {
+    std::memcpy(rows + moves[i].target * row_bytes, staged + i * row_bytes, row_bytes);
+  }
+}
+
+}  // namespace
+
+void move_tokens(const FdMoveTokensParams& p) {
+  const std::vector<Move> moves = checked_moves(p);
+  const FdCache& cache = p.layers[0];
+  const auto groups = moved_tensors(p);
+  const int64_t head_bytes = moves.size() * groups[0].row_bytes;
+  const int threads =
+      threads_for(kWorkPerByte * head_bytes * cache.num_kv_heads * groups[0].data.size());
+  // Allocated first, so that running out of memory cannot leave some layers moved.
+  std::vector<char> staged(threads * head_bytes);
+  parallel_for(threads, threads, [&](int64_t thread) {
+    for (const MovedTensors& group : groups) {
+      for (size_t i = thread; i < group.data.size() * cache.num_kv_heads; i += threads) {
+        const int64_t first_row = i % cache.num_kv_heads * cache.block_size;
+        char* rows =
+            static_cast<char*>(group.data[i / cache.num_kv_heads]) + first_row * group.row_bytes;
+        move_head(rows, group.row_bytes, moves, staged.data() + thread * head_bytes);
+      }
+    }
+  });
+}
+
+}  // namespace fd::cpu
