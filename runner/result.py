@@ -84,7 +84,7 @@ class RequestResult:
     cached_tokens: int
     generated_tokens: int
     time_to_first_token_s: float  # from its admission
-    held_draft_blocks: bool = False  # to its end; false if it found the draft pool empty
+    in_draft_layers: bool = False  # to its end; false if it found the draft pool empty
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 
 from fd_ops.cache import CacheStats
+from fd_ops.cache.display import format_bytes
 from runner.capacity_report import CapacityResult
 from runner.result import (
     CacheServerResult,
@@ -45,14 +46,6 @@ def summarize(result: Result) -> str:
 def printable(text: str) -> str:
     """Line ends, terminal escapes and other control characters are shown, not obeyed."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
-
-
-def format_bytes(count: float) -> str:
-    for unit in ("B", "KiB", "MiB", "GiB"):
-        if count < 1024:
-            return f"{count:.4g} {unit}"
-        count /= 1024
-    return f"{count:,.1f} TiB"
 
 
 def _serving_rows(result: ServingResult) -> Rows:
@@ -98,7 +91,7 @@ def _draft_rows(result: ServingResult) -> Rows:
     if result.seeded_acceptance_rate is None:
         made_up = ", among made-up tokens" if isinstance(result, ReplayResult) else ""
         return [("drafts", line + made_up)]
-    if starved := sum(not request.held_draft_blocks for request in result.requests):
+    if starved := sum(not request.in_draft_layers for request in result.requests):
         line += f"; {starved:,} requests found the draft pool empty"
     note = f"acceptance is a seeded setting ({result.seeded_acceptance_rate:g} for each draft)"
     return [("drafts", line), ("", f"{note}, not a measurement: there are no MTP weights")]

@@ -103,11 +103,12 @@ class DecodeScheduler(Scheduler):
 
     def _admit(self, budget: int) -> Chunk | None:
         while True:
-            pending = len(self._copies)
+            pending, pending_drafts = len(self._copies), len(self._draft_copies)
             chunk = super()._admit(budget)
             if chunk is None or not self._send_away(chunk.sequence):
                 return chunk
-            del self._copies[pending:]  # a partly kept block comes whole from prefill
+            # A partly kept block comes whole from prefill.
+            del self._copies[pending:], self._draft_copies[pending_drafts:]
 
     def _send_away(self, sequence: Sequence) -> bool:
         assert self._receiver is not None
@@ -119,11 +120,14 @@ class DecodeScheduler(Scheduler):
         sequence.admitted_at = self._meter.seconds
         if self._tiers is not None:
             self._tiers.wait()  # the new blocks' old contents may still be on their way out
+        held = sequence.computed // self.manager.block_size
         self._receiver.request(
             _name(sequence),
             sequence.length,
             sequence.block_ids.tolist(),
-            num_held_blocks=sequence.computed // self.manager.block_size,
+            num_held_blocks=held,
+            draft_blocks=sequence.draft_blocks,
+            num_held_draft_blocks=held if sequence.draft_blocks else 0,
             payload=wire.encode(wire.Prompt.of(sequence.request)),
         )
         self._away[_name(sequence)] = sequence
@@ -157,7 +161,10 @@ class DecodeScheduler(Scheduler):
         self.skipped_blocks += skipped
         self.prefill_totals = wire.decode(event.payload, wire.PrefillTotals)
         sequence.computed = self._resume_at(sequence)
-        self.manager.commit(self._running[sequence], sequence.computed)
+        if event.has_drafts:  # or prefill's draft pool was empty, and it decodes without drafts
+            sequence.draft_computed = sequence.computed
+        lease = self._running[sequence]
+        self.manager.commit(lease, sequence.computed, num_draft_tokens=sequence.draft_computed)
 
     def _note_failure(self, sequence: Sequence, cause: str) -> None:
         if cause not in self.recomputed.values():

@@ -42,6 +42,15 @@ class Sequence:
     def generated(self) -> NDArray[np.int32]:
         return self._tokens[len(self.request.token_ids) : self.length]
 
+    @property
+    def in_draft_layers(self) -> bool:
+        """Whether it has draft blocks, and they hold as many tokens as the model's."""
+        return self.draft_block_ids is not None and self.draft_computed == self.computed
+
+    @property
+    def draft_blocks(self) -> list[int]:
+        return [] if self.draft_block_ids is None else list(self.draft_block_ids.tolist())
+
     def append(self, token: int) -> None:
         self._tokens[self.length] = token
         self.length += 1

@@ -50,7 +50,7 @@ class SeededMtp(Drafter):
 
     def propose(self, sequence: Sequence, limit: int) -> Drafts:
         last = sequence.length - 1
-        if not _is_drafting(sequence, last):
+        if not sequence.in_draft_layers:
             return ()
         state = self._states.after(sequence, last, sequence.tokens[last:])
         drafts: list[int] = []
@@ -85,7 +85,7 @@ class SeededMtp(Drafter):
         pending = [
             (chunk, _shifted(chunk, token))
             for chunk, token in zip(batch.chunks, next_tokens, strict=True)
-            if _is_drafting(chunk.sequence, chunk.start)
+            if chunk.sequence.in_draft_layers
         ]
         if not pending:
             return
@@ -105,11 +105,6 @@ class SeededMtp(Drafter):
 
     def _run(self, batch: Batch, states: NDArray[Any], new_step: NewStep) -> Outputs:
         return self._forward(new_step(batch.indices(table_indices(states), draft=True)))
-
-
-def _is_drafting(sequence: Sequence, position: int) -> bool:
-    """Whether the sequence has draft blocks, and they hold every entry before `position`."""
-    return sequence.draft_block_ids is not None and sequence.draft_computed == position
 
 
 def _entries(chunk: Chunk, start: int, count: int) -> Chunk:

@@ -119,7 +119,7 @@ def _request_result(sequence: Sequence, engine: Engine) -> RequestResult:
         cached_tokens=sequence.cached_tokens or 0,
         generated_tokens=len(sequence.generated),
         time_to_first_token_s=sequence.first_token_seconds or 0.0,
-        held_draft_blocks=sequence.draft_block_ids is not None,
+        in_draft_layers=sequence.in_draft_layers,
     )
 
 
@@ -128,6 +128,7 @@ def _result(
 ) -> ServingResult:
     meter, layout = engine.meter, job.layout
     drafts = job.config.speculative
+    seeded_rate = drafts.acceptance_rate if isinstance(drafts, MtpSpeculative) else None
     bytes_read = meter.decode_keys * layout.block_bytes / layout.block_size
     prompt_tokens = sum(request.prompt_tokens for request in requests)
     return ServingResult(
@@ -151,9 +152,7 @@ def _result(
         speculative=drafts.method,
         draft_tokens=meter.draft_tokens,
         accepted_draft_tokens=meter.accepted_draft_tokens,
-        seeded_acceptance_rate=drafts.acceptance_rate
-        if isinstance(drafts, MtpSpeculative)
-        else None,
+        seeded_acceptance_rate=seeded_rate,
         prefix_cache=engine.scheduler.manager.stats(),
         layers=describe_layers(layout),
         requests=requests,
