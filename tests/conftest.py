@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 BENCHMARKS = Path(__file__).parent / "benchmarks"
-DEVICE_KINDS = ("cpu", "cuda")
+DEVICE_KINDS = ("cpu", "cuda", "xpu", "iluvatar")
 MARKERS = (
     "cuda: needs an NVIDIA GPU; skipped without one",
     "paddle: needs Paddle; skipped without it",
@@ -29,6 +29,13 @@ def pytest_addoption(parser):
         choices=DEVICE_KINDS,
         help="test only this kind of device (may be repeated); cuda alone drops the host's tests",
     )
+    parser.addoption(
+        "--stand-in",
+        nargs="?",
+        const="doubles",
+        metavar="LIBRARY",
+        help="test one vendor's --device without its card (see tests/stand_in.py)",
+    )
     parser.addoption("--kernel-set", help="GPU benchmarks time this kernel set, not the best")
     parser.addoption("--no-peers", action="store_true", help="GPU benchmarks time only our kernels")
 
@@ -39,9 +46,22 @@ def pytest_configure(config):
     if config.getoption("numprocesses", None):
         # Workers inherit this. Each would start a BLAS thread per core, and starve the others.
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    if config.getoption("stand_in"):
+        install_stand_in(config.getoption("device"), config.getoption("stand_in"))
     for kind in config.getoption("device") or ():
         if not available(kind):
             raise pytest.UsageError(f"--device {kind}: no such device, or its library is not built")
+
+
+def install_stand_in(kinds, library):
+    from tests import stand_in
+
+    if kinds not in (["xpu"], ["iluvatar"]):
+        raise pytest.UsageError("--stand-in needs --device xpu or --device iluvatar")
+    if library == "doubles":  # workers inherit the path, and so do not build it again
+        variable = f"FD_OPS_TEST_STAND_IN_{kinds[0]}"
+        library = os.environ[variable] = os.environ.get(variable) or str(stand_in.build(kinds[0]))
+    stand_in.install(kinds[0], library)
 
 
 def pytest_ignore_collect(collection_path, config):

@@ -112,7 +112,7 @@ FdStatus event_destroy(int32_t device_id, void* event) {
 
 FdStatus event_wait(FdQueue queue, void* event) {
   return on_device(queue.device_id, [&] {
-    check(cudaStreamWaitEvent(stream_of(queue), event_of(event)), "make a stream wait");
+    check(cudaStreamWaitEvent(stream_of(queue), event_of(event), 0), "make a stream wait");
   });
 }
 

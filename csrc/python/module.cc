@@ -50,6 +50,9 @@ void bind_devices(py::module_& module) {
   module.def("is_built", [](const std::string& kind) {
     return core::Device::is_built(core::device_kind(kind));
   });
+  module.def("load_library", [](const std::string& kind, const std::string& path) {
+    core::Device::get(core::device_kind(kind), path);
+  });
   module.def("device_count", device_count, unlocked);
   module.def("kernel_sets",
              [](const std::string& kind) { return device_named(kind).kernel_sets(); });

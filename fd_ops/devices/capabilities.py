@@ -14,6 +14,13 @@ class Capabilities:
     fp8: bool = True
     mla: bool = True
     graphs: bool = False  # calls can be captured and replayed
+    frameworks: tuple[str, ...] = ("paddle",)  # whose tensors can be there
+    move_tokens: bool = True
+    peer_writes: bool = True  # a process can write into another's cache
+    # What an engine may do there. The ops cannot tell, so it is for the engine to refuse.
+    prefix_caching: bool = True
+    speculative_decoding: bool = True
+    chunked_prefill_with_images: bool = True
 
     def cache_dtypes(self, model_dtype: str) -> tuple[str, ...]:
         """The cache dtypes that go with a model dtype; uint8 is block-wise FP8."""
@@ -24,8 +31,27 @@ class Capabilities:
 
 
 _TABLE = {
-    "cpu": Capabilities(model_dtypes=("bfloat16", "float16", "float32"), mixed_dtypes=True),
-    "cuda": Capabilities(model_dtypes=("bfloat16", "float16"), graphs=True),
+    "cpu": Capabilities(
+        model_dtypes=("bfloat16", "float16", "float32"),
+        mixed_dtypes=True,
+        frameworks=("paddle", "torch", "numpy"),
+    ),
+    "cuda": Capabilities(
+        model_dtypes=("bfloat16", "float16"), graphs=True, frameworks=("paddle", "torch")
+    ),
+    "xpu": Capabilities(
+        model_dtypes=("bfloat16", "float16", "float32"), move_tokens=False, peer_writes=False
+    ),
+    # The block size and the last three are FastDeploy's limits on these cards.
+    "iluvatar": Capabilities(
+        model_dtypes=("bfloat16", "float16"),
+        block_sizes=(16,),
+        mla=False,
+        move_tokens=False,
+        prefix_caching=False,
+        speculative_decoding=False,
+        chunked_prefill_with_images=False,
+    ),
 }
 
 

@@ -1,5 +1,7 @@
 """Runs the ops on one device with one framework's tensors, from and to NumPy."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 
@@ -7,6 +9,7 @@ import fd_ops
 from fd_ops import devices, frameworks
 
 from .batches import random_batch
+from .cases import BLOCK_SIZES
 from .checks import assert_matches
 
 
@@ -14,6 +17,8 @@ class Backend:
     def __init__(self, framework, device):
         self.framework, self.device = frameworks.get(framework), device
         self.capabilities = devices.capabilities(device.kind)
+        if device.kind == "iluvatar":  # its kernels take more than the table promises
+            self.capabilities = dataclasses.replace(self.capabilities, block_sizes=BLOCK_SIZES)
 
     def require(self, case):
         """Skips the test if the device's capability table rules `case` out."""

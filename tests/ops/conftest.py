@@ -2,15 +2,19 @@ import os
 
 import pytest
 
-from .backend import Backend
+from tests import stand_in
 
-NATIVE_FRAMEWORKS = {"cpu": "numpy", "cuda": "torch"}
+from .backend import Backend
 
 
 @pytest.fixture
 def backend(device, kernels):
     """Each kernel set of each device."""
-    yield Backend(NATIVE_FRAMEWORKS[device.kind], device)
+    framework = stand_in.native_framework(device.kind)
+    if (device.kind, framework) == ("xpu", "stand-in"):
+        stand_in.pose_paddle_as_xpu()
+        framework = "paddle"
+    yield Backend(framework, device)
     if device.kind == "cuda":
         leave_cuda_clean()
 

@@ -76,6 +76,6 @@ def test_bad_slot_or_position(backend, case, name, value):
     with pytest.raises(ValueError, match=name[:-1]):
         fd_ops.write_cache(**tensors)
         fd_ops.check_errors(tensors["k"])
-    # The CPU writes nothing at all, and an accelerator skips the token.
-    write.slots[slice(None) if backend.device.kind == "cpu" else 4] = -1
+    # The CPU and the XPU write nothing at all, and a GPU skips the token.
+    write.slots[slice(None) if backend.device.kind in ("cpu", "xpu") else 4] = -1
     write.check(backend, tensors, skip=("slots",))

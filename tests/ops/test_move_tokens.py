@@ -6,9 +6,9 @@ import pytest
 import fd_ops
 from fd_ops import frameworks
 from fd_ops.cache import CacheLayout, KVCache
+from tests.stand_in import native_framework
 
 from .backend import Backend
-from .conftest import NATIVE_FRAMEWORKS
 
 SMALL = dict(num_layers=3, num_blocks=6, num_kv_heads=2, head_dim=64, block_size=16)
 FP8 = dict(dtype="uint8", scale_dtype="bfloat16")
@@ -30,9 +30,9 @@ on_frameworks = pytest.mark.parametrize(
 @pytest.fixture
 def backend(device):
     """The op is the same in every kernel set."""
-    if not getattr(fd_ops.devices.capabilities(device.kind), "move_tokens", True):
+    if not fd_ops.devices.capabilities(device.kind).move_tokens:
         pytest.skip(f"{device.kind} has no move_tokens")
-    return Backend(NATIVE_FRAMEWORKS[device.kind], device)
+    return Backend(native_framework(device.kind), device)
 
 
 def random_cache(backend, **changes):

@@ -13,6 +13,7 @@ import numpy as np
 from fd_ops import frameworks
 from fd_ops.devices import Device
 from fd_ops.transfer import names, shared_zeros
+from tests import stand_in
 
 ROOT = Path(__file__).parents[2]
 # Each value that the generator yields is printed, and the next line of input is sent to it.
@@ -86,7 +87,7 @@ class Children(list):
 
 
 def native_framework(device):
-    return "numpy" if Device.parse(device).kind == "cpu" else "torch"
+    return stand_in.native_framework(Device.parse(device).kind)
 
 
 def eventually(condition, timeout=10):
@@ -111,7 +112,7 @@ def bits(tensor):
 def shareable_zeros(shape, dtype, device):
     if Device.parse(device).kind == "cpu":
         return shared_zeros(shape, dtype, "numpy")
-    return frameworks.get("torch").zeros(shape, dtype, device)
+    return frameworks.get(native_framework(device)).zeros(shape, dtype, device)
 
 
 def overwrite(tensor, array):

@@ -1,0 +1,42 @@
+// Every kernel here runs in groups of 64 lanes: one thread block, and on an Iluvatar card one warp.
+// Lanes meet only in shared memory and at __syncthreads, never in a shuffle or a vote, so the same
+// source means the same thing whatever the width of the hardware's warps.
+#pragma once
+
+#include "cuda/fault.cuh"
+#include "cuda/portable.cuh"
+#include "cuda/requirements.h"
+#include "cuda/runtime.h"
+
+namespace fd::iluvatar {
+
+using cuda::check;
+using cuda::DeviceGuard;
+using cuda::Fault;
+using cuda::FaultKind;
+using cuda::require_aligned;
+using cuda::stream_of;
+
+constexpr int kLanes = cuda::kWarpLanes;
+static_assert(kLanes == 64);
+
+template <typename A, typename B>
+__host__ __device__ constexpr A ceil_div(A a, B b) {
+  return (a + b - 1) / b;
+}
+
+// Runs `groups` by `depth` groups.
+template <typename Args>
+void launch(void (*kernel)(Args), Args args, int64_t groups, int depth = 1) {
+  require(groups <= INT32_MAX, "there are too many tokens for one call: ", args.num_tokens);
+  void* arguments[] = {&args};
+  check(cudaLaunchKernel(kernel, dim3(groups, depth), kLanes, arguments, 0, stream_of(args.queue)),
+        "launch a kernel");
+}
+
+inline void require_supported(FdDtype dtype, const FdCache& cache) {
+  require(cache.v, "v_cache must be given on an Iluvatar device, which has no MLA");
+  cuda::require_supported(dtype, cache);
+}
+
+}  // namespace fd::iluvatar

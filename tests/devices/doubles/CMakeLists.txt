@@ -1,0 +1,25 @@
+# Two small SDKs that run on the host, laid out like the vendors' own: corex/ and xre/.
+cmake_minimum_required(VERSION 3.24)
+project(fd_ops_doubles LANGUAGES CXX)
+set(CMAKE_CXX_STANDARD 17)
+# Fortified longjmp refuses to switch stacks, which is how lanes take turns.
+add_compile_options(-O1 -Wall -Wextra -U_FORTIFY_SOURCE)
+
+function(add_double name folder)
+  add_library(${name} SHARED ${ARGN})
+  string(REGEX MATCH "^[a-z]+" sdk ${folder})
+  target_include_directories(${name} PRIVATE . ${sdk}/include)
+  set_target_properties(${name} PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${folder})
+endfunction()
+
+file(COPY corex xre DESTINATION . PATTERN "*.cc" EXCLUDE)
+add_double(card card card.cc)
+add_double(cudart corex/lib64 corex/runtime.cc corex/lanes.cc)
+add_double(cuda corex/lib64 corex/driver.cc)
+add_double(cuinfer corex/lib64 corex/ixinfer.cc)
+add_double(xpurt xre/so xre/runtime.cc)
+add_double(xre_cudart xre/so xre/cuda_runtime.cc)
+set_target_properties(xre_cudart PROPERTIES OUTPUT_NAME cudart SOVERSION xre)
+foreach(library cudart cuda cuinfer xpurt xre_cudart)
+  target_link_libraries(${library} PRIVATE card)
+endforeach()
