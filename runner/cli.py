@@ -50,7 +50,7 @@ def _launch() -> int:
             statuses.append(_guarded(lambda: _run_job(composed)))
 
     try:
-        with hydra_errors(), tolerant_yaml():
+        with tolerant_yaml(), hydra_errors():
             launch()
     except Exception as error:
         if SweepStart.journal is None or isinstance(error, RunnerError):

@@ -20,8 +20,9 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from runner.config.schema import VARIANTS, Config, ModelShape, NgramSpeculative, check_ranges
-from runner.config.sources import CONF_DIR, read_yaml, tolerant_yaml
+from runner.config.sources import CONF_DIR, locate_choice, locate_config, locate_key, tolerant_yaml
 from runner.errors import RunnerError
+from runner.files.yaml_file import read_yaml
 
 _LAUNCHERS = ("joblib", "submitit")  # each is an extra
 
@@ -38,7 +39,7 @@ def own_hydra() -> Iterator[None]:
     states = (GlobalHydra, JobRuntime, VersionBase)
     theirs = {state: Singleton._instances.pop(state, None) for state in states}
     try:
-        with hydra_errors(), tolerant_yaml():
+        with tolerant_yaml(), hydra_errors():
             hydra.initialize_config_dir(str(CONF_DIR), version_base="1.3")
             yield
     finally:
@@ -57,6 +58,16 @@ def compose(overrides: Sequence[str], *, sweep: bool = False) -> DictConfig:
 
 
 def to_config(composed: DictConfig) -> Config:
+    try:
+        config = _typed(composed)
+    except RunnerError as error:
+        raise RunnerError(locate_key(str(error), composed)) from error
+    _refuse_unused_shape(config)
+    _check_speculative(config)
+    return config
+
+
+def _typed(composed: DictConfig) -> Config:
     schema = OmegaConf.structured(Config)
     with hydra_errors():
         for group, variants in VARIANTS.items():
@@ -69,8 +80,6 @@ def to_config(composed: DictConfig) -> Config:
         config = OmegaConf.to_object(OmegaConf.merge(schema, values))
     assert isinstance(config, Config)
     check_ranges(config)
-    _refuse_unused_shape(config)
-    _check_speculative(config)
     return config
 
 
@@ -100,7 +109,7 @@ def _refuse_unused_shape(config: Config) -> None:
     preset = CONF_DIR / "model" / f"{config.model.name}.yaml"
     if (config.model.path is None and not config.task.real_model) or not preset.is_file():
         return
-    _, defaults = read_yaml(preset)
+    defaults = read_yaml(preset).values
     for key in (item.name for item in fields(ModelShape)):
         if (value := getattr(config.model, key)) != defaults.get(key):
             raise RunnerError(f"model.{key}={value}: the checkpoint's config.json decides this")
@@ -125,11 +134,15 @@ def _explain(error: BaseException) -> str:
             f"{error.override}: expected key=value; a value with commas, brackets or letters "
             "outside ASCII needs quotes of its own, as in \"key='value'\""
         )
+    inside = re.match(r"In '?([^':]+)'?: (.*)", text, re.DOTALL)
+    if inside and inside[1] != "config":
+        cause = inside[2].partition("Config search path")[0].partition("full_key")[0]
+        return f"{locate_config(inside[1])}: {' '.join(cause.split())}"
     if isinstance(error, MissingConfigException) and error.missing_cfg_file and error.options:
         group, _, choice = error.missing_cfg_file.rpartition("/")
         if group == "hydra/launcher" and (extra := choice.partition("_")[0]) in _LAUNCHERS:
             return f"{group}={choice}: install it with: pip install 'fd-ops[{extra}]'"
-        return f"{group}={choice}: must be one of {', '.join(error.options)}"
+        return locate_choice(f"{group}={choice}: must be one of {', '.join(error.options)}", choice)
     if unknown := re.search(r"Could not override '([^']+)'", first_line):
         return _unknown_key(unknown[1])
     if isinstance(error, MissingMandatoryValue):

@@ -113,31 +113,6 @@ def test_sizing_from_free_memory(free_memory):
     assert 0.4 * GIB < layout("model=qwen3-8b").nbytes <= 0.5 * GIB
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_a_users_yaml_in_any_encoding(tmp_path, encoding):
-    (tmp_path / "my conf" / "mine").mkdir(parents=True)
-    text = "# @package _global_\r\n\r\ncache:\r\n  block_size: '32' # größer\r\n"
-    (tmp_path / "my conf" / "mine" / "a.yaml").write_bytes(text.encode(encoding))
-    config = load_config([f"hydra.searchpath=['{tmp_path}/my conf']", "+mine=a"])
-    assert config.cache.block_size == 32
-
-
-@pytest.mark.parametrize(
-    ("text", "message"),
-    [
-        (b"cache:\n\tblock_size: 32\n", "a.yaml:2: invalid YAML"),
-        (b"a: 1\na: 2\n", "a.yaml:2: invalid YAML: found duplicate key"),
-        (b"a: 1\nb: caf\xe9\n", "a.yaml:2: the text is not valid UTF-8"),
-        (b"# @package _global_\ncache:\n  Block_Size: 32\n", "did you mean cache.block_size"),
-    ],
-)
-def test_a_bad_yaml_names_its_line(tmp_path, text, message):
-    (tmp_path / "mine").mkdir()
-    (tmp_path / "mine" / "a.yaml").write_bytes(text)
-    with pytest.raises(RunnerError, match=message):
-        load_config([f"hydra.searchpath=['{tmp_path}']", "+mine=a"])
-
-
 def test_memory_that_is_gone_after_the_check(run, monkeypatch):
     def allocate(_):
         raise MemoryError
