@@ -92,7 +92,7 @@ def _draft_rows(result: ServingResult) -> Rows:
         made_up = ", among made-up tokens" if isinstance(result, ReplayResult) else ""
         return [("drafts", line + made_up)]
     if starved := sum(not request.in_draft_layers for request in result.requests):
-        line += f"; {starved:,} requests found the draft pool empty"
+        line += f"; {starved:,} request{'s' * (starved > 1)} found the draft pool empty"
     note = f"acceptance is a seeded setting ({result.seeded_acceptance_rate:g} for each draft)"
     return [("drafts", line), ("", f"{note}, not a measurement: there are no MTP weights")]
 

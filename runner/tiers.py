@@ -10,12 +10,12 @@ from pathlib import Path
 import psutil
 
 from fd_ops.cache import BlockStore, CacheLayout, CacheTiers, DiskStore, KVCache
+from fd_ops.cache.display import format_bytes
 from fd_ops.devices import Device
 from fd_ops.transfer import MooncakeStore
 from runner.config.schema import CacheConfig, Config
 from runner.errors import RunnerError
 from runner.models.model import Model
-from runner.summary import format_bytes
 
 GIB = 1 << 30
 # Change it with anything that changes replay's activations.

@@ -5,6 +5,9 @@ defaults:
   - override /task: capacity
   - override /workload: file
 
+task:
+  gib: [8, 32, 128, 512]
+
 hydra:
   mode: MULTIRUN
   sweeper:

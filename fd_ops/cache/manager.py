@@ -6,8 +6,9 @@ import threading
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import asdict
-from typing import Literal
+from typing import Literal, get_args
 
+from fd_ops.cache import display
 from fd_ops.cache.eviction import PolicyFactory, policy_factory
 from fd_ops.cache.holding import Holding
 from fd_ops.cache.keys import Image, KeyChain, TokenIds, check_count, root_key
@@ -246,6 +247,19 @@ class CacheManager:
                 **self._tokens,
                 **asdict(self._counters),
             )
+
+    def __repr__(self) -> str:
+        return display.as_text(*self._shown()[:2])
+
+    def _repr_html_(self) -> str:
+        return display.as_html(*self._shown())
+
+    def _shown(self) -> tuple[str, display.Rows, dict[str, Usage]]:
+        pools = {name: use for name in get_args(PoolName) if (use := self.usage(name)).capacity}
+        stats = self.stats()
+        hits = f"{stats.hit_token_ratio:.1%} of {stats.prompt_tokens:,} prompt tokens"
+        title = f"CacheManager for blocks of {self.block_size} tokens"
+        return title, [*display.usage_rows(pools), ("hits", hits)], pools
 
     def _state(self, lease: Lease) -> LeaseState:
         if not isinstance(lease, Lease):

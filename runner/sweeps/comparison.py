@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from runner.summary import REPLAY_NOTE, format_bytes, printable
+from fd_ops.cache.display import format_bytes
+from runner.summary import REPLAY_NOTE, printable
 from runner.sweeps.job import JobRecord, Row
 
 

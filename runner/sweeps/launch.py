@@ -56,6 +56,15 @@ class _StopJobs(Interrupt):
         super().__init__()
         self._journal = journal
 
+    def install(self) -> None:
+        """Children inherit the blocked signal, so a terminal's Ctrl-C passes them by.
+
+        A thread that only waits takes it for this process.
+        """
+        super().install()
+        threading.Thread(target=threading.Event().wait, daemon=True).start()
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+
     def first(self) -> None:
         self._journal.stop()
         os.write(2, b"stopping the jobs; press Ctrl-C again to leave without waiting\n")
@@ -97,6 +106,7 @@ def _stopped_by(journal: Journal) -> Iterator[None]:
     previous = signal.signal(signal.SIGINT, interrupt)
     watcher.start()
     try:
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT})
         yield
     finally:
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # an idle worker waits for its launcher

@@ -9,12 +9,12 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from fd_ops.cache.display import format_bytes
 from runner.config.schema import Config
 from runner.errors import RunnerError
 from runner.job import prepare_job
 from runner.result import CacheServerResult, describe_layers
 from runner.sharing import shared_cache
-from runner.summary import format_bytes
 from runner.workload.survey import Survey
 
 _WAKE_S = 0.1  # a signal may reach one of a framework's threads, and so not end a wait

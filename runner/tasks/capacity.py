@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from fd_ops.cache import CacheLayout, CacheManager
@@ -36,10 +37,11 @@ def capacity(config: Config) -> CapacityResult:
         survey_workload(config, tokenizer, None),
         lambda: read_requests(config.workload, tokenizer, warn=False),
     )
-    points = [simulation.run(size) for size in sizes] or [simulation.run(None)]
+    points, whole = simulation.run_each(sizes or [None])
     return CapacityResult(
         task=config.task.name,
         model=model.name,
+        status="ok" if whole else "interrupted",
         cache_dtype=config.cache.dtype,
         block_size=layout.block_size,
         eviction=config.cache.eviction,
@@ -84,27 +86,38 @@ class _Simulation:
             tiers=SimulatedTiers(min(self.num_host_blocks, most)) if self.num_host_blocks else None,
         )
 
-    def run(self, num_blocks: int | None) -> CapacityPoint:
+    def run_each(self, sizes: Sequence[int | None]) -> tuple[list[CapacityPoint], bool]:
+        """After Ctrl-C: the sizes that were done, or else the first one's figures so far."""
+        points: list[CapacityPoint] = []
+        for size in sizes:
+            point, whole = self._run(size)
+            if not whole:
+                return points or [point], False
+            points.append(point)
+        return points, True
+
+    def _run(self, num_blocks: int | None) -> tuple[CapacityPoint, bool]:
         """None stands for a size at which nothing is evicted."""
         manager = self._manager(num_blocks or self.survey.total_blocks)
         title = f"capacity, {num_blocks:,} blocks" if num_blocks else "capacity"
-        prompt_tokens = oversized = 0
-        with progress(title, self.survey.num_requests) as advance:
+        prompt_tokens = oversized = done = 0
+        with suppress(KeyboardInterrupt), progress(title, self.survey.num_requests) as advance:
             for request in self.requests():
                 prompt_tokens += len(request.token_ids)
                 oversized += not _serve(manager, request)
-                advance(request.index + 1)
+                advance(done := done + 1)
         stats = manager.stats()
         if num_blocks is None:
             longest = -(-self.survey.longest // manager.block_size)
             num_blocks = min(manager.num_blocks, manager.usage().cached + longest)
-        return CapacityPoint(
+        point = CapacityPoint(
             num_blocks=num_blocks,
             cache_bytes=replace(self.layout, num_blocks=num_blocks).nbytes,
-            hit_token_ratio=stats.cached_tokens / prompt_tokens,
+            hit_token_ratio=stats.cached_tokens / max(prompt_tokens, 1),
             oversized_requests=oversized,
             prefix_cache=stats,
         )
+        return point, done == self.survey.num_requests
 
 
 def _serve(manager: CacheManager, request: Request) -> bool:
