@@ -2,6 +2,7 @@
 #   make run ARGS="cache=block_wise_fp8"
 PYTHON ?= python3
 FD_OPS_CUDA ?= AUTO
+BASELINE ?= .benchmarks/$(shell uname -n).json
 BIN := $(CURDIR)/.venv/bin
 CXX_FILES = $(shell find csrc tests -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
 export PATH := $(BIN):$(PATH)
@@ -14,8 +15,10 @@ run: build
 test: build .venv/.test
 	$(BIN)/python -m pytest $(ARGS)
 
+# The first run saves the baseline, and later ones fail where they are slower.
 bench: build .venv/.test
-	$(BIN)/python -m pytest tests/benchmarks $(ARGS)
+	$(BIN)/python -m pytest tests/benchmarks --baseline=$(BASELINE) \
+	  --benchmark-columns=min,median,rounds $(ARGS)
 
 lint: .venv/.lint .venv/.test
 	$(BIN)/ruff check .
