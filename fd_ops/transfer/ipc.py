@@ -66,6 +66,7 @@ class IpcOutgoing(Outgoing):
         self._tables, self._attachments = [], []
         if self._writer is not None:
             self._writer.release()
+        names.sweep()  # returns the memory of a receiver that was killed
 
 
 class IpcIncoming(Incoming):

@@ -101,12 +101,15 @@ def read(name: str, namespace: str | None = None) -> tuple[Record, OwnerWatch]:
     path = record_path(name, namespace)
     with _locked(path) as record:
         if record is None:
-            raise FileNotFoundError(f"nothing is shared under the name {name!r} (no file {path})")
+            raise FileNotFoundError(
+                f"nothing is shared under the name {name!r}: it was never published or was "
+                f"removed, or its owner is dead (there is no {path})"
+            )
     if not record:
         raise ValueError(f"the record of {name!r} is damaged: {path}")
     if record.get("version") != FORMAT_VERSION:
         raise ValueError(
-            f"{name!r} was shared in format {record.get('version')}, "
+            f"{name!r} was shared in format {record.get('version')!r}, "
             f"but this version of fd_ops reads format {FORMAT_VERSION}"
         )
     watch = OwnerWatch(record["owner"])

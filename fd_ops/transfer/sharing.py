@@ -229,4 +229,5 @@ class Attachments:
             for name in lost:
                 del self._by_name[name]
         if lost and not owner.released():
+            names.sweep()  # its memory is returned only when its files are gone too
             _log.warning("process %d died: detached from its %d shared tensors", pid, len(lost))

@@ -13,6 +13,7 @@ from dataclasses import replace
 from omegaconf import OmegaConf
 
 from fd_ops.transfer import Channel
+from fd_ops.transfer.mooncake import import_mooncake
 from runner.config.load import to_config
 from runner.config.schema import Config, DisaggregateTask
 from runner.disaggregation import wire
@@ -32,6 +33,9 @@ from runner.workload.survey import Survey
 def disaggregate(config: Config) -> ServingResult:
     task = config.task
     assert isinstance(task, DisaggregateTask)
+    if task.transport == "mooncake":
+        with wire.meeting():
+            import_mooncake("engine")
     if task.role == "both":
         return _both(config, task)
     if task.role == "prefill":
