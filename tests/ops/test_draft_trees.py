@@ -117,7 +117,7 @@ def worst_error(got, want):
 # Kernels differ in their last bit, and FP8 can round such a difference to the next code.
 @pytest.mark.parametrize(("cache_dtype", "tolerance"), [("float16", 0.005), ("uint8", 0.03)])
 def test_trees_give_the_outputs_of_plain_decoding(backend, cache_dtype, tolerance):
-    if not getattr(backend.capabilities, "move_tokens", True):
+    if not backend.capabilities.move_tokens:
         pytest.skip(f"{backend.device.kind} has no move_tokens")
     texts = np.random.default_rng(1).integers(0, VOCABULARY, (3, WIDTH * BLOCK))
     plain = decode_plainly(Model(backend, cache_dtype), texts)
