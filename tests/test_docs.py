@@ -1,0 +1,109 @@
+"""The examples of the README, the docs, `--help` and the notebook work.
+
+A page's Python blocks run as one script. Its runner commands run on a shortened workload; after a
+line `<!-- not run: reason -->`, or for another device, only their configuration is checked. A block
+after `<!-- file: path -->` is saved for the page's commands.
+"""
+
+import json
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import runner
+from runner.config.load import compose, load_config, own_hydra
+from runner.sweeps.job import expand
+
+ROOT = Path(__file__).parents[1]
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+HELP = ROOT / "conf/hydra/help/runner.yaml"
+BLOCK = re.compile(r"^(?:<!-- ([^\n]*) -->\n+)?```(\w*)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+COMMAND = re.compile(r"^[ $]*python -m runner(?: +([^[\n ].*))? *$", re.MULTILINE)
+MAKE_RUN = re.compile(r'make run(?: ARGS="([^"]*)")?')
+SHORTER = ["workload.max_requests=2", "workload.max_new_tokens=2"]
+
+
+def blocks(page):
+    """Each block's remark, language and text."""
+    text = page.read_text(encoding="utf-8")
+    return [("", "bash", text)] if page == HELP else BLOCK.findall(text)
+
+
+def python_of(page):
+    found = (text for remark, kind, text in blocks(page) if kind == "python" and not remark)
+    return "\n".join(found)
+
+
+def commands():
+    found = {}
+    for page in [*PAGES, HELP]:
+        for remark, _, text in blocks(page):
+            joined = text.replace("\\\n", " ")
+            for line in COMMAND.findall(MAKE_RUN.sub(r"python -m runner \1", joined)):
+                arguments = shlex.split(line, comments=True)
+                name = " ".join(arguments) or "defaults"
+                runs = not remark and not re.search(r"\bdevice=(?!cpu|auto)", name)
+                marks = [pytest.mark.hub] if runs and "=generate" in name else []
+                found.setdefault(name, pytest.param(page, arguments, runs, id=name, marks=marks))
+    return list(found.values())
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch, page):
+    """The current folder, with the files that the page takes for granted."""
+    rows = [{"input_length": 700, "output_length": 2, "hash_ids": [0, n]} for n in (1, 2, 1)]
+    (tmp_path / "trace.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    for remark, _, text in blocks(page):
+        if remark.startswith("file: "):
+            path = tmp_path / remark.removeprefix("file: ")
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(text)
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+@pytest.mark.paddle
+@pytest.mark.parametrize("page", list(filter(python_of, PAGES)), ids=lambda page: page.name)
+def test_python_examples(page, folder):
+    script = folder / "examples.py"  # to_static reads a function's source from its file
+    script.write_text(python_of(page), encoding="utf-8")
+    subprocess.run([sys.executable, script], check=True, timeout=300)
+
+
+@pytest.mark.parametrize(("page", "arguments", "runs"), commands())
+def test_runner_commands(folder, arguments, runs):
+    if any(argument.startswith("--") for argument in arguments):
+        command = [sys.executable, "-m", "runner", *arguments]
+        subprocess.run(command + SHORTER if "--config-dir" in arguments else command, check=True)
+        return
+    overrides = [argument for argument in arguments if argument != "-m"]
+    with own_hydra():
+        jobs = expand(compose(overrides, sweep=True).hydra)
+    configs = [load_config(job) for job in jobs]
+    assert len(jobs) == 1 or "-m" in arguments or "experiment=" in " ".join(arguments)
+    if runs:
+        fewer_layers = [] if configs[0].task.real_model else ["model.num_layers=1"]
+        here = [override for override in overrides if not override.startswith("hydra")]
+        rows = runner.sweep([*here, *SHORTER, *fewer_layers]).rows()
+        assert {(row["status"], row["error"]) for row in rows} == {("ok", None)}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    prose = BLOCK.sub("", page.read_text(encoding="utf-8"))
+    targets = re.findall(r"\]\((?!\w+:)([^)#]+)[^)]*\)", prose)
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+@pytest.mark.paddle
+def test_the_notebook_runs(tmp_path):
+    nbformat, nbclient = pytest.importorskip("nbformat"), pytest.importorskip("nbclient")
+    notebook = nbformat.read(ROOT / "examples/tour.ipynb", as_version=4)
+    nbclient.NotebookClient(notebook, timeout=300, kernel_name="python3").execute(cwd=tmp_path)
+    shown = json.dumps([cell.get("outputs") for cell in notebook.cells])
+    for expected in ("96 of 103 tokens were cached", "refused: cache.block_size=48", "image/png"):
+        assert expected in shown
