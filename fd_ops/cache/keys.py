@@ -75,7 +75,8 @@ def _pack_tokens(token_ids: TokenIds) -> bytes:
         if token_ids.ndim != 1 or token_ids.dtype.kind not in "iu":
             got = f"{token_ids.dtype}{list(token_ids.shape)}"
             raise TypeError(f"token_ids must be a one-dimensional integer array, got {got}")
-        if token_ids.size and not _INT32.min <= token_ids.min() <= token_ids.max() <= _INT32.max:
+        wide = token_ids.size and not np.can_cast(token_ids.dtype, np.int32)
+        if wide and not _INT32.min <= token_ids.min() <= token_ids.max() <= _INT32.max:
             raise ValueError("token_ids must be integers that fit in 32 bits")
         return token_ids.astype("<i4", copy=False).tobytes()
     try:

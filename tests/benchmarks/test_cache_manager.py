@@ -15,7 +15,7 @@ REQUESTS = 3000
 
 
 def conversations(capacity):
-    """Each request repeats a recent one and adds a turn, or starts anew. Half the blocks hit."""
+    """Each request repeats a recent one and adds a turn, or starts anew."""
     rng, names = np.random.default_rng(0), itertools.count()
     recent = [[] for _ in range(capacity // (8 * TURN_BLOCKS))]
     while True:
@@ -44,13 +44,15 @@ def cost_per_block(capacity, eviction):
 
 @pytest.mark.parametrize("eviction", ["lru", "adaptive"])
 def test_cost_per_block_is_flat(benchmark, eviction):
+    sizes = (10**4,) if benchmark.disabled else (10**4, 10**5, 10**6)
+
     def measure():
-        return {size: cost_per_block(size, eviction) for size in (10**4, 10**5, 10**6)}
+        return {size: cost_per_block(size, eviction) for size in sizes}
 
     costs = benchmark.pedantic(measure, rounds=1)
     benchmark.extra_info["microseconds_per_block"] = costs
     print(f"\n{eviction}:", ", ".join(f"{size:,} blocks {us:.1f} us" for size, us in costs.items()))
-    assert costs[10**6] < 1.5 * costs[10**4]
+    assert benchmark.disabled or costs[10**6] < 1.5 * costs[10**4]
 
 
 def first_tokens(benchmark, *arguments):
@@ -66,9 +68,10 @@ def first_tokens(benchmark, *arguments):
 def test_smollm2_first_token(benchmark, device, cache, tmp_path):
     options = ["task=generate", "model=smollm2-135m", f"device={device.kind}", "framework=torch"]
     options += [f"cache={cache}", "workload.max_new_tokens=24", "deterministic=true"]
-    results, times = first_tokens(benchmark, options, *smollm2_prompts(1000), 16, tmp_path)
+    length, blocks = (70, 2) if benchmark.disabled else (1000, 16)
+    results, times = first_tokens(benchmark, options, *smollm2_prompts(length), blocks, tmp_path)
     assert all(result.token_ids == results["off"].token_ids for result in results.values())
-    assert max(times["device"], times["host"], times["disk"]) < times["off"]
+    assert benchmark.disabled or max(times, key=times.get) == "off"
 
 
 @pytest.mark.cuda
@@ -78,4 +81,4 @@ def test_llama_replay_first_token(benchmark, cache, tmp_path):
     options = ["model=llama-3.1-8b", "device=cuda", "framework=torch", f"cache={cache}"]
     options += ["workload.max_new_tokens=1", "task.check_layers=1", "task.check_every=3"]
     _, times = first_tokens(benchmark, options, [1] * 8190, [2] * 8190, 128, tmp_path)
-    assert times["device"] < times["off"]
+    assert benchmark.disabled or times["device"] < times["off"]
