@@ -78,7 +78,7 @@ class SeededMtp(Drafter):
             depth += 1
             for row, (chunk, states) in enumerate(ahead):
                 if depth == len(states) and self._verifier.wants_drafts(chunk):
-                    tokens = np.append(chunk.sequence.tokens, np.int32(chunk.drafts[:depth]))
+                    tokens = _extended(chunk.sequence.tokens, chunk.drafts[:depth])
                     self._checks.append(_Check(chunk.sequence, tokens, outputs, row))
 
     def catch_up(self, batch: Batch, next_tokens: list[int], new_step: NewStep) -> None:
@@ -114,4 +114,8 @@ def _entries(chunk: Chunk, start: int, count: int) -> Chunk:
 def _shifted(chunk: Chunk, next_token: int) -> NDArray[np.int32]:
     """The token after each of a verified chunk's."""
     known = chunk.sequence.tokens[chunk.start + 1 : chunk.end + 1]
-    return np.append(known, np.int32([*chunk.drafts, next_token])) if chunk.samples else known
+    return _extended(known, (*chunk.drafts, next_token)) if chunk.samples else known
+
+
+def _extended(tokens: NDArray[np.int32], more: tuple[int, ...]) -> NDArray[np.int32]:
+    return np.append(tokens, np.array(more, np.int32))

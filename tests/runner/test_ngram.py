@@ -1,5 +1,7 @@
 """speculative=ngram gives the tokens of plain greedy decoding."""
 
+from collections import defaultdict
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -9,6 +11,8 @@ from runner.config.load import load_config
 from runner.engine.batch import Batch, Chunk, Sequence
 from runner.engine.drafting import verify
 from runner.engine.ngram import NgramDrafter, longest_repeat
+from runner.models.decoder import Decoder
+from runner.tasks.generate import Generate
 from runner.workload import Request
 from tests.runner.repeating import REPEAT_REQUEST, SMOLLM2
 from tests.runner.test_generate import FLOAT32, FP8, HALF, tiny, worst_choice  # noqa: F401
@@ -93,15 +97,45 @@ def test_a_tight_cache(run, workload, tiny, framework):  # noqa: F811
     assert result.accepted_draft_tokens
 
 
+def record_margins(patch):
+    """For each request, how far each of its tokens' logit is ahead of the second best."""
+    margins, latest = defaultdict(list), []
+    logits, next_tokens = Decoder.logits, Generate.next_tokens
+
+    def keep_logits(self, hidden_states):
+        latest[:] = [logits(self, hidden_states)]
+        return latest[0]
+
+    def note_margins(self, batch, outputs):
+        for chunk, row in zip(batch.chunks, np.sort(latest[0].numpy()), strict=True):
+            if chunk.samples:
+                margins[chunk.sequence.request.index].append(row[-1] - row[-2])
+        return next_tokens(self, batch, outputs)
+
+    patch.setattr(Decoder, "logits", keep_logits)
+    patch.setattr(Generate, "next_tokens", note_margins)
+    return margins
+
+
 @pytest.mark.hub
 @pytest.mark.paddle
-@pytest.mark.parametrize("cache", ["fp32", "block_wise_fp8"])
-def test_smollm2_gives_the_tokens_of_plain_decoding(run, workload, cache):
+@pytest.mark.parametrize(("cache", "tie"), [("fp32", FLOAT32), ("block_wise_fp8", HALF)])
+def test_smollm2_gives_the_tokens_of_plain_decoding(run, workload, cache, tie):
     question = {"messages": [{"role": "user", "content": "What is the capital of France?"}]}
     rows = workload([REPEAT_REQUEST, question, REPEAT_REQUEST], max_new_tokens=24)
     settings = [*SMOLLM2, *rows, "framework=paddle", f"cache={cache}"]
-    plain, drafted = run(settings), run(settings, "speculative=ngram")
-    assert [r.token_ids for r in drafted.requests] == [r.token_ids for r in plain.requests]
+    with pytest.MonkeyPatch.context() as patch:
+        margins = record_margins(patch)
+        plain = run(settings)
+    drafted = run(settings, "speculative=ngram")
+    compared = 0
+    for index, (want, got) in enumerate(zip(plain.requests, drafted.requests, strict=True)):
+        # A product of several rows differs from one row's in the last bit, which can decide a tie.
+        ties = (step for step, margin in enumerate(margins[index]) if margin < tie)
+        end = next(ties, len(want.token_ids))
+        compared += end
+        assert got.token_ids[:end] == want.token_ids[:end]
+    assert compared > sum(request.generated_tokens for request in plain.requests) / 2
     assert drafted.requests[2].cached_tokens >= 64
     assert drafted.draft_tokens > drafted.accepted_draft_tokens > 16
     assert drafted.steps < plain.steps
