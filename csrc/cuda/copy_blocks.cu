@@ -13,19 +13,27 @@
 namespace fd::cuda {
 namespace {
 
-constexpr int kThreads = 256;
 constexpr int kLanes = kWarpLanes;
-constexpr int kWarps = kThreads / kLanes;
 constexpr int kLoadsInFlight = 8;
 // A warp's unit of work: part of one block of one tensor.
 constexpr int kChunkBytes = kLanes * kLoadsInFlight * sizeof(uint4);
-// Enough to fill an H100's host link, and few enough to leave the SMs to the model.
-constexpr int kHostLinkGrid = 16;
+// Measured on an H100: four thread blocks fill the host link, and more begin to slow decode.
+constexpr int kHostLinkGrid = 4;
+
+// Within a device the grid has a warp for each chunk. Over the host link few warps take many each.
+template <FdRoute Route>
+struct Shape {
+  static constexpr bool kOverHostLink = Route != FD_DEVICE_TO_DEVICE;
+  static constexpr int kThreads = kOverHostLink ? 384 : 256;
+  static constexpr int kBlocksPerSm = kOverHostLink ? 2 : 4;
+  static constexpr int kWarps = kThreads / kLanes;
+};
 
 // One tensor's share of the launch's chunks, which are numbered by tensor, block and offset.
 struct Span {
   FdCopyTensor tensor;
   uint32_t first_chunk;
+  uint32_t end_chunk;
   uint32_t first_pair;  // in the table's list of (source, destination) ids
 };
 
@@ -71,13 +79,17 @@ __device__ void copy_chunk(const char* src, char* dst, int bytes, int lane) {
   }
 }
 
-__global__ void __launch_bounds__(kThreads, 4) copy_kernel(const FD_GRID_CONSTANT Job job) {
+template <FdRoute Route>
+__global__ void __launch_bounds__(Shape<Route>::kThreads, Shape<Route>::kBlocksPerSm)
+    copy_kernel(const FD_GRID_CONSTANT Job job) {
+  constexpr int kWarps = Shape<Route>::kWarps;
   const char* table = job.staged_table ? job.staged_table : job.inline_table;
   const Span* spans = reinterpret_cast<const Span*>(table);
   const int2* pairs = reinterpret_cast<const int2*>(spans + job.num_spans);
+  Span span{};
   for (uint32_t chunk = blockIdx.x * kWarps + threadIdx.x / kLanes; chunk < job.num_chunks;
        chunk += gridDim.x * kWarps) {
-    const Span span = span_of(spans, job.num_spans, chunk);
+    if (chunk >= span.end_chunk) span = span_of(spans, job.num_spans, chunk);
     const FdCopyTensor& tensor = span.tensor;
     const uint32_t per_block = chunks_in(tensor.block_bytes);
     const uint32_t index = chunk - span.first_chunk;
@@ -86,7 +98,21 @@ __global__ void __launch_bounds__(kThreads, 4) copy_kernel(const FD_GRID_CONSTAN
     copy_chunk(static_cast<const char*>(tensor.src) + ids.x * tensor.src_stride + offset,
                static_cast<char*>(tensor.dst) + ids.y * tensor.dst_stride + offset,
                min(int64_t(kChunkBytes), tensor.block_bytes - offset), threadIdx.x % kLanes);
+    if (!Shape<Route>::kOverHostLink) return;
+    // Stores do not wait for the host, so unpaced ones queue up inside the GPU in front of the
+    // model's loads. That made decode several times slower on an H100.
+    if (Route == FD_DEVICE_TO_HOST) __threadfence_system();
   }
+}
+
+template <FdRoute Route>
+void launch_copy(Job& job, cudaStream_t stream) {
+  using S = Shape<Route>;
+  int grid = (job.num_chunks + int64_t(S::kWarps) - 1) / S::kWarps;
+  if (S::kOverHostLink) grid = std::min(grid, kHostLinkGrid);
+  void* arguments[] = {&job};
+  check(cudaLaunchKernel(copy_kernel<Route>, grid, S::kThreads, arguments, 0, stream),
+        "launch the block copy");
 }
 
 // Returns the table, and puts its counts in `job`.
@@ -99,9 +125,10 @@ std::vector<char> build_table(const FdCopyParams& params, Job& job) {
     for (int t = 0; t < group.num_tensors && group.num_ids > 0; ++t) {
       const FdCopyTensor& tensor = group.tensors[t];
       if (tensor.block_bytes == 0) continue;
-      spans.push_back({tensor, uint32_t(num_chunks), uint32_t(num_pairs)});
+      const uint32_t first_chunk = num_chunks;
       num_chunks += int64_t(group.num_ids) * chunks_in(tensor.block_bytes);
       require(num_chunks <= INT_MAX, "too many blocks for one copy");
+      spans.push_back({tensor, first_chunk, uint32_t(num_chunks), uint32_t(num_pairs)});
     }
     num_pairs += group.num_ids;
   }
@@ -125,13 +152,13 @@ void copy_blocks(const FdCopyParams& params) {
   const std::vector<char> table = build_table(params, job);
   if (job.num_chunks == 0) return;
 
-  int grid = (job.num_chunks + int64_t(kWarps) - 1) / kWarps;
-  if (params.route != FD_DEVICE_TO_DEVICE) grid = std::min(grid, kHostLinkGrid);
+  const auto launch_on_route = params.route == FD_DEVICE_TO_HOST ? launch_copy<FD_DEVICE_TO_HOST>
+                               : params.route == FD_HOST_TO_DEVICE
+                                   ? launch_copy<FD_HOST_TO_DEVICE>
+                                   : launch_copy<FD_DEVICE_TO_DEVICE>;
   const auto launch = [&](const char* staged_table) {
     job.staged_table = staged_table;
-    void* arguments[] = {&job};
-    check(cudaLaunchKernel(copy_kernel, grid, kThreads, arguments, 0, stream_of(params.queue)),
-          "launch the block copy");
+    launch_on_route(job, stream_of(params.queue));
   };
   if (table.size() <= sizeof(job.inline_table)) {
     std::memcpy(job.inline_table, table.data(), table.size());
