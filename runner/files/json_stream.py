@@ -47,6 +47,15 @@ def read_object(path: Path) -> dict[str, Any]:
     return found
 
 
+def line_of_key(path: Path, key: str, preferably_after: str) -> int | None:
+    """For a message about a file that was read already: where a key stands, in any letter case."""
+    with open_text(path) as stream:
+        text = stream.read(MAX_OBJECT_CHARS).lower()
+    pattern = re.compile(rf'"{re.escape(key)}"\s*:')
+    found = pattern.search(text, text.find(f'"{preferably_after}"') + 1) or pattern.search(text)
+    return text.count("\n", 0, found.start()) + 1 if found else None
+
+
 def _array_items(scanner: _Scanner) -> Iterator[tuple[int, dict[str, Any]]]:
     while not scanner.skip("]"):
         yield scanner.take_object()

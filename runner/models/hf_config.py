@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import wraps
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from runner.config.schema import ModelShape, check_ranges
 from runner.errors import RunnerError
 from runner.files.fields import Fields
-from runner.files.json_stream import read_object
+from runner.files.json_stream import line_of_key, read_object
 from runner.models.rope import rope_frequencies
 
+_T = TypeVar("_T")
 # What transformers assumes for a key that a file of this model type leaves out.
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "llama": {"max_position_embeddings": 2048},
@@ -73,6 +77,25 @@ def read_config(path: Path) -> Fields:
     return Fields(_DEFAULTS.get(kind, {}) | values, str(path))
 
 
+def _naming_the_line(read: Callable[[Fields], _T]) -> Callable[[Fields], _T]:
+    """An error that starts with a key gets the line on which the file has that key."""
+
+    @wraps(read)
+    def read_with_lines(config: Fields) -> _T:
+        try:
+            return read(config)
+        except RunnerError as error:
+            cause = str(error).removeprefix(f"{config.where}: ")
+            key = re.split(r"[ =\[]", cause, maxsplit=1)[0].rpartition(".")[2]
+            line = line_of_key(Path(config.where), key, preferably_after="text_config")
+            if line is None or cause.endswith("is missing"):
+                raise
+            raise RunnerError(f"{config.where}:{line}: {cause}") from error
+
+    return read_with_lines
+
+
+@_naming_the_line
 def model_shape(config: Fields) -> ModelShape:
     _refuse_other_attention(config)
     num_heads = config.integer("num_attention_heads")
@@ -105,12 +128,13 @@ def model_shape(config: Fields) -> ModelShape:
     return shape
 
 
+@_naming_the_line
 def decoder_config(config: Fields) -> DecoderConfig:
     kind = config.keyword("model_type")
     if kind not in _DEFAULTS or any(config.is_set(key) for key in _EXPERT_KEYS):
         raise config.error(
-            f"task=generate runs dense models of type {', '.join(_DEFAULTS)}, not {kind!r}; "
-            "task=replay takes any shape"
+            f"model_type is {kind!r}, but task=generate runs dense models of type "
+            f"{', '.join(_DEFAULTS)}; task=replay takes any shape"
         )
     if "quantization_config" in config:
         raise config.error("quantization_config is set, but quantised weights are not implemented")

@@ -98,13 +98,19 @@ def test_files_as_people_save_them(read, name):
     ],
 )
 def test_what_is_not_implemented_is_refused(read, changes, cause):
-    with pytest.raises(RunnerError, match=f"config.json: .*{cause}"):
+    with pytest.raises(RunnerError, match=f"config.json:(1:)? .*{cause}"):
         read(LLAMA | changes)
 
 
 def test_invalid_json_names_the_line(read):
     with pytest.raises(RunnerError, match=r"config.json:1: invalid JSON: .* on line 4"):
         read(TEXT.replace("4096,", "4096"))
+
+
+def test_a_refused_option_names_its_line(read):
+    text = '{\n"vision_config": {"sliding_window": 8},\n"text_config": {\n"Sliding_Window": 64}}'
+    with pytest.raises(RunnerError, match=r"config\.json:4: sliding_window is set"):
+        read(text)
 
 
 KEYS = [*LLAMA, "head_dim", "partial_rotary_factor", "text_config", "layer_types", "kv_lora_rank"]
@@ -118,6 +124,6 @@ def test_fuzzed_values(read, key, value):
     try:
         shape, *_ = read(LLAMA | {key: value})
     except RunnerError as error:
-        assert "config.json: " in str(error)
+        assert "config.json:" in str(error)
     else:
         assert min(shape.num_layers, shape.num_heads, shape.head_dim) >= 1
