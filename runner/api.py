@@ -9,7 +9,6 @@ from pathlib import Path
 from runner.config.load import compose, hydra_errors, load_config, own_hydra, to_config
 from runner.errors import RunnerError
 from runner.memory import release_memory
-from runner.progress import progress
 from runner.result import Result
 from runner.sweeps.job import JobRecord, attempt, expand, settings_of
 from runner.sweeps.sweep import Sweep
@@ -50,12 +49,10 @@ def sweep(overrides: Sequence[str]) -> Sweep:
         for job in jobs:
             compose([*search_path, *job])  # a misspelt name stops the sweep before its first job
     records = [JobRecord(settings_of(job)) for job in jobs]
-    with progress("sweep", len(jobs)) as advance:
-        for number, job in enumerate(jobs):
-            records[number] = attempt(records[number], partial(load_config, [*search_path, *job]))
-            if records[number].status == "interrupted":
-                break
-            advance(number + 1)
+    for number, job in enumerate(jobs):
+        records[number] = attempt(records[number], partial(load_config, [*search_path, *job]))
+        if records[number].status == "interrupted":
+            break
     result = Sweep(records)
     if folder is not None:
         result.save(folder)

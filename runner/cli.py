@@ -14,7 +14,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig
 
 from runner.capacity_report import CHART_NAME, CapacityResult
-from runner.config.load import hydra_errors, to_config
+from runner.config.load import hydra_errors, to_config, without_plus
 from runner.config.sources import CONF_DIR, tolerant_yaml
 from runner.errors import RunnerError
 from runner.interrupts import Interrupt
@@ -31,6 +31,7 @@ def main() -> int:
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises its errors instead of printing them
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # generated text, in an ASCII locale
+    sys.argv[1:] = without_plus(sys.argv[1:])
     Interrupt().install()
     status = _guarded(_launch)
     if (journal := SweepStart.journal) is None or not journal.started():
@@ -53,6 +54,8 @@ def _launch() -> int:
         with tolerant_yaml(), hydra_errors():
             launch()
     except Exception as error:
+        if isinstance(error, ValueError) and " --" in str(error):  # flags that exclude each other
+            return _report(error, _REFUSED)
         if SweepStart.journal is None or isinstance(error, RunnerError):
             raise
         # Jobs keep their errors to themselves, so this is the launcher's: a killed job, say.
@@ -101,6 +104,7 @@ def _guarded(step: Callable[[], int]) -> int:
     except (RunnerError, OSError) as error:
         return _report(error, _REFUSED)
     except KeyboardInterrupt:
+        print("interrupted", file=sys.stderr)
         return _INTERRUPTED
 
 

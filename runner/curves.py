@@ -36,7 +36,8 @@ def draw_curves(curves: Sequence[Curve]) -> bytes:
     axes.set(xlabel="device cache (GiB)", ylabel="prompt tokens found in the cache")
     axes.set_ylim(0, 1.1 * max(max(curve.hit_token_ratios) for curve in curves) or 1)
     axes.grid(alpha=0.3)
-    for text, curve in zip(axes.legend(lines, "?" * len(lines)).get_texts(), curves, strict=True):
+    legend = axes.legend(lines, "?" * len(lines), loc="lower right")
+    for text, curve in zip(legend.get_texts(), curves, strict=True):
         text.set(text=curve.label[-_MAX_LABEL_CHARS:], parse_math=False)
     image = io.BytesIO()
     with warnings.catch_warnings():

@@ -17,7 +17,7 @@ _SECONDS_BETWEEN_LINES = 5
 def progress(title: str, total: int) -> Iterator[Callable[[int], None]]:
     """Gives a function to call with how much of `total` is done."""
     console = Console(stderr=True)
-    if console.is_terminal or console.is_jupyter:
+    if console.is_interactive and not console.is_jupyter:
         with Progress(console=console, transient=True, refresh_per_second=4) as bar:
             task = bar.add_task(title, total=total)
             yield lambda done: bar.update(task, completed=done)

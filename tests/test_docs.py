@@ -107,3 +107,4 @@ def test_the_notebook_runs(tmp_path):
     shown = json.dumps([cell.get("outputs") for cell in notebook.cells])
     for expected in ("96 of 103 tokens were cached", "refused: cache.block_size=48", "image/png"):
         assert expected in shown
+    assert "Warning" not in json.dumps([cell.get("outputs") for cell in notebook.cells[2:]])

@@ -51,10 +51,16 @@ def own_hydra() -> Iterator[None]:
 
 def compose(overrides: Sequence[str], *, sweep: bool = False) -> DictConfig:
     """Inside `own_hydra`. Only a sweep takes lists of values, and keeps the key `hydra`."""
+    overrides = without_plus(overrides)
     if not sweep:
-        return hydra.compose("config", list(overrides))
+        return hydra.compose("config", overrides)
     loader = GlobalHydra.instance().config_loader()
-    return loader.load_configuration("config", list(overrides), RunMode.MULTIRUN, from_shell=False)
+    return loader.load_configuration("config", overrides, RunMode.MULTIRUN, from_shell=False)
+
+
+def without_plus(overrides: Sequence[str]) -> list[str]:
+    """Hydra's manual teaches `+experiment=`, which Hydra refuses for a group that is declared."""
+    return [re.sub(r"^\+(?=experiment=)", "", override) for override in overrides]
 
 
 def to_config(composed: DictConfig) -> Config:

@@ -96,6 +96,8 @@ class Comparison:
             notes.append(REPLAY_NOTE)
             if any(self.found("accepted_draft_tokens")):
                 notes.append("In replay, how many drafts are accepted is a setting, not a finding.")
+        if any(self.found("oversized_requests")):
+            notes.append("Some prompts are larger than some of the caches, and count as misses.")
         return notes
 
 

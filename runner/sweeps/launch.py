@@ -42,6 +42,9 @@ class SweepStart(Callback):
             _say(f"sweep in {journal.folder}" + (f", jobs 0 to {len(jobs) - 1}" if jobs else ""))
             if _has_workers(hydra):
                 _StopJobs(journal).install()
+                os.environ["TERM"] = (
+                    "dumb"  # several jobs' progress bars would overwrite each other
+                )
             if jobs and "n_jobs" in hydra.launcher:
                 # Ctrl-C kills a joblib worker that never had a job, and joblib then kills the rest.
                 wanted = hydra.launcher.n_jobs

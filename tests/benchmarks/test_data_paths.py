@@ -39,7 +39,7 @@ def time_on_device(benchmark, cache, call):
         call()
         cache.framework.synchronize(cache.device)
 
-    benchmark.pedantic(call_and_wait, rounds=50, warmup_rounds=2)
+    benchmark(call_and_wait)
 
 
 @pytest.mark.benchmark(group="write 2,048 tokens with RoPE")
@@ -123,6 +123,6 @@ def test_prefix_cache(benchmark, hit):
         serve(manager, tokens)
 
     request()
-    benchmark.pedantic(request, rounds=200)
+    benchmark(request)
     stats = manager.stats()
     assert stats.cached_tokens == hit * (stats.lookups - 1) * (len(tokens) - 64)

@@ -81,6 +81,7 @@ def test_a_bare_install_replays_on_numpy(cli):
     [
         (["cache.colour=red"], "error: cache.colour: unknown key"),
         (["cache.block_size=48"], "error: cache.block_size=48:"),
+        (["-m", "--cfg", "job"], "error: Only one of"),
         (["framework=paddle"], "error: framework=paddle: not installed"),
         (["task=generate"], "error: import of huggingface_hub halted"),
     ],

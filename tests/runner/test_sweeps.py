@@ -121,7 +121,8 @@ class Command:
         return [p for p in found if self.mark in (p.info["environ"] or {}).values()]
 
     def shared_memory(self):
-        return list(Path("/dev/shm").glob(f"*{self.mark}*"))
+        paths = (Path(m.path) for process in self.processes() for m in process.memory_maps())
+        return {path for path in paths if path.match("/dev/shm/fd_ops*")}
 
 
 def wait_until(condition, seconds=90):
@@ -169,6 +170,18 @@ def test_ctrl_c_leaves_a_report_and_no_process(start, tmp_path, launcher):
     wait_until(lambda: not command.processes(), 10)
 
 
+def test_ctrl_c_leaves_no_prefill_process_or_shared_memory(start, tmp_path):
+    options = ["task=disaggregate", "workload.max_requests=4000", "cache.num_blocks=200"]
+    command = start(*ENDLESS, *options, f"hydra.run.dir={tmp_path}")
+    assert command.process.stderr.readline().startswith("disaggregate: ")  # its progress
+    shared = command.shared_memory()
+    assert shared and len(command.processes()) == 2
+    os.killpg(command.process.pid, signal.SIGINT)
+    assert command.finish() == 130
+    assert json.loads((tmp_path / "result.json").read_text())["status"] == "interrupted"
+    assert not command.processes() and not any(path.exists() for path in shared)
+
+
 def test_jobs_that_the_signal_does_not_reach_stop_too(start, tmp_path):
     """As on a cluster, only the launching process gets the Ctrl-C."""
     command = start("-m", *ENDLESS, "workload.seed=1,2,3", *LAUNCHERS["joblib"])
@@ -188,7 +201,7 @@ def test_the_report_can_be_made_after_the_command_was_killed(start, tmp_path):
 
 
 def test_a_sweep_in_which_nothing_ran_is_a_refusal(start):
-    command = start("experiment=host_cache")
+    command = start("+experiment=host_cache")
     assert command.finish() == 2
     assert "refused: workload.path is required" in command.stdout
 
