@@ -2,6 +2,8 @@ cmake_minimum_required(VERSION 3.24)
 project(fd_ops LANGUAGES CXX)
 
 set(FD_OPS_CUDA AUTO CACHE STRING "Build the CUDA library: ON, OFF, or AUTO (if a GPU is present)")
+option(FD_OPS_ILUVATAR "Build the Iluvatar library, with the SDK in FD_OPS_COREX_ROOT")
+option(FD_OPS_XPU "Build the XPU library, with the runtime in FD_OPS_XRE_ROOT")
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
@@ -46,6 +48,12 @@ endif()
 if(with_cuda)
   enable_language(CUDA)
   add_device(cuda)
+endif()
+if(FD_OPS_ILUVATAR)
+  add_device(iluvatar)
+endif()
+if(FD_OPS_XPU)
+  add_device(xpu)
 endif()
 
 # A wheel carries what a checkout has beside the packages: the runner's configuration, and the

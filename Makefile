@@ -2,6 +2,9 @@
 #   make run ARGS="cache=block_wise_fp8"
 PYTHON ?= python3
 FD_OPS_CUDA ?= AUTO
+FD_OPS_ILUVATAR ?= OFF
+FD_OPS_XPU ?= OFF
+DEVICE_OPTIONS := FD_OPS_CUDA FD_OPS_ILUVATAR FD_OPS_COREX_ROOT FD_OPS_XPU FD_OPS_XRE_ROOT
 BASELINE ?= .benchmarks/$(shell uname -n).json
 BIN := $(CURDIR)/.venv/bin
 CXX_FILES = $(shell find csrc tests -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
@@ -29,7 +32,8 @@ lint: .venv/.lint .venv/.test
 # Compiles what has changed and puts the libraries into fd_ops/.
 build: .venv/.base
 	$(BIN)/cmake -S . -B build/dev -G Ninja --log-level=WARNING \
-	  -DPython_EXECUTABLE=$(BIN)/python -DFD_OPS_CUDA=$(FD_OPS_CUDA)
+	  -DPython_EXECUTABLE=$(BIN)/python \
+	  $(foreach option,$(DEVICE_OPTIONS),$(if $($(option)),-D$(option)=$($(option))))
 	$(BIN)/cmake --build build/dev
 	$(BIN)/cmake --install build/dev --prefix . > /dev/null
 

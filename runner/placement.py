@@ -6,15 +6,14 @@ import logging
 from dataclasses import dataclass
 
 from fd_ops import devices, frameworks
-from fd_ops.devices import Device
+from fd_ops.devices import Device, choice
 from fd_ops.frameworks import Framework
 from runner.config.schema import Config
 from runner.errors import RunnerError
+from runner.limits import check_limits
 from runner.models.model import Model
 
 _log = logging.getLogger(__name__)
-_MLA_DIMS = (576, 512)
-_ROTARY_STEP = 16
 
 
 @dataclass(frozen=True)
@@ -23,14 +22,14 @@ class Placement:
     framework: Framework
     dtype: str  # of the activations
     cuda_graphs: bool
+    device_reason: str | None  # why device=auto chose it
 
 
 def place(config: Config, model: Model) -> Placement:
     """What a named device cannot do is refused whether or not there is such a card."""
-    kind = _auto_kind(config) if config.device.kind == "auto" else config.device.kind
+    kind, reason = _auto(config) if config.device.kind == "auto" else (config.device.kind, None)
     dtype = model_dtype(config, kind)
-    _check_dtypes(config, kind, dtype)
-    _check_shape(config, kind, model)
+    check_limits(config, kind, dtype, model)
     device = _device(config, kind)
     framework = _framework(config, device)
     if (
@@ -45,9 +44,8 @@ def place(config: Config, model: Model) -> Placement:
     can_capture = devices.capabilities(kind).graphs and framework.name == "torch"
     if config.device.cuda_graphs and not can_capture:
         raise RunnerError("device.cuda_graphs=true: needs device=cuda and framework=torch")
-    return Placement(
-        device, framework, dtype, can_capture and config.device.cuda_graphs is not False
-    )
+    graphs = can_capture and config.device.cuda_graphs is not False
+    return Placement(device, framework, dtype, graphs, reason)
 
 
 def model_dtype(config: Config, kind: str) -> str:
@@ -70,20 +68,28 @@ def _candidates(config: Config) -> tuple[str, ...]:
     return (config.framework,)
 
 
-def _auto_kind(config: Config) -> str:
-    if not devices.available("cuda"):
-        return "cpu"
-    if any(frameworks.get(name).supports("cuda") for name in _candidates(config)):
-        return "cuda"
-    _log.warning("device=auto chose the CPU: framework=%s cannot use the GPU", config.framework)
-    return "cpu"
+def _auto(config: Config) -> tuple[str, str]:
+    """The kind of device, and the reason for it."""
+
+    def objection(kind: str) -> str | None:
+        if any(frameworks.get(name).supports(kind) for name in _candidates(config)):
+            return None
+        able = " or ".join(devices.capabilities(kind).frameworks)
+        return f"framework={config.framework} cannot use it: that takes a {kind} build of {able}"
+
+    chosen = choice.choose(objection)
+    for problem in chosen.passed_over:
+        _log.warning("device=auto chose %s. NOT USED: %s", chosen.kind, problem)
+    return chosen.kind, chosen.reason
 
 
 def _device(config: Config, kind: str) -> Device:
     if not devices.is_built(kind):
-        fix = "; install again with FD_OPS_CUDA=ON" if kind == "cuda" else ""
-        raise RunnerError(f"device={kind}: this installation has no library for it{fix}")
-    count = devices.device_count(kind)
+        raise RunnerError(f"device={kind}: {choice.missing_library(kind)}")
+    try:
+        count = devices.device_count(kind)
+    except RuntimeError as error:
+        raise RunnerError(f"device={kind}: {error}") from error
     if not count:
         raise RunnerError(f"device={kind}: no such card, or no driver, was found")
     if config.device.index >= count:
@@ -99,33 +105,3 @@ def _framework(config: Config, device: Device) -> Framework:
     raise RunnerError(
         f"framework={config.framework}: no installed build of {' or '.join(names)} can use {device}"
     )
-
-
-def _check_dtypes(config: Config, kind: str, dtype: str) -> None:
-    limits, cache = devices.capabilities(kind), config.cache
-    if dtype not in limits.model_dtypes:
-        raise RunnerError(f"model.dtype={dtype}: {kind} takes {' or '.join(limits.model_dtypes)}")
-    if cache.storage_dtype not in limits.cache_dtypes(dtype):
-        raise RunnerError(
-            f"cache.dtype={cache.dtype}: {kind} cannot use such a cache with model.dtype={dtype}; "
-            "choose another cache="
-        )
-
-
-def _check_shape(config: Config, kind: str, model: Model) -> None:
-    limits, shape = devices.capabilities(kind), model.shape
-    if config.cache.block_size not in limits.block_sizes:
-        sizes = _listed(limits.block_sizes)
-        raise RunnerError(f"cache.block_size={config.cache.block_size}: {kind} takes {sizes}")
-    if shape.mla and not limits.mla:
-        raise RunnerError(f"model={model.name}: {kind} has no kernels for MLA")
-    if shape.mla and (shape.head_dim, shape.v_head_dim) != _MLA_DIMS:
-        raise RunnerError(f"{model.blame('v_head_dim')}: MLA needs 512 of a head_dim of 576")
-    if not shape.mla and shape.head_dim not in limits.head_dims:
-        raise RunnerError(f"{model.blame('head_dim')}: {kind} takes {_listed(limits.head_dims)}")
-    if (shape.rotary_dim or 0) % _ROTARY_STEP:
-        raise RunnerError(f"{model.blame('rotary_dim')}: must be a multiple of {_ROTARY_STEP}")
-
-
-def _listed(sizes: tuple[int, ...]) -> str:
-    return ", ".join(map(str, sizes))

@@ -96,6 +96,7 @@ class GeneratedRequest(RequestResult):
 @dataclass(frozen=True, kw_only=True)
 class CacheServerResult(Result):
     device: str
+    device_reason: str | None = None
     framework: str
     cache_bytes: int
     layers: list[LayerResult]
@@ -116,6 +117,7 @@ class ServingResult(Result):
     """Of a task that runs requests through the engine. A rate is None if no step measured it."""
 
     device: str
+    device_reason: str | None = None  # why device=auto chose it
     framework: str
     model_dtype: str
     tokenizer: Literal["checkpoint", "words"] | None  # None if no prompt was text

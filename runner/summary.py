@@ -61,6 +61,11 @@ def _serving_rows(result: ServingResult) -> Rows:
     graphs = f", {result.cuda_graph_steps:,} as CUDA graphs" if result.cuda_graph_steps else ""
     return [
         ("device", f"{result.device}, {result.framework}, {result.model_dtype} activations"),
+        *(
+            [("auto", f"chose {result.device}: {reason}")]
+            if (reason := result.device_reason)
+            else []
+        ),
         (
             "cache",
             f"{format_bytes(result.cache_bytes)} of {dtype}: {len(result.layers)} layers, "

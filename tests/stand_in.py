@@ -26,7 +26,7 @@ ROOT = Path(__file__).parents[1]
 BUILD = ROOT / "build" / "stand-ins"
 SDK_OPTIONS = {"iluvatar": "-DFD_OPS_COREX_ROOT={}/corex", "xpu": "-DFD_OPS_XRE_ROOT={}/xre"}
 
-_installed = set()
+_installed = {}  # the library of each kind
 
 
 def build(kind):
@@ -52,8 +52,13 @@ def install(kind, library):
     card = ctypes.CDLL(str(Path(library).resolve()))
     framework = _OnHost(kind, card) if hasattr(card, "card_allocate") else _OnNvidia(kind)
     registry._BY_NAME[framework.name] = registry._BY_TYPE[framework.tensor_type] = framework
-    _installed.add(kind)
+    _installed[kind] = library
     return framework
+
+
+def library_of(kind):
+    """The installed stand-in's path, or None."""
+    return _installed.get(kind)
 
 
 def native_framework(kind):
@@ -63,15 +68,25 @@ def native_framework(kind):
     return {"cpu": "numpy", "cuda": "torch"}.get(kind, "paddle")
 
 
+def op_framework(kind):
+    """The same for cache writes and attention, which on an XPU take Paddle's tensors."""
+    if kind == "xpu" and kind in _installed:
+        pose_paddle_as_xpu()
+        return "paddle"
+    return native_framework(kind)
+
+
 @functools.cache
 def pose_paddle_as_xpu():
     """From now on this process takes Paddle's CPU for an XPU."""
+    frameworks.get("paddle")
     import paddle
 
     from fd_ops.frameworks import _paddle
 
     _paddle._place = lambda device: paddle.CPUPlace()
     _paddle._device = lambda place: Device("xpu")
+    vars(_paddle.FRAMEWORK).pop("_calls", None)
     _paddle.FRAMEWORK._device_count = lambda kind: int(kind == "xpu")
     _paddle.FRAMEWORK._accelerator = lambda device: _Idle(device.index)
 

@@ -1,1 +1,1 @@
-kind: auto # a GPU if there is one that the framework can use, else the CPU
+kind: auto # the first accelerator that the framework can use, else the CPU; the summary says why

@@ -2,7 +2,9 @@
 // fd_ops/paddle_ops/build.py compiles this file against the installed Paddle.
 #include <cstring>
 
+#include "core/loan.h"
 #include "paddle/call.h"
+#include "paddle/phi/api/include/tensor_utils.h"
 
 namespace fd::shim {
 namespace {
@@ -108,6 +110,15 @@ void paged_attn(Call& call) {
   call.set_output(0, call.result(Result::kOut, args.attention.q.dtype));
 }
 
+// A tensor over the memory on offer, with the dtype and the place of the input.
+void wrap(Call& call) {
+  const Tensor& like = call.next();
+  const std::shared_ptr<void> loan = core::take_loan();
+  call.set_output(0, paddle::from_blob(loan.get(), call.attribute<std::vector<int64_t>>(0),
+                                       like.dtype(), like.layout(), like.place(),
+                                       [held = loan](void*) mutable { held.reset(); }));
+}
+
 // Inference covers the outputs that are not in place. An input that was left out has no axes. An
 // exception here would abort the process, so wrong shapes are left for the kernel to refuse.
 
@@ -201,6 +212,13 @@ PD_BUILD_OP(fd_ops_eager_attention)
     .SetKernelFn(kernel<eager_attention>)
     .SetInferShapeFn(out_shape)
     .SetInferDtypeFn(out_dtype);
+
+// For dynamic mode alone.
+PD_BUILD_OP(fd_ops_wrap)
+    .Inputs({"like"})
+    .Attrs({"shape: std::vector<int64_t>"})
+    .Outputs({"out"})
+    .SetKernelFn(kernel<wrap, 0>);
 
 PD_BUILD_OP(fd_ops_paged_attn)
     .Inputs(attention_inputs({Optional("k"), Optional("v")}))

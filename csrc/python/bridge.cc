@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "common/error.h"
+#include "core/loan.h"
 
 namespace fd::python {
 namespace {
@@ -69,8 +70,9 @@ void delete_unused_capsule(PyObject* capsule) {
 
 }  // namespace
 
-Bridge::Bridge(const py::object& framework, const py::object& exchange_api)
-    : framework_name_(py::str(framework.attr("name"))),
+Bridge::Bridge(const py::object& framework, const py::object& exchange_api, bool checks_only)
+    : checks_only(checks_only),
+      framework_name_(py::str(framework.attr("name"))),
       tensor_type_(framework.attr("tensor_type")),
       describe_(framework.attr("describe")),
       empty_like_(framework.attr("empty_like")),
@@ -180,6 +182,14 @@ py::object to_dlpack(uintptr_t address, const py::sequence& shape, const std::st
   py::capsule capsule(&result->managed, "dltensor", delete_unused_capsule);
   result.release();
   return capsule;
+}
+
+void offer_loan(uintptr_t address, const py::object& owner) {
+  release_dropped_exports();
+  auto* loan = new Export{{}, {}, owner};
+  loan->managed.context = loan;
+  core::offer_loan(
+      {reinterpret_cast<void*>(address), [loan](void*) { delete_export(&loan->managed); }});
 }
 
 }  // namespace fd::python

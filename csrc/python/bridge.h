@@ -15,7 +15,10 @@ namespace py = pybind11;
 // Every method needs the interpreter lock.
 class Bridge {
  public:
-  Bridge(const py::object& framework, const py::object& exchange_api);
+  Bridge(const py::object& framework, const py::object& exchange_api, bool checks_only);
+
+  // The ops check their arguments and allocate their results, but run no kernel.
+  const bool checks_only;
 
   // `name` is the argument's, and must outlive the result. None gives an absent tensor.
   core::Tensor optional(const char* name, py::handle object) const;
@@ -38,5 +41,8 @@ class Bridge {
 // A "dltensor" capsule over memory that `owner` keeps alive.
 py::object to_dlpack(uintptr_t address, const py::sequence& shape, const std::string& dtype,
                      const std::string& kind, int32_t index, const py::object& owner);
+
+// The same memory for the Paddle shim (core/loan.h), on the devices that DLPack does not know.
+void offer_loan(uintptr_t address, const py::object& owner);
 
 }  // namespace fd::python

@@ -67,8 +67,9 @@ void bind_devices(py::module_& module) {
 
 PYBIND11_MODULE(_native, module) {
   py::register_local_exception_translator(translate_error);
-  py::class_<Bridge>(module, "Bridge").def(py::init<const py::object&, const py::object&>());
+  py::class_<Bridge>(module, "Bridge").def(py::init<const py::object&, const py::object&, bool>());
   module.def("to_dlpack", to_dlpack);
+  module.def("offer_loan", offer_loan);
   bind_devices(module);
   bind_memory(module);
   bind_ops(module);

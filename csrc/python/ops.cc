@@ -49,20 +49,21 @@ core::AttentionArgs attention_args(Call& call, const Options& options) {
   return core::read_attention_args(call, core::unpack_options(options.first, options.second));
 }
 
-void run(const core::Launch& launch) {
+void run(const Bridge& bridge, const core::Launch& launch) {
+  if (bridge.checks_only) return;
   const py::gil_scoped_release unlocked;
   launch.run();
 }
 
 void write_cache(const Bridge& bridge, const py::tuple& tensors, bool interleaved) {
   Call call(bridge, tensors);
-  run(core::write_cache(core::read_write_cache_args(call, interleaved), call));
+  run(bridge, core::write_cache(core::read_write_cache_args(call, interleaved), call));
 }
 
 void move_tokens(const Bridge& bridge, const py::tuple& tensors,
                  const std::array<int32_t, 4>& counts) {
   Call call(bridge, tensors);
-  run(core::move_tokens(core::read_move_tokens_args(call, counts), call));
+  run(bridge, core::move_tokens(core::read_move_tokens_args(call, counts), call));
 }
 
 // Returns the new buffer, or None, and the signature.
@@ -71,7 +72,7 @@ py::tuple plan_attention(const Bridge& bridge, const py::tuple& tensors, const O
   Call call(bridge, tensors);
   const core::AttentionArgs args = attention_args(call, options);
   core::Plan plan{bridge.optional("plan", buffer)};
-  run(core::plan_attention(args, plan, call));
+  run(bridge, core::plan_attention(args, plan, call));
   return py::make_tuple(
       call.result(core::Result::kPlan),
       py::bytearray(reinterpret_cast<const char*>(&plan.signature), sizeof(plan.signature)));
@@ -89,7 +90,7 @@ py::tuple attention(const Bridge& bridge, const py::tuple& tensors, const Option
             "plan must hold the signature that plan_attention gave it");
     std::memcpy(&plan.signature, PyByteArray_AsString(signature.ptr()), sizeof(plan.signature));
   }
-  run(core::attention(args, plan, bridge.optional("out", out), return_lse, call));
+  run(bridge, core::attention(args, plan, bridge.optional("out", out), return_lse, call));
   return py::make_tuple(call.result(core::Result::kOut), call.result(core::Result::kLse));
 }
 
@@ -97,7 +98,8 @@ py::object paged_attn(const Bridge& bridge, const py::tuple& tensors, const Opti
                       int64_t num_kv_heads, int64_t block_size, int64_t max_context_len,
                       bool enable_cuda_graph) {
   Call call(bridge, tensors);
-  run(core::paged_attn({attention_args(call, options), call.optional("k"), call.optional("v"),
+  run(bridge,
+      core::paged_attn({attention_args(call, options), call.optional("k"), call.optional("v"),
                         num_kv_heads, block_size, max_context_len, enable_cuda_graph},
                        call));
   return call.result(core::Result::kOut);

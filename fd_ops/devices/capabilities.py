@@ -15,6 +15,7 @@ class Capabilities:
     mla: bool = True
     graphs: bool = False  # calls can be captured and replayed
     frameworks: tuple[str, ...] = ("paddle",)  # whose tensors can be there
+    deterministic: bool = True
     move_tokens: bool = True
     peer_writes: bool = True  # a process can write into another's cache
     # What an engine may do there. The ops cannot tell, so it is for the engine to refuse.
@@ -40,7 +41,10 @@ _TABLE = {
         model_dtypes=("bfloat16", "float16"), graphs=True, frameworks=("paddle", "torch")
     ),
     "xpu": Capabilities(
-        model_dtypes=("bfloat16", "float16", "float32"), move_tokens=False, peer_writes=False
+        model_dtypes=("bfloat16", "float16", "float32"),
+        deterministic=False,
+        move_tokens=False,
+        peer_writes=False,
     ),
     # The block size and the last three are FastDeploy's limits on these cards.
     "iluvatar": Capabilities(

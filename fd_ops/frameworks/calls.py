@@ -16,8 +16,11 @@ PlanState: TypeAlias = tuple[Any, Any]
 class DirectCalls:
     """Calls the compiled module with the addresses of a framework's tensors."""
 
-    def __init__(self, framework: object, exchange_api: object = None) -> None:
-        self._bridge = _native.Bridge(framework, exchange_api)
+    def __init__(
+        self, framework: object, exchange_api: object = None, *, checks_only: bool = False
+    ) -> None:
+        """With `checks_only` a call checks its arguments and allocates, but runs no kernel."""
+        self._bridge = _native.Bridge(framework, exchange_api, checks_only)
 
     def write_cache(self, tensors: Tensors, interleaved: bool) -> None:
         _native.write_cache(self._bridge, tensors, interleaved)

@@ -118,7 +118,7 @@ class MtpSpeculative(SpeculativeConfig):
 
 @dataclass(kw_only=True)
 class DeviceConfig:
-    kind: str = one_of("auto", "cpu", "cuda")
+    kind: str = one_of("auto", "cpu", "cuda", "xpu", "iluvatar")
     index: int = between(0)
     cuda_graphs: bool | None
 

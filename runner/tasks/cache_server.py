@@ -42,6 +42,7 @@ def cache_server(config: Config) -> CacheServerResult:
         task=config.task.name,
         model=job.model.name,
         device=job.device.kind,
+        device_reason=job.device_reason,
         framework=job.framework.name,
         cache_bytes=job.layout.nbytes,
         layers=describe_layers(job.layout),

@@ -137,6 +137,7 @@ def _result(
         status=status,
         error=error,
         device=job.device.kind,
+        device_reason=job.device_reason,
         framework=job.framework.name,
         model_dtype=job.dtype,
         tokenizer=job.tokenizer.name if job.survey.has_text else None,

@@ -6,6 +6,7 @@ import pytest
 import fd_ops
 from fd_ops import devices, frameworks
 from fd_ops.devices import Device
+from tests.stand_in import op_framework
 
 
 @pytest.mark.parametrize(
@@ -36,7 +37,7 @@ def test_an_unknown_kernel_set_is_refused(device):
 
 
 def test_the_table_says_which_dtypes_the_library_takes(device):
-    framework = frameworks.get("numpy" if device.kind == "cpu" else "torch")
+    framework = frameworks.get(op_framework(device.kind))
     table = devices.capabilities(device.kind)
     floats = ("bfloat16", "float16", "float32")
     for model, cache in itertools.product(floats, (*floats, "uint8")):

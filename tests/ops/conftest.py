@@ -10,11 +10,7 @@ from .backend import Backend
 @pytest.fixture
 def backend(device, kernels):
     """Each kernel set of each device."""
-    framework = stand_in.native_framework(device.kind)
-    if (device.kind, framework) == ("xpu", "stand-in"):
-        stand_in.pose_paddle_as_xpu()
-        framework = "paddle"
-    yield Backend(framework, device)
+    yield Backend(stand_in.op_framework(device.kind), device)
     if device.kind == "cuda":
         leave_cuda_clean()
 

@@ -21,8 +21,8 @@ LIMITS_US = {"b64x4k": 678}  # half the speed at which an H100 reads those bytes
 
 @pytest.mark.parametrize("name", ["b64x4k", "b64x4k_fp8", "b1x32k", "b8x2k", "prefill4x4k"])
 @pytest.mark.parametrize("device", ["iluvatar"], indirect=True)
-def test_iluvatar_source(benchmark, request, device, name):
-    if not request.config.getoption("stand_in") or not torch.cuda.is_available():
+def test_iluvatar_source(benchmark, pytestconfig, device, name):
+    if not pytestconfig.getoption("stand_in") or not torch.cuda.is_available():
         pytest.skip("needs --stand-in with nvcc's build of csrc/iluvatar")
     step, kind = Step(REFERENCE[name].but(block_size=16), 4), frameworks.get("stand-in").tensor_type
 
@@ -34,6 +34,5 @@ def test_iluvatar_source(benchmark, request, device, name):
     race(benchmark, ours)
     fd_ops.check_errors(batch["q"])
     error = worst_error(ours.result.as_subclass(torch.Tensor), step.expected())
-    row = dict(section="csrc/iluvatar at block size 16", workload=name, error=error)
-    request.getfixturevalue("record")(us=ours.microseconds, limit_us=LIMITS_US.get(name), **row)
+    benchmark.extra_info.update(error=error, limit_us=LIMITS_US.get(name))
     assert error <= TOLERANCE

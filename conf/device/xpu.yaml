@@ -1,0 +1,1 @@
+kind: xpu # Kunlunxin, through Paddle

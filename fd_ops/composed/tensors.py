@@ -1,0 +1,36 @@
+"""Moving values to and from Paddle tensors, by the few operations that serve every dtype."""
+
+from typing import Any, TypeAlias
+
+import numpy as np
+import paddle
+from numpy.typing import NDArray
+
+from fd_ops.frameworks import Tensor
+
+Integers: TypeAlias = NDArray[np.int64]
+
+
+def download(tensor: Tensor) -> Integers:
+    return np.asarray(tensor.numpy(), np.int64)
+
+
+def upload(array: Any, like: Tensor) -> Tensor:
+    return paddle.to_tensor(np.ascontiguousarray(array), place=like.place)
+
+
+def take(tensor: Tensor, indices: Integers) -> Tensor:
+    """`tensor[indices]`, in float32."""
+    rows = tensor[upload(indices.ravel(), tensor)]
+    return rows.astype("float32").reshape([*indices.shape, *tensor.shape[1:]])
+
+
+def put(tensor: Tensor, indices: tuple[Integers, ...], values: Tensor) -> None:
+    """`tensor[indices] = values`. The tensor must be contiguous: Paddle overruns a strided one."""
+    where = tuple(upload(index, tensor) for index in np.broadcast_arrays(*indices))
+    paddle.index_put_(tensor, where, values.astype(tensor.dtype))
+
+
+def overwrite(tensor: Tensor, values: Tensor) -> None:
+    """Fills the tensor's own memory, whatever its strides."""
+    tensor[:] = values.astype(tensor.dtype)

@@ -1,0 +1,104 @@
+"""Refusing what a kind of device cannot do. Each refusal names the override to change."""
+
+from __future__ import annotations
+
+from fd_ops import devices
+from runner.config.schema import Config, DisaggregateTask
+from runner.errors import RunnerError
+from runner.models.model import Model
+
+_MLA_DIMS = (576, 512)
+_ROTARY_STEP = 16
+
+
+def check_limits(config: Config, kind: str, dtype: str, model: Model) -> None:
+    """Needs no card and no library. `dtype` is that of the activations."""
+    _check_features(config, kind)
+    _check_dtypes(config, kind, dtype)
+    _check_shape(config, kind, model)
+
+
+def _check_features(config: Config, kind: str) -> None:
+    limits, task = devices.capabilities(kind), config.task
+    # What was asked for, whether the device has it, and then the override, the lack and the fix.
+    features = [
+        (
+            config.speculative.method != "none",
+            limits.speculative_decoding,
+            (
+                f"speculative={config.speculative.method}",
+                "speculative decoding",
+                "speculative=none",
+            ),
+        ),
+        (
+            config.cache.enable_prefix_caching,
+            limits.prefix_caching,
+            (
+                "cache.enable_prefix_caching=true",
+                "prefix caching",
+                "cache.enable_prefix_caching=false",
+            ),
+        ),
+        (
+            config.model.enable_mm and config.scheduler.enable_chunked_prefill,
+            limits.chunked_prefill_with_images,
+            (
+                "scheduler.enable_chunked_prefill=true",
+                "chunked prefill with model.enable_mm=true",
+                "scheduler.enable_chunked_prefill=false",
+            ),
+        ),
+        (
+            config.deterministic,
+            limits.deterministic,
+            ("deterministic=true", "deterministic attention", "deterministic=false"),
+        ),
+        (
+            isinstance(task, DisaggregateTask) and task.transport == "ipc",
+            limits.peer_writes,
+            (
+                "task.transport=ipc",
+                "writes into another process's cache",
+                "task.transport=mooncake",
+            ),
+        ),
+        (
+            config.framework != "auto",
+            config.framework in limits.frameworks,
+            (f"framework={config.framework}", f"{config.framework} tensors", "framework=auto"),
+        ),
+    ]
+    for wanted, supported, (override, lack, fix) in features:
+        if wanted and not supported:
+            raise RunnerError(f"{override}: {kind} has no {lack}; set {fix}")
+
+
+def _check_dtypes(config: Config, kind: str, dtype: str) -> None:
+    limits, cache = devices.capabilities(kind), config.cache
+    if dtype not in limits.model_dtypes:
+        raise RunnerError(f"model.dtype={dtype}: {kind} takes {' or '.join(limits.model_dtypes)}")
+    if cache.storage_dtype not in limits.cache_dtypes(dtype):
+        raise RunnerError(
+            f"cache.dtype={cache.dtype}: {kind} cannot use such a cache with model.dtype={dtype}; "
+            "choose another cache="
+        )
+
+
+def _check_shape(config: Config, kind: str, model: Model) -> None:
+    limits, shape = devices.capabilities(kind), model.shape
+    if config.cache.block_size not in limits.block_sizes:
+        sizes = _listed(limits.block_sizes)
+        raise RunnerError(f"cache.block_size={config.cache.block_size}: {kind} takes {sizes}")
+    if shape.mla and not limits.mla:
+        raise RunnerError(f"model={model.name}: {kind} has no kernels for MLA")
+    if shape.mla and (shape.head_dim, shape.v_head_dim) != _MLA_DIMS:
+        raise RunnerError(f"{model.blame('v_head_dim')}: MLA needs 512 of a head_dim of 576")
+    if not shape.mla and shape.head_dim not in limits.head_dims:
+        raise RunnerError(f"{model.blame('head_dim')}: {kind} takes {_listed(limits.head_dims)}")
+    if (shape.rotary_dim or 0) % _ROTARY_STEP:
+        raise RunnerError(f"{model.blame('rotary_dim')}: must be a multiple of {_ROTARY_STEP}")
+
+
+def _listed(sizes: tuple[int, ...]) -> str:
+    return ", ".join(map(str, sizes))
