@@ -86,6 +86,7 @@ def pose_paddle_as_xpu():
 
     _paddle._place = lambda device: paddle.CPUPlace()
     _paddle._device = lambda place: Device("xpu")
+    paddle.set_device = lambda name: None
     vars(_paddle.FRAMEWORK).pop("_calls", None)
     _paddle.FRAMEWORK._device_count = lambda kind: int(kind == "xpu")
     _paddle.FRAMEWORK._accelerator = lambda device: _Idle(device.index)

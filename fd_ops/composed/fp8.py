@@ -1,4 +1,4 @@
-"""Block-wise FP8 by float32 and int32 arithmetic. csrc/include/fd_ops/write_cache.h has the rule."""
+"""Block-wise FP8 by float32 and int32 arithmetic, by the rule in write_cache.h."""
 
 import ml_dtypes
 import numpy as np

@@ -21,7 +21,9 @@ def upload(array: Any, like: Tensor) -> Tensor:
 
 def take(tensor: Tensor, indices: Integers) -> Tensor:
     """`tensor[indices]`, in float32."""
-    rows = tensor[upload(indices.ravel(), tensor)]
+    flat = upload(indices.ravel(), tensor)
+    # gather is the faster, but the CPU, which stands in for missing kernels, has none for float16.
+    rows = tensor[flat] if tensor.dtype == paddle.float16 else paddle.gather(tensor, flat)
     return rows.astype("float32").reshape([*indices.shape, *tensor.shape[1:]])
 
 

@@ -42,6 +42,7 @@ _TABLE = {
     ),
     "xpu": Capabilities(
         model_dtypes=("bfloat16", "float16", "float32"),
+        mixed_dtypes=True,
         deterministic=False,
         move_tokens=False,
         peer_writes=False,

@@ -1,5 +1,7 @@
 import itertools
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -51,3 +53,25 @@ def test_the_table_says_which_dtypes_the_library_takes(device):
         except ValueError:
             taken = False
         assert taken == (cache in table.cache_dtypes(model)), (model, cache)
+
+
+@pytest.mark.parametrize("kind", devices.KINDS)
+def test_the_manual_refuses_what_the_table_lacks(kind):
+    table = devices.capabilities(kind)
+    supported = {
+        "float32": "float32" in table.model_dtypes,
+        "block-wise FP8": table.fp8,
+        "MLA": table.mla,
+        "block sizes above 16": max(table.block_sizes) > 16,
+        "`deterministic`": table.deterministic,
+        "CUDA graphs in the runner": table.graphs,
+        "prefix caching": table.prefix_caching,
+        "speculative decoding": table.speculative_decoding,
+        "`move_tokens`": table.move_tokens,
+        "chunked prefill with images": table.chunked_prefill_with_images,
+        "writes into a peer's cache": table.peer_writes,
+    }
+    lines = (Path(__file__).parents[2] / "docs" / "devices.md").read_text().splitlines()
+    rows = [line.strip("| ").split(" | ") for line in lines if line.count("|") == 6]
+    cells = {row[0]: row[rows[0].index(kind)] for row in rows[2:]}
+    assert {feature: cells[feature] != "refused" for feature in supported} == supported

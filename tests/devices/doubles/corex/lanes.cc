@@ -12,7 +12,7 @@ dim3 threadIdx, blockIdx, gridDim;
 
 namespace {
 
-constexpr unsigned kWarpLanes = 64, kMostLanes = 256;
+constexpr unsigned kWarpLanes = 64, kMostLanes = 1024;
 constexpr size_t kStackBytes = 256 << 10;
 
 struct Lane {

@@ -1,0 +1,69 @@
+"""The runner from end to end on the stand-ins."""
+
+import json
+import sys
+
+import numpy as np
+import pytest
+
+import fd_ops
+from fd_ops import frameworks
+from runner import placement
+from runner.config.load import load_config
+from runner.tasks import run_task
+from tests import stand_in
+
+SMALL = [
+    "model.num_layers=2",
+    "workload.max_requests=3",
+    "workload.max_new_tokens=3",
+]
+CHAT = ["workload.system_tokens=70", "workload.turn_tokens=9"]
+
+
+@pytest.fixture
+def run(card, device, monkeypatch):
+    monkeypatch.setattr(placement, "_candidates", lambda _: (stand_in.op_framework(device.kind),))
+    monkeypatch.setitem(sys.modules, card.name, np)  # where the runner finds a framework's math
+
+    def run(*overrides):
+        result = run_task(load_config([f"device={device.kind}", *SMALL, *overrides]))
+        assert (result.status, result.device) == ("ok", device.kind), result.error
+        return result
+
+    return run
+
+
+@pytest.mark.parametrize("device", ["xpu", "iluvatar"], indirect=True)
+@pytest.mark.parametrize(("cache", "error"), [("bf16", 0.01), ("block_wise_fp8", 0.08)])
+def test_replay(run, device, cache, error):
+    result = run(*CHAT, f"cache={cache}", "scheduler.max_num_batched_tokens=32")
+    assert len(result.requests) == 3 and result.max_error < error
+    assert (result.hit_token_ratio > 0) == (device.kind == "xpu")
+
+
+@pytest.mark.parametrize("device", ["xpu"], indirect=True)
+def test_speculative_decoding(run, device):
+    result = run(*CHAT, "speculative=mtp", "workload.max_new_tokens=12")
+    assert result.accepted_draft_tokens > 0 and result.max_error < 0.01
+
+
+@pytest.mark.parametrize("device", ["xpu"], indirect=True)
+def test_chunked_prefill_with_an_image(run, device, tmp_path):
+    image = dict(mm_positions=[dict(offset=10, length=50)], mm_hashes=["image"])
+    row = dict(prompt_token_ids=[1] * 10 + [-1] * 50 + [2] * 10, multimodal_inputs=image)
+    (tmp_path / "rows.jsonl").write_text(json.dumps(row))
+    workload = ("workload=file", f"workload.path={tmp_path / 'rows.jsonl'}")
+    result = run(*workload, "model.enable_mm=true", "scheduler.max_num_batched_tokens=32")
+    assert result.steps == 3 + 2 and result.max_error < 0.01
+
+
+@pytest.mark.parametrize("device", ["xpu"], indirect=True)
+def test_deterministic_attention_is_refused(card, device):
+    zeros = frameworks.get(stand_in.op_framework("xpu")).zeros
+    q, cache = zeros((1, 1, 64), "float32", device), zeros((1, 1, 16, 64), "float32", device)
+    table, lengths = zeros((1, 1), "int32", device), zeros((1,), "int32", device)
+    with pytest.raises(ValueError, match="deterministic must be False on an XPU"):
+        fd_ops.attention(q, cache, cache, table, lengths, deterministic=True)
+    with pytest.raises(ValueError, match="seq_lens must have dtype"):
+        fd_ops.attention(q, cache, cache, table, lengths.astype("int64"))
