@@ -31,9 +31,7 @@ def pytest_addoption(parser):
     )
     parser.addoption(
         "--stand-in",
-        nargs="?",
-        const="doubles",
-        metavar="LIBRARY",
+        metavar="doubles|LIBRARY",
         help="test one vendor's --device without its card (see tests/stand_in.py)",
     )
     parser.addoption("--kernel-set", help="GPU benchmarks time this kernel set, not the best")

@@ -1,6 +1,6 @@
 """Stand-ins for the vendors' cards: the device's real library, over memory that is at hand.
 
-`pytest --device KIND --stand-in` builds the library against the doubles in devices/doubles, and
+`pytest --device KIND --stand-in=doubles` builds the library against devices/doubles, and
 `--stand-in=LIBRARY` takes one that is built, such as nvcc's build of csrc/iluvatar.
 """
 

@@ -8,7 +8,7 @@ import numpy as np
 from fd_ops.composed.tensors import Integers
 
 MOST_QUERIES = 256  # of one sequence in a rectangle
-KEYS_PER_STEP = 4096
+KEYS_PER_STEP = 1024  # Paddle adds float32 terms one by one, so longer sums would drift
 _MOST_ELEMENTS = 1 << 24  # in a step's keys or logits, unless one sequence alone needs more
 
 

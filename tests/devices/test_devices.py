@@ -1,5 +1,4 @@
 import itertools
-
 from pathlib import Path
 
 import numpy as np
