@@ -14,6 +14,7 @@ import fd_ops
 calls, write_cache = [0], fd_ops.write_cache
 
 def clock():
+    calls[0] += 1e-6  # a clock must tick
     return calls[0] / 1000
 
 def counted(**arguments):
@@ -32,7 +33,7 @@ def test_a_planted_slowdown_is_caught(tmp_path):
     def bench(repeats, *more):
         command = [sys.executable, "-m", "pytest", "tests/benchmarks/test_data_paths.py", *more]
         command += ["-k", "test_write and cpu", f"--baseline={baseline}"]
-        command += ["-p", "planted", "--benchmark-timer=planted.clock"]
+        command += ["-p", "planted", "--benchmark-timer=planted.clock", "--benchmark-max-time=0.01"]
         paths = os.pathsep.join([str(tmp_path), *sys.path])
         env = os.environ | {"PYTHONPATH": paths, "REPEATS": str(repeats)}
         env.pop("PYTEST_XDIST_WORKER", None)  # would turn the timing off

@@ -4,6 +4,7 @@ The fastest round is compared, because other work on the machine can only add ti
 """
 
 import json
+import os
 from pathlib import Path
 
 import pytest
@@ -53,7 +54,8 @@ class Baseline:
         percent = 100 * (seconds / self.seconds[name] - 1)
         if percent > self.slowdown:
             times = f"{seconds * 1e3:.4g} ms against {self.seconds[name] * 1e3:.4g} ms"
-            pytest.fail(f"{percent:.0f}% slower than the baseline: {times}", pytrace=False)
+            load = f"at a load average of {os.getloadavg()[0]:.1f}"
+            pytest.fail(f"{percent:.0f}% slower than the baseline: {times}, {load}", pytrace=False)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self, item):

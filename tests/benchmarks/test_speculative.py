@@ -21,7 +21,7 @@ def test_ngram(benchmark, name, framework, tmp_path):
     path = tmp_path / "request.jsonl"
     path.write_text(json.dumps(REQUESTS[name]))
     settings = [*SMOLLM2, f"framework={framework}", "workload=file", f"workload.path='{path}'"]
-    settings.append("workload.max_new_tokens=90")
+    settings.append(f"workload.max_new_tokens={8 if benchmark.disabled else 90}")
     plain, drafted = [], []
 
     def run(results, method):
@@ -44,5 +44,5 @@ def test_ngram(benchmark, name, framework, tmp_path):
     benchmark.extra_info.update(figures)
     print(f"\n{name}, {framework}:", ", ".join(f"{k} {v:.3g}" for k, v in figures.items()))
     assert drafted[0].requests[0].token_ids == plain[0].requests[0].token_ids
-    if name == "repeat":
+    if name == "repeat" and not benchmark.disabled:
         assert figures["decode"] >= 1.5

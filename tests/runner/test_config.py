@@ -43,8 +43,11 @@ def free_memory(monkeypatch):
         ("parallel.rank=1", "parallel.rank=1: must be below"),
         ("task=generate parallel.tensor_parallel_size=2", "parallel.tensor_parallel_size=2: one"),
         ("task=generate model=deepseek-v3", "model=deepseek-v3 has no dense checkpoint"),
-        ("device=cuda cache=fp32", "cache.dtype=float32: cuda cannot use"),
-        ("device=cuda cache=fp16 model.dtype=bfloat16", "cache.dtype=float16: cuda cannot use"),
+        ("device=cuda framework=torch cache=fp32", "cache.dtype=float32: cuda cannot use"),
+        (
+            "device=cuda framework=torch cache=fp16 model.dtype=bfloat16",
+            "cache.dtype=float16: cuda cannot use",
+        ),
         ("device.index=1", "device.index=1: must be below 1"),
         ("device.cuda_graphs=true", "device.cuda_graphs=true: needs device=cuda"),
         (
