@@ -16,6 +16,9 @@ def check_limits(config: Config, kind: str, dtype: str, model: Model) -> None:
     _check_features(config, kind)
     _check_dtypes(config, kind, dtype)
     _check_shape(config, kind, model)
+    if config.framework not in ("auto", *devices.capabilities(kind).frameworks):
+        name = config.framework
+        raise RunnerError(f"framework={name}: {kind} has no {name} tensors; set framework=auto")
 
 
 def _check_features(config: Config, kind: str) -> None:
@@ -62,11 +65,6 @@ def _check_features(config: Config, kind: str) -> None:
                 "writes into another process's cache",
                 "task.transport=mooncake",
             ),
-        ),
-        (
-            config.framework != "auto",
-            config.framework in limits.frameworks,
-            (f"framework={config.framework}", f"{config.framework} tensors", "framework=auto"),
         ),
     ]
     for wanted, supported, (override, lack, fix) in features:
