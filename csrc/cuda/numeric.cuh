@@ -68,6 +68,12 @@ __device__ inline uint2 widen_fp8(uint32_t codes) {
   return pairs;
 }
 
+__device__ inline void swap(float& a, float& b) {
+  const float old_a = a;
+  a = b;
+  b = old_a;
+}
+
 __device__ inline float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;

@@ -18,8 +18,8 @@ class Consumer {
     if (index_ == 1) pass_turn();
     for (;; ++piece_use_) {
       shared_.q_pipe.wait(piece_use_);
-      const Piece& piece = shared_.pieces[piece_use_ % 2];
-      if (piece.num_rows == 0) break;
+      const Piece& piece = shared_.piece(piece_use_);
+      if (uniform(piece.num_rows) == 0) break;
       if constexpr (!Shared::kMla) {
         attend(piece);
       } else if (index_ == 0) {
@@ -33,8 +33,7 @@ class Consumer {
 
  private:
   using T = typename Shared::T;
-  using Key = typename Shared::Key;
-  using Value = typename Shared::Value;
+  using Operand = typename Shared::Operand;
   using QLayout = typename Shared::QLayout;
   using KvLayout = typename Shared::KvLayout;
   static constexpr int kStep = Shared::kStep;
@@ -47,7 +46,7 @@ class Consumer {
   // Each consumer takes 64 rows. While it computes a step's softmax, the tensor cores finish its
   // previous step's values and then serve the other consumer: the two take turns to issue.
   __device__ void attend(const Piece& piece) {
-    const Steps<kStep> steps(piece);
+    const auto steps = uniform(Steps<kStep>(piece));
     const Logits logits(a_, piece, 16 * warp_);
     float query_factor[2];
     prepare_queries(query_factor);
@@ -57,46 +56,59 @@ class Consumer {
     Values values = {};
     float decay[2];
 
-    const auto absorb_scores = [&](int step) {
-      const float unit = Shared::kFp8 ? shared_.key_units[kv_use_ % kSlots] : 1.f;
-      float factor[2] = {query_factor[0] * unit, query_factor[1] * unit};
-      if (Shared::kFp8) __syncwarp();
+    const auto absorb_scores = [&](int step, const auto& scales) {
       shared_.kv_pipes[0].release(kv_use_);
       if (step == steps.count - 1) shared_.q_pipe.release(piece_use_);
-      to_probabilities(scores, factor, logits, steps.key(step), softmax, decay);
+      const int key = steps.key(step);
+      if constexpr (!Shared::kFp8) {
+        weigh<T>(scores, query_factor, logits, key, softmax, decay);
+      } else if (scales.values_are_scaled() && logits.plain(key, kStep)) {
+        for_each(scores, [&](float& s, int, int column) { s *= scales.key(column); });
+        softmax.advance<fp16>(scores, query_factor, decay);
+        softmax.add(scores);
+      } else {
+        weigh_fp8</*kSeldom=*/true>(scores, query_factor, logits, key, softmax, decay, scales);
+      }
     };
 
+    shared_.kv_pipes[0].wait(kv_use_);
     issue_scores(scores, 64 * index_);
+    const auto first_scales = step_scales();
     wait_for_wgmma<0>(scores);
-    absorb_scores(0);
-    to_operands(scores, probabilities);
+    absorb_scores(0, first_scales);
+    to_operands<Operand>(scores, probabilities);
     for (int step = 1; step < steps.count; ++step) {
       const uint32_t previous = kv_use_++;
       await_turn();
+      shared_.kv_pipes[0].wait(kv_use_);
       issue_scores(scores, 64 * index_);
+      shared_.kv_pipes[1].wait(previous);
+      const auto scales = step_scales();
       issue_values(values, probabilities, previous, 0);
       pass_turn();
       wait_for_wgmma<1>(scores);
-      absorb_scores(step);
+      absorb_scores(step, scales);
       // This wait has ended already. It is a branch, which stops ptxas from moving the next one
       // up before the softmax.
       pin(scores);
       shared_.kv_pipes[1].wait(previous);
       wait_for_wgmma<0>(values);
       shared_.kv_pipes[1].release(previous);
-      to_operands(scores, probabilities);
+      to_operands<Operand>(scores, probabilities);
       rescale(values, decay);
     }
+    shared_.kv_pipes[1].wait(kv_use_);
     issue_values(values, probabilities, kv_use_, 0);
     wait_for_wgmma<0>(values);
     shared_.kv_pipes[1].release(kv_use_++);
+    if (Shared::kFp8) for_each(values, [](float& value, int, int) { value *= kValueUnit; });
     finish(piece, 16 * warp_, 0, values, softmax);
   }
 
   // MLA's 512 columns of V fill both consumers' registers, so they share 64 rows. The first
   // computes the probabilities and hands them to the second.
   __device__ void lead_mla(const Piece& piece) {
-    const Steps<kStep> steps(piece);
+    const auto steps = uniform(Steps<kStep>(piece));
     const Logits logits(a_, piece, 16 * warp_);
     float query_factor[2];
     prepare_queries(query_factor);
@@ -104,17 +116,19 @@ class Consumer {
     Values values = {};
     for (int step = 0; step < steps.count; ++step) {
       Scores scores;
+      shared_.kv_pipes[0].wait(kv_use_);
       issue_scores(scores, 0);
       wait_for_wgmma<0>(scores);
       if (step == steps.count - 1) shared_.q_pipe.release(piece_use_);
-      float factor[2] = {query_factor[0], query_factor[1]}, decay[2];
-      to_probabilities(scores, factor, logits, steps.key(step), softmax, decay);
+      float decay[2];
+      weigh<T>(scores, query_factor, logits, steps.key(step), softmax, decay);
       Probabilities probabilities;
-      to_operands(scores, probabilities);
+      to_operands<Operand>(scores, probabilities);
       await_turn();
-      handover().softmax[thread()] = softmax;
+      shared_.extra.softmax[thread()] = softmax;
 #pragma unroll
-      for (int k = 0; k < kStep / 16; ++k) handover().probabilities[k][thread()] = probabilities[k];
+      for (int k = 0; k < kStep / 16; ++k)
+        shared_.extra.probabilities[k][thread()] = probabilities[k];
       pass_turn();
       add_mla_values(values, decay, probabilities);
     }
@@ -122,16 +136,18 @@ class Consumer {
   }
 
   __device__ void follow_mla(const Piece& piece) {
-    const int steps = Steps<kStep>(piece).count;
+    const int steps = uniform(Steps<kStep>(piece).count);
     shared_.q_pipe.release(piece_use_);
     Softmax softmax;
     Values values = {};
     for (int step = 0; step < steps; ++step) {
+      shared_.kv_pipes[0].wait(kv_use_);
       await_turn();
-      const Softmax next = handover().softmax[thread()];
+      const Softmax next = shared_.extra.softmax[thread()];
       Probabilities probabilities;
 #pragma unroll
-      for (int k = 0; k < kStep / 16; ++k) probabilities[k] = handover().probabilities[k][thread()];
+      for (int k = 0; k < kStep / 16; ++k)
+        probabilities[k] = shared_.extra.probabilities[k][thread()];
       pass_turn();
       const float decay[2] = {fast_exp2(softmax.top[0] - next.top[0]),
                               fast_exp2(softmax.top[1] - next.top[1])};
@@ -149,10 +165,15 @@ class Consumer {
     shared_.kv_pipes[0].release(kv_use_++);
   }
 
-  __device__ int thread() const { return threadIdx.x % kWarpgroup; }
-  __device__ auto& handover() {
-    return *reinterpret_cast<typename Shared::Handover*>(shared_.extra);
+  __device__ auto step_scales() {
+    if constexpr (Shared::kFp8) {
+      return LaneScales(shared_.scales(kv_use_), quad_lane_);
+    } else {
+      return nullptr;
+    }
   }
+
+  __device__ int thread() const { return threadIdx.x % kWarpgroup; }
   __device__ void await_turn() const { sync_at<2 * kWarpgroup>(kTurnBarrier + index_); }
   __device__ void pass_turn() const { arrive_at<2 * kWarpgroup>(kTurnBarrier + 1 - index_); }
 
@@ -161,10 +182,10 @@ class Consumer {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       factor[half] = a_.scale * kLog2E;
-      if constexpr (!std::is_same_v<Key, T>) factor[half] *= convert_query(half);
+      if constexpr (!std::is_same_v<Operand, T>) factor[half] *= convert_query(half);
     }
     fence_async_proxy();
-    if constexpr (!std::is_same_v<Key, T>) sync_at<kWarpgroup>(kOwnBarrier + index_);
+    if constexpr (!std::is_same_v<Operand, T>) sync_at<kWarpgroup>(kOwnBarrier + index_);
   }
 
   __device__ float convert_query(int half) {
@@ -194,61 +215,37 @@ class Consumer {
   __device__ void issue_scores(Scores& scores, int first_row) {
     const Descriptor q(shared_address(shared_.q) + first_row * 128, QLayout::kPanelBytes);
     const Descriptor k(shared_.tile(0, kv_use_), KvLayout::kPanelBytes);
-    shared_.kv_pipes[0].wait(kv_use_);
     begin_wgmma();
-    wgmma_transposed<Key, false>(scores, q.at(0), k.at(0));
+    wgmma_transposed<Operand, false>(scores, q.slice(0), k.slice(0));
 #pragma unroll
-    for (int i = 1; i < Shared::kHeadDim / 16; ++i) {
-      wgmma_transposed<Key, true>(scores, q.at(i / 4 * QLayout::kPanelBytes + i % 4 * 32),
-                                  k.at(i / 4 * KvLayout::kPanelBytes + i % 4 * 32));
-    }
+    for (int i = 1; i < Shared::kHeadDim / 16; ++i)
+      wgmma_transposed<Operand, true>(scores, q.slice(i), k.slice(i));
     commit_wgmma();
   }
 
   __device__ void issue_values(Values& values, const Probabilities& probabilities, uint32_t use,
                                int first_panel) {
-    constexpr int kTiles = sizeof(Values) / 16, kPanelBytes = KvLayout::kPanelBytes;
+    constexpr int kPanelBytes = KvLayout::kPanelBytes;
     const Descriptor v(shared_.tile(1, use) + first_panel * kPanelBytes, kPanelBytes);
-    shared_.kv_pipes[Shared::kMla ? 0 : 1].wait(use);
-    pin(values);
-    begin_wgmma();
-#pragma unroll
-    for (int k = 0; k < kStep / 16; ++k) {
-      wgmma<Value, 0, kTiles == 8 ? 8 : 16>(values, probabilities[k], v.at(k * 16 * 128));
-      if constexpr (kTiles == 32) {
-        wgmma<Value, 16, 16>(values, probabilities[k], v.at(k * 16 * 128 + 2 * kPanelBytes));
-      }
-    }
-    commit_wgmma();
-  }
-
-  __device__ static void to_probabilities(Scores& scores, float (&factor)[2], const Logits& logits,
-                                          int key, Softmax& softmax, float (&decay)[2]) {
-    logits.transform(scores, factor, key);
-    logits.mask(scores, key);
-    softmax.advance<Value>(scores, factor, decay);
-    softmax.add(scores);
-  }
-
-  __device__ static void to_operands(const Scores& scores, Probabilities& probabilities) {
-#pragma unroll
-    for (int k = 0; k < kStep / 16; ++k) {
-      probabilities[k] = as_operand<Value>(scores[2 * k], scores[2 * k + 1]);
-    }
+    issue_product<Operand>(values, probabilities, v);
   }
 
   __device__ void finish(const Piece& piece, int first_row, int first_tile, Values& values,
                          const Softmax& softmax) {
-    if (first_row >= piece.num_rows) return;
+    if (first_row >= uniform(piece.num_rows)) return;
     float own[kOwnTiles][4];  // without the columns that pad a head to whole panels
     memcpy(own, values, sizeof own);
-    const Piece copy = piece;  // or every store to global memory would reload it
-    Result<T, kValueDim, kOwnTiles>(a_, copy, first_row, first_tile, own, softmax).finish(warp_);
+    const Piece copy = uniform(piece);
+    using Own = Result<T, kValueDim, kOwnTiles>;
+    const bool part = Own(a_, copy, first_row, first_tile, own, softmax).store();
+    if (part) Own::merge_if_last(a_, copy, first_row, first_tile, warp_);
   }
 
   const AttentionArgs& a_;
   Shared& shared_;
   int warp_, index_;
+  int quad_lane_ =
+      __shfl_sync(kAllLanes, lane_id() % 4, lane_id());  // or it is read anew each step
   uint32_t piece_use_ = 0, kv_use_ = 0;
 };
 

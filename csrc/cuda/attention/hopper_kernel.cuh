@@ -9,8 +9,11 @@
 namespace fd::cuda {
 
 constexpr int kHopperThreads = 3 * kWarpgroup;
-constexpr int kProducerRegisters = 56, kConsumerRegisters = 224;
-static_assert(kProducerRegisters + 2 * kConsumerRegisters <= 3 * 168);
+// A third of the registers each at the start; FP8's producer holds a key's codes.
+template <bool kFp8>
+constexpr int kProducerRegisters = kFp8 ? 88 : 40;
+template <bool kFp8>
+constexpr int kConsumerRegisters = (3 * 168 - kProducerRegisters<kFp8>) / 2;
 
 // Behind the mma kernel this one starts at once: the two write different rows, and that kernel has
 // waited for the inputs. One block waits at the end, so that both are done when this one is.
@@ -24,19 +27,24 @@ __global__ void __launch_bounds__(kHopperThreads, 1)
   if (threadIdx.x == 0) {
     shared.q_pipe.init(kWarpgroup + 1);
     for (auto& pipe : shared.kv_pipes) pipe.init(kLoadingWarps);
+    if constexpr (Shared::kFp8) {
+      for (auto& of_warps : shared.extra.landed) {
+        for (Barrier& barrier : of_warps) barrier.init(1);
+      }
+    }
     fence_async_proxy();
   }
   __syncthreads();
   if (alone) wait_for_predecessor();
   let_successor_start();
 
-  const PlanHeader header = load_fresh(a.view.header);
+  const PlanHeader header = Coming(a.view.header, 0).get();
   if (accept_plan(a, header) && header.num_wide > 0) {
     if (warp_id() < kLoadingWarps) {
-      shrink_registers<kProducerRegisters>();
+      shrink_registers<kProducerRegisters<Shared::kFp8>>();
       Producer<Shared>(a, maps, shared).run(header.num_shared, header.num_wide);
     } else {
-      grow_registers<kConsumerRegisters>();
+      grow_registers<kConsumerRegisters<Shared::kFp8>>();
       Consumer<Shared>(a, shared).run();
     }
   }

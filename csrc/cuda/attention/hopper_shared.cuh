@@ -9,7 +9,6 @@ namespace fd::cuda {
 
 constexpr int kWarpgroup = 128;
 constexpr int kConsumerWarps = 8;
-constexpr int kSlots = 2;  // tiles of K, and of V, in shared memory
 constexpr int kPanelColumns = 64;
 
 // Named barriers. Those marked take the consumer's index on top.
@@ -44,18 +43,74 @@ struct Pipe {
   }
 };
 
+// FP8's V is widened to float16 multiples of kValueUnit. The producer multiplies the codes by their
+// scale if float16 holds the product, as it does for any token with a largest value from 0.001 to
+// 1,700. Other scales are left to the consumers.
+constexpr float kValueUnit = 0x1p-5f;
+
+// A step's scales, placed so that a lane finds those of four of its columns in 16 bytes.
+template <int kKeys>
+struct alignas(16) ScaleTable {
+  float keys[kKeys], logs[kKeys], inverses[kKeys];
+  bool unscaled_values[kLoadingWarps];  // among each warp's keys
+
+  __device__ void set(int key, float k_scale, ValueScale v_scale) {
+    const int i = key / 16 * 16 + key % 8 / 2 * 4 + key / 8 % 2 * 2 + key % 2;
+    keys[i] = k_scale, logs[i] = v_scale.log, inverses[i] = v_scale.inverse;
+  }
+};
+
+// A lane's part of the table. Shared memory is slow to answer while wgmma reads it, so the scales
+// that are needed first are fetched at once.
+template <int kKeys>
+class LaneScales {
+ public:
+  __device__ LaneScales(const ScaleTable<kKeys>& table, int quad_lane)
+      : table_(table),
+        quad_lane_(quad_lane),
+        unscaled_(*reinterpret_cast<const uint32_t*>(table.unscaled_values)) {
+#pragma unroll
+    for (int i = 0; i < kEarly; ++i) early_[i] = four(table.keys, 16 * i);
+  }
+
+  __device__ bool values_are_scaled() const { return __all_sync(kAllLanes, unscaled_ == 0); }
+  __device__ float key(int column) const {
+    return pick(column < 16 * kEarly ? early_[column / 16] : four(table_.keys, column), column);
+  }
+  __device__ float log_value(int column) const { return pick(four(table_.logs, column), column); }
+  __device__ float inverse_value(int column) const {
+    return pick(four(table_.inverses, column), column);
+  }
+
+ private:
+  static constexpr int kEarly = 1;
+
+  __device__ float4 four(const float* values, int column) const {
+    return (reinterpret_cast<const float4*>(values) + quad_lane_)[column / 16 * 4];
+  }
+
+  __device__ static float pick(const float4& four, int column) {
+    return column / 8 % 2 ? (column % 2 ? four.w : four.z) : (column % 2 ? four.y : four.x);
+  }
+
+  const ScaleTable<kKeys>& table_;
+  int quad_lane_;
+  uint32_t unscaled_;
+  float4 early_[kEarly];
+};
+
 template <typename T_, int kHeadDim_, bool kFp8_>
 struct HopperShared {
   using T = T_;
-  using Key = std::conditional_t<kFp8_, fp16, T>;    // of Q and K in shared memory
-  using Value = std::conditional_t<kFp8_, bf16, T>;  // of probabilities and V
+  using Operand = std::conditional_t<kFp8_, fp16, T>;
   static constexpr int kHeadDim = kHeadDim_;
   static constexpr bool kFp8 = kFp8_, kMla = kHeadDim == kMlaHeadDim;
   static constexpr int kRows = hopper_rows(kHeadDim), kStep = hopper_step_keys(kHeadDim);
   static constexpr int kPanels = ceil_div(kHeadDim, kPanelColumns);
+  // Tiles of K, and of V: as many as there is room for.
+  static constexpr int kSlots = !kFp8 && kHeadDim <= 128 ? 3 : 2;
   using QLayout = Swizzled<kRows, 128 * kPanels>;
   using KvLayout = Swizzled<kStep, 128 * kPanels>;
-  using Codes = Stage<T, kHeadDim, true, kStep>;
 
   // MLA: a step's probabilities, from the consumer that computes them to the other one.
   struct Handover {
@@ -63,16 +118,23 @@ struct HopperShared {
     Softmax softmax[kWarpgroup];
   };
 
+  // FP8: a step as it is stored, and the scales of the last few, ready for `weigh_fp8`.
+  struct Codes {
+    char codes[2][kStep * kHeadDim];       // K, then V
+    ScaleTable<kStep> tables[2 * kSlots];  // they outlive K's tile by a softmax
+    Barrier landed[2][kLoadingWarps];
+  };
+
   char q[QLayout::kBytes];
   char kv[kMla ? 1 : 2][kSlots][KvLayout::kBytes];  // K, then V
-  alignas(16) char extra[kFp8 ? 2 * Codes::kBytes : kMla ? sizeof(Handover) : 16];
+  std::conditional_t<kFp8, Codes, std::conditional_t<kMla, Handover, uint4>> extra;
 
-  Piece pieces[2];          // the n-th use of q comes with pieces[n % 2]
-  float key_units[kSlots];  // FP8: what K's tile is a multiple of
-  uint32_t largest_scales[2][kLoadingWarps];
-  int taken[2];
+  Piece pieces[4];  // the producer is at most two pieces ahead
   Pipe<1> q_pipe;
   Pipe<kSlots> kv_pipes[2];
+
+  __device__ auto& scales(uint32_t use) { return extra.tables[use % (2 * kSlots)]; }
+  __device__ Piece& piece(uint32_t use) { return pieces[use % 4]; }
 
   __device__ uint32_t tile(int of_v, uint32_t use) const {
     return shared_address(kv[kMla ? 0 : of_v][use % kSlots]);

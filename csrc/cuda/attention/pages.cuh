@@ -28,93 +28,108 @@ struct Swizzled {
 
 // Successive keys that lie in one block.
 struct Run {
-  int64_t row;  // of the cache seen as [num_blocks * num_kv_heads * block_size, head_dim]
-  int begin;    // keys [begin, begin + count) belong to the piece; the rest may hold anything
-  int count;
-
-  __device__ bool has(int key) const { return static_cast<uint32_t>(key - begin) < count; }
+  int row;        // of the cache seen as [num_blocks * num_kv_heads * block_size, head_dim]
+  uint32_t keys;  // a bit for each that belongs to the piece; the others may hold anything
 };
 
-// Walks one loading warp's share of a piece's keys: a slab of each step, as runs in order.
-// The lanes look up 32 runs at a time, one batch ahead.
+__device__ inline int cache_row(const AttentionArgs& a, int block, int kv_head, int key) {
+  return ((block * a.cache.num_kv_heads + kv_head) << a.block_shift) +
+         (key & (a.cache.block_size - 1));
+}
+
+// Walks one loading warp's share of a piece's keys: a slab of each step. The lanes work out 32 runs
+// at a time, and look up the block ids of the next 32.
 template <int kStep>
 class PageWalk {
  public:
   static constexpr int kSlabKeys = kStep / kLoadingWarps;
   static constexpr int kRunKeys = kSlabKeys < 16 ? kSlabKeys : 16;
   static constexpr int kRuns = kSlabKeys / kRunKeys;
+  static constexpr uint32_t kWholeRun = (1u << kRunKeys) - 1;
+
+  struct Slab {
+    Run runs[kRuns];
+  };
 
   __device__ PageWalk(const AttentionArgs& a, const Piece& piece, int warp)
-      : a_(a),
-        seq_(piece.seq),
+      : seq_(piece.seq),
         kv_head_(piece.kv_head),
         begin_(piece.kv_begin),
         end_(piece.kv_end),
-        first_key_(Steps<kStep>(piece).first_key + warp * kSlabKeys),
-        ahead_(look_up(lane_id())) {}
-
-  __device__ Run next() {
-    if (run_ % 32 == 0) {
-      blocks_ = ahead_;
-      ahead_ = look_up(run_ + 32 + lane_id());
-    }
-    const int block = __shfl_sync(kAllLanes, blocks_, run_ % 32);
-    const int key = key_of(run_++);
-    const int begin = max(begin_ - key, 0), count = min(end_ - key, kRunKeys) - begin;
-    if (count <= 0) return {};
-    if (static_cast<uint32_t>(block) >= a_.cache.num_blocks) {
-      a_.fault->raise(FaultKind::kBlockId, seq_, block, a_.cache.num_blocks);
-      return {};
-    }
-    return {cache_row(a_, block, kv_head_, key), begin, count};
+        key_(Steps<kStep>(piece).key(lane_id() / kRuns) + warp * kSlabKeys +
+             lane_id() % kRuns * kRunKeys) {
+    look_up(a);
   }
 
-  __device__ static int64_t cache_row(const AttentionArgs& a, int block, int kv_head, int key) {
-    return ((int64_t{block} * a.cache.num_kv_heads + kv_head) << a.block_shift) +
-           (key & (a.cache.block_size - 1));
+  __device__ Slab next(const AttentionArgs& a) {
+    if (lane_ == 0) resolve(a);
+    Slab slab;
+#pragma unroll
+    for (int i = 0; i < kRuns; ++i) {
+      slab.runs[i] = {__shfl_sync(kAllLanes, own_.row, lane_ + i),
+                      __shfl_sync(kAllLanes, own_.keys, lane_ + i)};
+    }
+    lane_ = (lane_ + kRuns) % 32;
+    return slab;
   }
 
  private:
-  __device__ int key_of(uint32_t run) const {
-    return first_key_ + run / kRuns * kStep + run % kRuns * kRunKeys;
+  __device__ void look_up(const AttentionArgs& a) {
+    const int* row = a.sequences.block_table + seq_ * a.sequences.table_stride;
+    block_ = key_ < end_ ? row[key_ >> a.block_shift] : 0;
   }
 
-  __device__ int look_up(int run) const {
-    const int key = key_of(run);
-    if (key >= end_) return 0;
-    return __ldcg(a_.sequences.block_table + seq_ * a_.sequences.table_stride +
-                  (key >> a_.block_shift));
+  __device__ void resolve(const AttentionArgs& a) {
+    const auto below = [&](int key) { return (1u << min(max(key - key_, 0), kRunKeys)) - 1; };
+    own_.keys = below(end_) & ~below(begin_);
+    if (__builtin_expect(own_.keys && uint32_t(block_) >= a.cache.num_blocks, false)) {
+      a.fault->raise(FaultKind::kBlockId, seq_, block_, a.cache.num_blocks);
+      own_.keys = 0;
+    }
+    own_.row = cache_row(a, own_.keys ? block_ : 0, kv_head_, key_);
+    key_ += 32 / kRuns * kStep;
+    look_up(a);
   }
 
-  const AttentionArgs& a_;
-  int seq_, kv_head_, begin_, end_, first_key_;
-  int ahead_, blocks_ = 0;
-  uint32_t run_ = 0;
+  int seq_, kv_head_, begin_, end_;
+  int key_, block_;  // of this lane's next run
+  Run own_;
+  uint32_t lane_ = 0;  // which holds the next slab's first run
 };
 
 // The warp copies a run of kKeys rows of `cache` to `tile`, from its row `first` on. Keys outside
 // the piece arrive as zeros, as do the columns of a tile that is wider than the cache.
-template <typename Layout, int kKeys, int kRowBytes, int kUnroll = 32>
-__device__ inline void copy_run(uint32_t tile, int first, const void* cache, const Run& run,
-                                uint64_t policy) {
+template <typename Layout, int kKeys, int kRowBytes, Reuse kReuse, int kUnroll = 32>
+__device__ inline void copy_run(uint32_t tile, int first, const void* cache, const Run& run) {
   constexpr uint32_t kChunks = Layout::kChunks;
+  constexpr bool kPadded = kChunks * 16 > kRowBytes, kWholeRows = 32 % kChunks == 0;
   static_assert(kKeys * kChunks % 32 == 0);
-  const char* source = static_cast<const char*>(cache) + run.row * kRowBytes;
+  // Everything but the lane's part is to be a constant.
+  const uint32_t lane = lane_id();
+  const char* source = static_cast<const char*>(cache) + int64_t{run.row} * kRowBytes;
+  tile = per_lane(tile + (kKeys % 8 ? 0 : Layout::offset(first, 0)));
+  const char* own = source + lane * 16;
+  const uint32_t own_keys = kWholeRows ? run.keys >> lane / kChunks : run.keys;
 #pragma unroll kUnroll
-  for (uint32_t i = lane_id(), n = 0; n < kKeys * kChunks / 32; i += 32, ++n) {
-    const uint32_t key = i / kChunks, chunk = i % kChunks;
-    const bool padded = kChunks * 16 > kRowBytes;
-    copy_async(tile + Layout::offset(first + key, chunk),
-               source + (padded ? key * kRowBytes + chunk * 16 : i * 16),
-               run.has(key) && (!padded || chunk * 16 < kRowBytes), policy);
+  for (uint32_t i = 0; i < kKeys * kChunks; i += 32) {
+    const uint32_t key = kWholeRows ? i / kChunks + lane / kChunks : (i + lane) / kChunks;
+    const uint32_t chunk = (kWholeRows ? lane : i + lane) % kChunks;
+    const uint32_t target = kKeys % 8
+                                ? Layout::offset(per_lane(first) + key, chunk)
+                                : Layout::offset(key % 8, chunk) +
+                                      Layout::offset((kWholeRows ? i / kChunks : key) / 8 * 8, 0);
+    const bool present = own_keys & 1u << (kWholeRows ? i / kChunks : key);
+    copy_async<kReuse>(tile + target,
+                       kPadded ? source + key * kRowBytes + chunk * 16 : own + 16 * i,
+                       present && (!kPadded || chunk * 16 < kRowBytes));
   }
 }
 
 // One step of the cache as it is stored: K, V unless the cache is MLA's, and FP8's scales.
-template <typename T, int kHeadDim, bool kFp8, int kStep>
+template <int kHeadDim, bool kFp8, int kStep>
 struct Stage {
   static constexpr bool kMla = kHeadDim == kMlaHeadDim;
-  static constexpr int kRowBytes = kHeadDim * (kFp8 ? 1 : 2);
+  static constexpr int kKeys = kStep, kRowBytes = kHeadDim * (kFp8 ? 1 : 2);
   using Layout = Swizzled<kStep, kRowBytes>;
   using Walk = PageWalk<kStep>;
   static constexpr int kV = kMla ? 0 : Layout::kBytes;  // offsets in bytes; K is first
@@ -122,38 +137,35 @@ struct Stage {
   static constexpr int kVScales = kKScales + (kMla ? 0 : 4 * kStep);
   static constexpr int kBytes = kFp8 ? kVScales + 4 * kStep : kKScales;
 
-  // Starts the copy of this warp's slab of the walk's next step.
-  __device__ static void load(const FdCache& cache, uint32_t stage, Walk& walk, int warp,
-                              uint64_t policy) {
+  // Starts the copy of one warp's slab.
+  template <Reuse kReuse>
+  __device__ static void load(const FdCache& cache, uint32_t stage, const typename Walk::Slab& slab,
+                              int warp) {
+    constexpr auto copy = copy_run<Layout, Walk::kRunKeys, kRowBytes, kReuse>;
 #pragma unroll
     for (int i = 0; i < Walk::kRuns; ++i) {
-      const Run run = walk.next();
       const int first = warp * Walk::kSlabKeys + i * Walk::kRunKeys;
-      copy_run<Layout, Walk::kRunKeys, kRowBytes>(stage, first, cache.k, run, policy);
-      if (!kMla)
-        copy_run<Layout, Walk::kRunKeys, kRowBytes>(stage + kV, first, cache.v, run, policy);
-      if constexpr (kFp8) load_scales(cache, stage, first, run);
+      copy(stage, first, cache.k, slab.runs[i]);
+      if (!kMla) copy(stage + kV, first, cache.v, slab.runs[i]);
     }
-  }
-
-  // The scales of keys `key` and `key + 1`. Those of keys outside the piece may be anything.
-  __device__ static float2 scale_pair(const FdCache& cache, const char* scales, int key) {
-    if (cache.scale_dtype == FD_FLOAT32) return *reinterpret_cast<const float2*>(scales + 4 * key);
-    return unpack<T>(*reinterpret_cast<const uint32_t*>(scales + 2 * key));
+    if constexpr (kFp8) load_scales<kReuse>(cache, stage, slab, warp);
   }
 
  private:
-  __device__ static void load_scales(const FdCache& cache, uint32_t stage, int first,
-                                     const Run& run) {
-    static_assert(Walk::kRunKeys % 8 == 0, "scales are copied 16 bytes at a time");
+  // A lane copies 16 bytes of one run's. Those of keys outside the piece may be anything.
+  template <Reuse kReuse>
+  __device__ static void load_scales(const FdCache& cache, uint32_t stage,
+                                     const typename Walk::Slab& slab, int warp) {
+    static_assert(Walk::kRunKeys % 8 == 0 && Walk::kRuns <= 2);
     const int size = cache.scale_dtype == FD_FLOAT32 ? 4 : 2;
-    const bool of_v = lane_id() >= 16;
-    const int byte = lane_id() % 16 * 16;
-    if (byte >= Walk::kRunKeys * size || (kMla && of_v)) return;
-    copy_async(
-        stage + (of_v ? kVScales : kKScales) + first * size + byte,
-        static_cast<const char*>(of_v ? cache.v_scale : cache.k_scale) + run.row * size + byte,
-        run.count > 0, evict_normal());
+    const int i = lane_id() / 16, byte = lane_id() % 8 * 16;
+    const bool of_v = lane_id() & 8;
+    const Run run = i ? slab.runs[Walk::kRuns - 1] : slab.runs[0];
+    const int first = warp * Walk::kSlabKeys + i * Walk::kRunKeys;
+    const char* scales = static_cast<const char*>(of_v ? cache.v_scale : cache.k_scale);
+    if (i >= Walk::kRuns || byte >= Walk::kRunKeys * size || (kMla && of_v)) return;
+    copy_async<kReuse>(per_lane(stage + (of_v ? kVScales : kKScales) + first * size + byte),
+                       scales + byte + int64_t{run.row} * size, run.keys);
   }
 };
 

@@ -6,22 +6,41 @@
 
 namespace fd::cuda {
 
-// Reads past L1, which may hold what the address held before the previous kernel ended.
+// Tells the compiler that the whole warp holds this value, which spares it the code for lanes that
+// part ways.
 template <typename T>
-__device__ inline T load_fresh(const T* address) {
-  struct Words {
-    int4 at[sizeof(T) / 16];
-  } words;
+__device__ inline T uniform(T value) {
+  int words[sizeof(T) / 4];
+  memcpy(words, &value, sizeof value);
 #pragma unroll
-  for (int i = 0; i < sizeof(T) / 16; ++i) {
-    int4& w = words.at[i];
-    asm volatile("ld.global.cg.v4.s32 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(w.x), "=r"(w.y), "=r"(w.z), "=r"(w.w)
-                 : "l"(reinterpret_cast<const int4*>(address) + i)
-                 : "memory");
-  }
-  return bits_as<T>(words);
+  for (int& word : words) word = __shfl_sync(kAllLanes, word, 0);
+  memcpy(&value, words, sizeof value);
+  return value;
 }
+
+// A part of the plan on its way from memory, a word in each lane. It arrives `uniform`.
+// kEarly: the previous kernel may still write it, so it must not stay in L1.
+template <typename T, bool kEarly = false>
+class Coming {
+ public:
+  // With a negative index every field is -1.
+  __device__ Coming(const T* array, int index) {
+    const int* word = reinterpret_cast<const int*>(array + index) + lane_id() % kWords;
+    if (index >= 0) word_ = kEarly ? __ldcg(word) : *word;
+  }
+
+  __device__ T get() const {
+    int words[kWords];
+#pragma unroll
+    for (int i = 0; i < kWords; ++i) words[i] = __shfl_sync(kAllLanes, word_, i);
+    return bits_as<T>(words);
+  }
+
+ private:
+  static constexpr int kWords = sizeof(T) / 4;
+  static_assert(kWords <= 32);
+  int word_ = -1;
+};
 
 // Whether the plan can be followed. One that was made for other lengths still can: its pieces stay
 // inside the tensors. The last block, which has the least to do, reports it.
@@ -36,6 +55,7 @@ __device__ inline bool accept_plan(const AttentionArgs& a, const PlanHeader& hea
       const bool grown = a.sequences.seq_lens[seq] != a.view.seq_lens[seq];
       if (moved || grown) a.fault->raise(FaultKind::kStalePlan, seq);
     }
+    __syncwarp();
   }
   return true;
 }
@@ -46,8 +66,8 @@ struct Steps {
   int first_key, count;
 
   __device__ explicit Steps(const Piece& piece)
-      : first_key(piece.kv_begin / kStep * kStep),
-        count(max(1, ceil_div(piece.kv_end - first_key, kStep))) {}
+      : first_key(piece.kv_begin & -kStep),
+        count(max(1u, ceil_div(uint32_t(piece.kv_end - first_key), kStep))) {}
 
   __device__ int key(int step) const { return first_key + step * kStep; }
 };
@@ -57,7 +77,7 @@ struct Query {
   int token, head;
 
   __device__ Query(const AttentionArgs& a, const Piece& piece, int row) {
-    const uint32_t packed = piece.row_begin + row, offset = packed / a.group;
+    const uint32_t packed = piece.row_begin + row, offset = packed / a.by_group;
     token = piece.q_begin + offset;
     if (piece.is_shared_prefix()) token = a.view.shared_tokens[token];
     head = piece.kv_head * a.group + (packed - offset * a.group);

@@ -90,11 +90,28 @@ struct Schedule {
   uint64_t signature;
 };
 
+// Divides numbers below 2^31 by a constant with one multiplication.
+struct Divisor {
+  uint32_t multiplier, shift;
+
+  static Divisor of(uint32_t divisor) {
+    uint32_t shift = 0;
+    while (uint64_t{1} << shift < divisor) ++shift;
+    return {uint32_t((uint64_t{1} << (32 + shift)) / divisor + 1), shift};
+  }
+
+  __device__ friend int operator/(uint32_t n, const Divisor& d) {
+    return (uint32_t(uint64_t{n} * d.multiplier >> 32) + n) >> d.shift;
+  }
+};
+
 struct AttentionArgs : FdAttentionParams {
   Schedule schedule;
   PlanView view;
   Fault* fault;
-  int group;        // query heads per KV head
+  int group;    // query heads per KV head
+  bool biased;  // softcap or ALiBi changes the logits
+  Divisor by_group;
   int block_shift;  // log2(block_size)
 };
 

@@ -14,7 +14,9 @@ class Line {
         heads_(a.cache.num_kv_heads),
         blocks_(a.schedule.mma_blocks),
         shift_(log2_of(a.deterministic ? kSegmentTokens : a.schedule.mma_step)),
-        lead_(a.deterministic ? 0 : kPieceCost) {
+        lead_(a.deterministic             ? 0
+              : a.cache.dtype == FD_UINT8 ? kFp8PieceCost
+                                          : kPieceCost) {
     lay_out();
     const int most = longest(tiles_, num_tiles_, shift_);
     // Shorter shares than this would take longer to merge than they save.

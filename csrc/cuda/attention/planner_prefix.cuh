@@ -26,8 +26,9 @@ class SharedPrefixes {
     const int depth = best_depth(a, old_blocks);
     if (!__syncthreads_or(depth > 0)) return {};
     elect_leaders(a, depth, old_blocks);
-    compare_with_leaders(a);
-    return queue_groups(a, s, depth);
+    const int num_seqs = min(batch.size(), kPlannerThreads);
+    compare_with_leaders(a, num_seqs);
+    return queue_groups(a, num_seqs, s, depth);
   }
 
   // Leaves the keys of a shared prefix out of a narrow tile.
@@ -73,8 +74,14 @@ class SharedPrefixes {
   __device__ int best_depth(const AttentionArgs& a, int old_blocks) {
     int best = 0;
     int64_t best_saving = 0;
-    for (int depth = kMinSharedTokens >> a.block_shift;; depth *= 2) {
-      int* count = meet(depth <= old_blocks ? table_row(a, threadIdx.x)[depth - 1] : -1, 0);
+    const auto last_block = [&](int depth) {
+      return depth <= old_blocks ? table_row(a, threadIdx.x)[depth - 1] : -1;
+    };
+    int depth = kMinSharedTokens >> a.block_shift;
+    for (int deeper = last_block(depth);; depth *= 2) {
+      const int block = deeper;
+      deeper = last_block(2 * depth);
+      int* count = meet(block, 0);
       const bool met = count && atomicAdd(count, 1) > 0;
       if (!__syncthreads_or(met)) return best;
       const int64_t saving = count ? int64_t{*count - 1} * depth : 0;
@@ -97,8 +104,8 @@ class SharedPrefixes {
   }
 
   // One equal block only suggests a common prefix: every entry is compared.
-  __device__ void compare_with_leaders(const AttentionArgs& a) {
-    for (int seq = threadIdx.x / 32; seq < kPlannerThreads; seq += kPlannerThreads / 32) {
+  __device__ void compare_with_leaders(const AttentionArgs& a, int num_seqs) {
+    for (int seq = threadIdx.x / 32; seq < num_seqs; seq += kPlannerThreads / 32) {
       const int leader = leader_[seq];
       if (leader < 0 || leader == seq) continue;
       const int *own = table_row(a, seq), *other = table_row(a, leader);
@@ -114,7 +121,8 @@ class SharedPrefixes {
     __syncthreads();
   }
 
-  __device__ Summary queue_groups(const AttentionArgs& a, const Batch::Sequence& s, int depth) {
+  __device__ Summary queue_groups(const AttentionArgs& a, int num_seqs, const Batch::Sequence& s,
+                                  int depth) {
     const int seq = threadIdx.x, leader = leader_[seq];
     const bool member = leader >= 0 && common_[seq] >= depth;
     if (member) {
@@ -126,7 +134,7 @@ class SharedPrefixes {
     Group& own = groups_[seq];
     const bool leads = own.count > 1;
     const int64_t saved_keys = scan(
-        kPlannerThreads, [&](int) { return leads ? int64_t{own.count - 1} * own.keys : 0; },
+        num_seqs, [&](int) { return leads ? int64_t{own.count - 1} * own.keys : 0; },
         [](int, int64_t) {});
     const bool worthwhile = saved_keys * a.schedule.key_bytes >= kMinSharedSavingBytes;
     const bool stays = worthwhile && member && groups_[leader].count > 1;
@@ -146,8 +154,7 @@ class SharedPrefixes {
       }
     };
     const int64_t totals = scan(
-        kPlannerThreads,
-        [&](int) { return int64_t{ceil_div(rows, kMmaWideRows)} << 32 | rows / a.group; },
+        num_seqs, [&](int) { return int64_t{ceil_div(rows, kMmaWideRows)} << 32 | rows / a.group; },
         write_tiles);
     for (int i = 0; stays && i < s.q_len; ++i) {
       a.view.shared_tokens[groups_[leader].first_token + place_[seq] + i] = s.q_begin + i;

@@ -68,10 +68,12 @@ class Queue {
     for (int lanes = 16; lanes > 0; lanes /= 2) steps += __shfl_xor_sync(kAllLanes, steps, lanes);
     pieces = __reduce_add_sync(kAllLanes, pieces);
     const int64_t heads = a_.cache.num_kv_heads;
-    if (__reduce_add_sync(kAllLanes, cut) * heads > max_cut) return INFINITY;
+    cut = __reduce_add_sync(kAllLanes, cut);
+    if (cut * heads > max_cut) return INFINITY;
     const float waves = ceil_div(pieces * heads, blocks);
-    const float merge = count > 1 ? kPieceCost + float(count) / kWideMergesPerStep : 0.f;
-    return fmaxf(piece_steps_ + kPieceCost, waves * (steps / pieces + kPieceCost)) + merge;
+    const float mean = (steps + float(cut) * kWideCutCost) / pieces + kPieceCost;
+    const float merge = count > 1 ? count : 0.f;
+    return fmaxf(piece_steps_ + kPieceCost, waves * mean) + merge;
   }
 
   const AttentionArgs& a_;

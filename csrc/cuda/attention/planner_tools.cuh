@@ -1,7 +1,7 @@
 // What the stages of the planner share. It runs as one block.
 #pragma once
 
-#include <cub/block/block_scan.cuh>
+#include <climits>
 
 #include "cuda/attention/plan.h"
 #include "cuda/attention/tuning.h"
@@ -15,15 +15,26 @@ constexpr int kPlannerThreads = 1024;
 // Afterwards every thread sees what was stored.
 template <typename Value, typename Store>
 __device__ int64_t scan(int count, Value value, Store store) {
-  using Scan = cub::BlockScan<int64_t, kPlannerThreads, cub::BLOCK_SCAN_WARP_SCANS>;
-  __shared__ typename Scan::TempStorage storage;
+  __shared__ int64_t of_warp[kPlannerThreads / 32];
+  const int warp = threadIdx.x / 32;
   int64_t total = 0;
   for (int first = 0; first < count; first += kPlannerThreads) {
-    const int i = first + threadIdx.x;
-    int64_t before, sum;
-    Scan(storage).ExclusiveSum(i < count ? value(i) : 0, before, sum);
-    if (i < count) store(i, total + before);
-    total += sum;
+    // Most batches fill a few warps, and the others must not take their issue slots.
+    const int i = first + threadIdx.x, warps = ceil_div(min(count - first, kPlannerThreads), 32);
+    int64_t own = 0, through = 0;
+    if (warp < warps) {
+      through = own = i < count ? value(i) : 0;
+      for (int distance = 1; distance < 32; distance *= 2) {
+        const int64_t earlier = __shfl_up_sync(kAllLanes, through, distance);
+        through += lane_id() >= distance ? earlier : 0;
+      }
+      if (lane_id() == 31) of_warp[warp] = through;
+    }
+    __syncthreads();
+    int64_t before = 0;
+#pragma unroll 1
+    for (int w = 0; w < warps; total += of_warp[w++]) before = w == warp ? total : before;
+    if (i < count) store(i, before + through - own);
     __syncthreads();
   }
   return total;

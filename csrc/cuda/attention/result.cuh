@@ -26,34 +26,72 @@ class Result {
     for_each(values_, [&](float& value, int half, int) { value *= factor[half]; });
   }
 
-  // Merges `count` results in scratch into this one, in order. Empty ones change no bit.
+  // A result without keys.
+  __device__ Result(const AttentionArgs& a, const Piece& piece, int first_row, int first_tile,
+                    float (&values)[kTiles][4])
+      : a_(a),
+        piece_(piece),
+        first_row_(first_row),
+        first_tile_(first_tile),
+        values_(values),
+        lse_{-INFINITY, -INFINITY} {
+    for_each(values_, [](float& value, int, int) { value = 0.f; });
+  }
+
+  // Merges `count` results in scratch into this one, in order.
   __device__ void absorb(int partial, int stride, int count) {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      if (first_row_ + 8 * half >= piece_.num_rows) break;
-      absorb_half(half, partial + min(row(half), piece_.num_rows - 1), stride, count);
+    // Deterministic attention needs the same batches whichever segment its tile starts at. Results
+    // without keys change no bit.
+    const int skew =
+        a_.deterministic ? (piece_.kv_begin / kSegmentTokens - piece_.index) % kBatch : 0;
+    // The two halves take turns in the first one's registers, which halves the code.
+    const int halves = first_row_ + 8 < piece_.num_rows ? 2 : 1;
+#pragma unroll 1
+    for (int half = 0; half < halves; ++half) {
+      const int first = partial + min(row(half), piece_.num_rows - 1);
+      float top = fmaxf(lse_[0], Softmax::kNothing), sum = lse_[0] == -INFINITY ? 0.f : 1.f;
+#pragma unroll 1
+      for (int i = -skew; i < count; i += kBatch) {
+        count - i <= kSmallBatch ? absorb_batch<kSmallBatch>(first, stride, i, count, top, sum)
+                                 : absorb_batch<kBatch>(first, stride, i, count, top, sum);
+      }
+      scale_first_half(sum == 0.f ? 0.f : fast_reciprocal(sum));
+      lse_[0] = __fadd_rn(top, fast_log2(sum));
+      if (halves == 2) swap_halves();
     }
   }
 
-  // `warp` tells apart the warps that hold parts of the tile.
-  __device__ void finish(int warp) {
-    if (piece_.count == 1 && !piece_.is_shared_prefix()) return store_output();
-    store_partial();
-    if (piece_.is_shared_prefix()) return;
+  // Stores the result, and returns whether it is a part that awaits `merge_if_last`.
+  __device__ bool store() const {
+    const bool whole = piece_.count == 1 && !piece_.is_shared_prefix();
+    whole ? store_output() : store_partial();
+    return piece_.count > 1 && !piece_.is_shared_prefix();
+  }
+
+  // Counts a stored part. The last one merges them all. `warp` tells apart the warps of a tile.
+  __device__ static void merge_if_last(const AttentionArgs& a, const Piece& piece, int first_row,
+                                       int first_tile, int warp) {
     __syncwarp();
-    uint32_t* counter = a_.view.counters + piece_.partial * kCountersPerTile + warp;
-    const uint32_t earlier = lane_id() == 0 ? arrive(counter, piece_.count) : 0;
+    uint32_t* counter = a.view.counters + piece.partial * kCountersPerTile + warp;
+    const uint32_t earlier = lane_id() == 0 ? arrive(counter, piece.count) : 0;
     __syncwarp();
-    if (__shfl_sync(kAllLanes, earlier, 0) != piece_.count - 1) return;
-    lse_[0] = lse_[1] = -INFINITY;
-    for_each(values_, [](float& value, int, int) { value = 0.f; });
-    absorb(piece_.partial, piece_.partial_stride, piece_.count);
-    store_output();
+    if (__shfl_sync(kAllLanes, earlier, 0) != piece.count - 1) return;
+    float values[kTiles][4];
+    Result merged(a, piece, first_row, first_tile, values);
+    merged.absorb(piece.partial, piece.partial_stride, piece.count);
+    merged.store_output();
   }
 
  private:
-  // Results in flight at once, within about 100 registers.
-  static constexpr int kBatch = kTiles <= 4 ? 12 : kTiles <= 8 ? 6 : kTiles <= 16 ? 2 : 1;
+  // In scratch a lane's values of kPack tiles lie together.
+  static constexpr int kPack = kValueDim % 64 ? 1 : 2, kPacks = kTiles / kPack;
+  struct alignas(8 * kPack) Pack {
+    float at[kPack][2];
+  };
+  using Words = std::conditional_t<kPack == 1, float2, float4>;
+  // Results in flight at once, within about 100 registers, and a shorter form for a few.
+  static constexpr int kBatch = kTiles <= 4 ? 12 : kTiles <= 8 ? 6 : kTiles <= 16 ? 3 : 1;
+  static constexpr int kSmallBatch = kTiles <= 4 ? 4 : kBatch;
 
   __device__ int row(int half) const { return lane_row(first_row_, half); }
 
@@ -62,52 +100,52 @@ class Result {
     return kPaired ? j / 2 * 16 + 4 * t + j % 2 * 2 : 8 * j + 2 * t;
   }
 
-  __device__ float2* partial_at(int scratch_row, int tile) const {
-    return reinterpret_cast<float2*>(a_.view.partial_out + int64_t{scratch_row} * kValueDim +
-                                     column(tile));
+  // The lane's packs are four apart.
+  __device__ Words* packs_in(uint32_t scratch_row) const {
+    return reinterpret_cast<Words*>(a_.view.partial_out + first_tile_ * 8) + lane_id() % 4 +
+           uint64_t{scratch_row} * (kValueDim / 2 / kPack);
   }
 
-  __device__ void absorb_half(int half, int first, int stride, int count) {
-    const auto lse_of = [&](int i) {
-      return i < count ? __ldcg(a_.view.partial_lse + first + i * stride) : -INFINITY;
-    };
-    float top = fmaxf(lse_[half], Softmax::kNothing);
-    for (int i = lane_id() % 4; i < count; i += 4 * 12) {
+  // Takes in those of results i to i + kSize - 1 that exist.
+  template <int kSize>
+  __device__ void absorb_batch(int first, int stride, int i, uint32_t count, float& top,
+                               float& sum) {
+    float lse[kSize], next = top;
+    Pack others[kSize][kPacks];
 #pragma unroll
-      for (int k = 0; k < 12; ++k) top = fmaxf(top, lse_of(i + 4 * k));
+    for (int k = 0; k < kSize; ++k) {
+      const uint32_t index = i + k, scratch_row = first + min(index, count - 1) * stride;
+      lse[k] = __ldcg(a_.view.partial_lse + scratch_row);
+#pragma unroll
+      for (int p = 0; p < kPacks; ++p)
+        others[k][p] = bits_as<Pack>(__ldcg(packs_in(scratch_row) + 4 * p));
+      if (index >= count) lse[k] = -INFINITY;
+      next = fmaxf(next, lse[k]);
     }
-    top = quad_max(top);
-
-    float sum = fast_exp2(lse_[half] - top);
-    scale_half(half, sum);
-    for (int i = 0; i < count; i += kBatch) {
-      float lse[kBatch];
-      float2 others[kBatch][kTiles];
+    const float decay = fast_exp2(top - next);
+    top = next;
+    sum = __fmul_rn(sum, decay);
+    scale_first_half(decay);
 #pragma unroll
-      for (int k = 0; k < kBatch; ++k) {
-        lse[k] = lse_of(i + k);
+    for (int k = 0; k < kSize; ++k) {
+      const float weight = fast_exp2(lse[k] - top);
+      sum += weight;
 #pragma unroll
-        for (int j = 0; j < kTiles; ++j) {
-          others[k][j] = i + k < count ? __ldcg(partial_at(first + (i + k) * stride, j)) : float2{};
-        }
-      }
-#pragma unroll
-      for (int k = 0; k < kBatch; ++k) {
-        const float weight = fast_exp2(lse[k] - top);
-        sum += weight;
-#pragma unroll
-        for (int j = 0; j < kTiles; ++j) {
-          values_[j][2 * half] = fmaf(weight, others[k][j].x, values_[j][2 * half]);
-          values_[j][2 * half + 1] = fmaf(weight, others[k][j].y, values_[j][2 * half + 1]);
-        }
+      for (int n = 0; n < 2 * kTiles; ++n) {
+        float& value = values_[n / 2][n % 2];
+        value = fmaf(weight, others[k][n / 2 / kPack].at[n / 2 % kPack][n % 2], value);
       }
     }
-    scale_half(half, sum == 0.f ? 0.f : fast_reciprocal(sum));
-    lse_[half] = __fadd_rn(top, fast_log2(sum));
   }
 
-  __device__ void scale_half(int half, float factor) {
-    for_each(values_, [&](float& value, int of, int) { value *= of == half ? factor : 1.f; });
+  __device__ void scale_first_half(float factor) {
+    for_each(values_, [&](float& value, int half, int) { value *= half ? 1.f : factor; });
+  }
+
+  __device__ void swap_halves() {
+    swap(lse_[0], lse_[1]);
+#pragma unroll
+    for (int n = 0; n < 2 * kTiles; ++n) swap(values_[n / 2][n % 2], values_[n / 2][2 + n % 2]);
   }
 
   __device__ void store_partial() const {
@@ -118,8 +156,12 @@ class Result {
       // Warps that share a row all store the same LSE.
       if (lane_id() % 4 == 0) __stcg(a_.view.partial_lse + scratch_row, lse_[half]);
 #pragma unroll
-      for (int j = 0; j < kTiles; ++j) {
-        __stcg(partial_at(scratch_row, j), float2{values_[j][2 * half], values_[j][2 * half + 1]});
+      for (int p = 0; p < kPacks; ++p) {
+        Pack pack;
+#pragma unroll
+        for (int n = 0; n < 2 * kPack; ++n)
+          pack.at[n / 2][n % 2] = values_[p * kPack + n / 2][2 * half + n % 2];
+        __stcg(packs_in(scratch_row) + 4 * p, bits_as<Words>(pack));
       }
     }
   }

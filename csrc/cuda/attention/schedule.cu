@@ -42,7 +42,9 @@ void choose_kernels(AttentionArgs& a, const Bounds& most, const DeviceInfo& devi
   const bool fp8 = a.cache.dtype == FD_UINT8, mla = head_dim == kMlaHeadDim;
   Schedule& s = a.schedule;
   s.hopper = use_hopper_kernels(device) && has_hopper_kernel(head_dim, fp8) && !a.deterministic;
-  s.narrow_limit = a.deterministic || (mla && !s.hopper) ? INT_MAX : kNarrowRows;
+  // MLA's rows fill a warp's registers, so the mma kernel has no wide form for it, and its narrow
+  // form is slower than a Hopper tile that is mostly empty.
+  s.narrow_limit = a.deterministic ? INT_MAX : !mla ? kNarrowRows : s.hopper ? 0 : INT_MAX;
   s.any_wide = most.seq_rows > s.narrow_limit;
   s.mma_blocks =
       device.num_sms * std::max(1, device.shared_bytes_per_sm / (kMmaSharedBytes + 1024));
@@ -120,6 +122,12 @@ int64_t make_schedule(AttentionArgs& a) {
   const DeviceInfo& device = device_info(a.queue.device_id);
   a.fault = device.fault;
   a.group = a.num_heads / a.cache.num_kv_heads;
+  a.biased = a.softcap > 0.f || a.alibi_slopes;
+  a.by_group = Divisor::of(a.group);
+  const int64_t cache_rows =
+      int64_t{a.cache.num_blocks} * a.cache.num_kv_heads * a.cache.block_size;
+  require(cache_rows <= INT_MAX,
+          "k_cache must have fewer than 2^31 rows of head_dim on a GPU, got ", cache_rows);
   a.block_shift = __builtin_ctz(a.cache.block_size);
   const Bounds most(a);
   choose_kernels(a, most, device);

@@ -24,13 +24,19 @@ class Logits {
   __device__ Logits(const AttentionArgs& a, const Piece& piece, int first_row)
       : a_(a), piece_(piece), first_row_(first_row) {
     const auto position_of = [&](int row) {
-      return piece.seq_len - piece.q_len + int(uint32_t(piece.row_begin + clamped(row)) / a.group);
+      return piece.seq_len - piece.q_len + (piece.row_begin + clamped(row)) / a.by_group;
     };
     position_[0] = position_of(lane_row(first_row, 0));
     position_[1] = position_of(lane_row(first_row, 1));
-    clear_begin_ = begin_for(__shfl_sync(kAllLanes, position_[1], 31));
-    clear_end_ = end_for(__shfl_sync(kAllLanes, position_[0], 0));
-    if (a.tree_mask) clear_end_ = min(clear_end_, piece.seq_len - piece.q_len);
+    clear_begin_ = __shfl_sync(kAllLanes, begin_for(position_[1]), 31);
+    const int old_keys = a.tree_mask ? piece.seq_len - piece.q_len : piece.kv_end;
+    clear_end_ = __shfl_sync(kAllLanes, min(end_for(position_[0]), old_keys), 0);
+  }
+
+  // Whether `transform` and `mask` have nothing to do for these keys. The common case then runs
+  // without a branch, and the compiler can overlap its parts.
+  __device__ bool plain(int key, int keys) const {
+    return __builtin_expect(clear(key, keys) && !a_.biased, true);
   }
 
   // The logits are scores * factor before and after; factor is positive.
@@ -58,24 +64,36 @@ class Logits {
 
   template <int kTiles>
   __device__ void mask(float (&scores)[kTiles][4], int key) const {
-    if (key >= clear_begin_ && key + 8 * kTiles <= clear_end_) return;
-    key = lane_key(key);
-    const int begin[2] = {begin_for(position_[0]) - key, begin_for(position_[1]) - key};
-    const int end[2] = {end_for(position_[0]) - key, end_for(position_[1]) - key};
-    for_each(scores, [&](float& s, int half, int column) {
-      if (column < begin[half] || column >= end[half]) s = -INFINITY;
-    });
-    if (!a_.tree_mask) return;
-    const uint64_t hidden[2] = {~uint64_t(a_.tree_mask[query(0).token]),
-                                ~uint64_t(a_.tree_mask[query(1).token])};
-    const int first_bit = key - (piece_.seq_len - piece_.q_len);
-    for_each(scores, [&](float& s, int half, int column) {
-      const uint32_t bit = first_bit + column;
-      if (bit < 64 && (hidden[half] >> bit & 1)) s = -INFINITY;
-    });
+    if (clear(key, 8 * kTiles)) return;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const uint64_t off_tree = a_.tree_mask ? ~uint64_t(a_.tree_mask[query(half).token]) : 0;
+#pragma unroll
+      for (int first = 0; first < kTiles; first += 4) {
+        const uint32_t seen = visible(position_[half], off_tree, lane_key(key) + 8 * first);
+#pragma unroll
+        for (int n = 0; n < 2 * (kTiles < 4 ? kTiles : 4); ++n) {
+          if (!(seen & 1u << (n / 2 * 8 + n % 2)))
+            scores[first + n / 2][2 * half + n % 2] = -INFINITY;
+        }
+      }
+    }
   }
 
  private:
+  __device__ bool clear(int key, int keys) const {
+    return key >= clear_begin_ && key + keys <= clear_end_;
+  }
+  // A bit for each of the 32 keys from `key` on that the query sees.
+  __device__ uint32_t visible(int position, uint64_t off_tree, int key) const {
+    const auto below = [&](int end) { return __funnelshift_lc(~0u, 0, max(end - key, 0)); };
+    const int node = key - (piece_.seq_len - piece_.q_len);
+    const uint32_t hidden = node >= 64 || node <= -32 ? 0
+                            : node >= 0               ? off_tree >> node
+                                                      : off_tree << -node;
+    return below(end_for(position)) & ~below(begin_for(position)) & ~hidden;
+  }
+
   // Rows past the tile's end repeat its last one, and are never stored.
   __device__ int clamped(int row) const { return min(row, piece_.num_rows - 1); }
   __device__ Query query(int half) const {
@@ -130,6 +148,61 @@ struct alignas(16) Softmax {
     for_each(probabilities, [&](float& p, int half, int) { sum[half] += p; });
   }
 };
+
+// One step over a 16-bit cache, from scores to probabilities of type P.
+template <typename P, int kTiles>
+__device__ inline void weigh(float (&scores)[kTiles][4], const float (&query_factor)[2],
+                             const Logits& logits, int key, Softmax& softmax, float (&decay)[2]) {
+  float factor[2] = {query_factor[0], query_factor[1]};
+  if (!logits.plain(key, 8 * kTiles)) {
+    logits.transform(scores, factor, key);
+    logits.mask(scores, key);
+  }
+  softmax.advance<P>(scores, factor, decay);
+  softmax.add(scores);
+}
+
+// V's scale as `weigh_fp8` takes it. A zero scale belongs to zero codes, so any other will do.
+struct ValueScale {
+  float log, inverse;
+
+  __device__ static ValueScale of(float scale) {
+    scale = fmaxf(scale, 0x1p-90f);
+    return {fast_log2(scale), fast_reciprocal(scale)};
+  }
+};
+
+// One step over FP8 codes, which the tensor cores multiply unscaled. K's scale multiplies the
+// score. V's joins the logit, so that probability * scale peaks at the top of float16's range
+// whatever the scales are, and the sum of probabilities divides it out again. `scales` gives
+// those of this lane's columns.
+// kSeldom: the caller has its own way for plain keys, and few registers to spare, so each kind of
+// scale is fetched only when it is due.
+template <bool kSeldom = false, int kTiles, typename Scales>
+__device__ inline void weigh_fp8(float (&scores)[kTiles][4], const float (&query_factor)[2],
+                                 const Logits& logits, int key, Softmax& softmax, float (&decay)[2],
+                                 const Scales& scales) {
+  float factor[2] = {query_factor[0], query_factor[1]};
+  const auto to_logits = [&](auto transform) {
+    for_each(scores, [&](float& s, int, int column) { s = __fmul_rn(s, scales.key(column)); });
+    transform();
+    if (kSeldom) __syncwarp();
+    for_each(scores, [&](float& s, int half, int column) {
+      s = fmaf(s, factor[half], scales.log_value(column));
+    });
+  };
+  if (!kSeldom && logits.plain(key, 8 * kTiles)) {
+    to_logits([] {});
+  } else {
+    to_logits([&] { logits.transform(scores, factor, key); });
+    logits.mask(scores, key);
+  }
+  softmax.advance<fp16>(scores, {1.f, 1.f}, decay);
+  if (kSeldom) __syncwarp();
+  for_each(scores, [&](float& p, int half, int column) {
+    softmax.sum[half] = fmaf(p, scales.inverse_value(column), softmax.sum[half]);
+  });
+}
 
 // After the first few steps the maxima seldom move.
 template <int kTiles>

@@ -21,7 +21,6 @@ inline CUtensorMap map_cache(const FdCache& cache, void* data, uint32_t box_rows
     return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
   }();
   const uint64_t rows = uint64_t(cache.num_blocks) * cache.num_kv_heads * cache.block_size;
-  require(rows <= INT32_MAX, "k_cache must have fewer than 2^31 rows of head_dim, got ", rows);
   CUtensorMap map{};
   if (rows == 0) return map;  // no block id is valid, so it is never used
   const cuuint64_t shape[] = {cuuint64_t(cache.head_dim), rows}, row_bytes = 2 * cache.head_dim;

@@ -22,8 +22,9 @@ constexpr int hopper_rows(int head_dim) { return head_dim == kMlaHeadDim ? 64 : 
 
 // Costs, in steps.
 constexpr int kPieceCost = 1;             // to start and finish a piece
+constexpr int kFp8PieceCost = 2;          // a narrow one, whose queries are converted too
 constexpr int kNarrowMergesPerStep = 16;  // partial results merged in the time of one step
-constexpr int kWideMergesPerStep = 2;
+constexpr int kWideCutCost = 2;    // to store a cut wide piece's result; merging costs 1 for each
 constexpr int kMinShareSteps = 4;  // a shorter share saves less than its merge costs
 
 // The pieces of cut wide tiles fill the grid at most this many times, which bounds their scratch.

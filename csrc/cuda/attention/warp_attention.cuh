@@ -2,88 +2,83 @@
 // cache in shared memory.
 #pragma once
 
+#include "cuda/attention/operands.cuh"
 #include "cuda/attention/pages.cuh"
-#include "cuda/attention/softmax.cuh"
 #include "cuda/ptx/mma.cuh"
+#include "cuda/ptx/wgmma.cuh"
 
 namespace fd::cuda {
 
-// The warp sums kTiles * 8 columns of V, from tile `first_tile` on.
+// The warp sums kTiles * 8 columns of V, from tile `first_tile` on. FP8 codes become float16 in
+// registers.
 //
-// FP8 codes become float16 in registers. Scales multiply scores and probabilities, not elements.
-// ldmatrix deals out bytes in fours, so a lane gets columns 4t to 4t + 3 of every 16: Q is loaded
-// in that order, and the sums come out in it.
+// MLA's queries would fill a warp's registers. So each of the four warps, which share their keys,
+// multiplies a quarter of the columns, and they add up their scores in shared memory.
 template <typename T, int kHeadDim, bool kFp8, typename Stage, int kTiles>
 class WarpAttention {
  public:
+  static constexpr bool kSharesScores = kHeadDim == kMlaHeadDim;
+  using SharedScores = float4[kLoadingWarps][Stage::kKeys / 8][32];
+
   Softmax softmax;
   float values[kTiles][4] = {};
 
   __device__ WarpAttention(const AttentionArgs& a, const Piece& piece, int first_row,
-                           int first_tile)
-      : a_(a), logits_(a, piece, first_row), first_tile_(first_tile) {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) load_query(piece, lane_row(first_row, half), half);
-  }
-
-  // Call once before attending. Apart from the constructor, so that Q's loads are not waited for
-  // until the first stages are on their way.
-  __device__ void prepare() {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      factor_[half] = a_.scale * kLog2E;
-      if constexpr (!std::is_same_v<Operand, T>) factor_[half] *= convert_query(half);
-    }
+                           int first_tile, SharedScores* shared_scores = nullptr)
+      : a_(a),
+        logits_(a, piece, first_row),
+        first_tile_(first_tile),
+        shared_scores_(shared_scores),
+        queries_(a, piece, first_row, first_slice()) {
+    for (int half : {0, 1})
+      factor_[half] = a.scale * kLog2E * (kSharesScores ? 1.f : queries_.unit[half]);
   }
 
   // Attends to kKeys keys from row `first` of the stage on; the first is at position `key`.
   template <int kKeys>
   __device__ void attend(const char* stage, int first, int key) {
-    float scores[kKeys / 8][4] = {};
-    multiply_keys(scores, shared_address(stage), first);
-    float factor[2] = {factor_[0], factor_[1]}, decay[2];
+    float scores[kKeys / 8][4] = {}, decay[2];
     if constexpr (kFp8) {
-      for_each_scale<kKeys>(stage + Stage::kKScales, first, [&](int j, int i, float scale) {
-        scores[j][i] *= scale;
-        scores[j][i + 2] *= scale;
-      });
-    }
-    logits_.transform(scores, factor, key);
-    if constexpr (kFp8) {
-      // V's scale joins the logit, so probability * scale peaks at the top of float16's range
-      // whatever the scales are. The sum of probabilities divides it out again.
-      float inverse[kKeys / 8][2];
-      for_each_scale<kKeys>(stage + Stage::kVScales, first, [&](int j, int i, float scale) {
-        scale = fmaxf(scale, 0x1p-90f);
-        inverse[j][i] = fast_reciprocal(scale);
-        scores[j][i] = fmaf(scores[j][i], factor[0], fast_log2(scale));
-        scores[j][i + 2] = fmaf(scores[j][i + 2], factor[1], fast_log2(scale));
-      });
-      logits_.mask(scores, key);
-      softmax.advance<Operand>(scores, {1.f, 1.f}, decay);
-      for_each(scores, [&](float& p, int half, int column) {
-        softmax.sum[half] = fmaf(p, inverse[column / 8][column % 2], softmax.sum[half]);
-      });
+      const StageScales<T, Stage, kKeys> scales(a_.cache, stage, first);
+      multiply_keys(scores, shared_address(stage), first);
+      weigh_fp8(scores, factor_, logits_, key, softmax, decay, scales);
     } else {
-      logits_.mask(scores, key);
-      softmax.advance<Operand>(scores, factor, decay);
-      softmax.add(scores);
+      multiply_keys(scores, shared_address(stage), first);
+      weigh<T>(scores, factor_, logits_, key, softmax, decay);
     }
     rescale(values, decay);
     multiply_values(scores, shared_address(stage + Stage::kV), first);
   }
 
-  // Call once after attending: puts FP8's columns in the order that Result expects.
+  // The same for a whole stage of a 16-bit cache, by the four warps as a warpgroup (sm_90a).
+  __device__ void attend_together(const char* stage, int key) {
+    constexpr int kPanelBytes = Layout::kPanelBytes;
+    const Descriptor k(shared_address(stage), kPanelBytes),
+        v(shared_address(stage + Stage::kV), kPanelBytes);
+    float scores[Stage::kKeys / 8][4] = {}, decay[2];
+    pin(scores);
+    begin_wgmma();
+#pragma unroll
+    for (int i = 0; i < kSlices; ++i) {
+      wgmma<T, 0, Stage::kKeys / 8, /*kTransposed=*/true>(scores, queries_.slices[i], k.slice(i));
+    }
+    commit_wgmma();
+    wait_for_wgmma<0>(scores);
+    weigh<T>(scores, factor_, logits_, key, softmax, decay);
+    rescale(values, decay);
+    uint4 probabilities[Stage::kKeys / 16];
+    to_operands<T>(scores, probabilities);
+    issue_product<T>(values, probabilities, v);
+    wait_for_wgmma<0>(values);
+  }
+
+  // Call once after attending: FP8's even and odd columns were summed in tiles of their own.
   __device__ void conclude() {
     if constexpr (kFp8) {
 #pragma unroll
       for (int j = 0; j < kTiles; j += 2) {
-#pragma unroll
-        for (int i = 0; i < 4; i += 2) {
-          const float second = values[j + 1][i];
-          values[j + 1][i] = values[j][i + 1];
-          values[j][i + 1] = second;
-        }
+        swap(values[j][1], values[j + 1][0]);
+        swap(values[j][3], values[j + 1][2]);
       }
     }
   }
@@ -91,56 +86,12 @@ class WarpAttention {
  private:
   using Operand = std::conditional_t<kFp8, fp16, T>;
   using Layout = typename Stage::Layout;
-  static constexpr int kSlices = kHeadDim / 16;
+  // One ldmatrix gives two slices of FP8.
+  static constexpr int kSlices = !kSharesScores ? kHeadDim / 16 : kFp8 ? 10 : 9;
+  static constexpr int kSlicesPerLoad = kFp8 ? 2 : 1;
 
-  __device__ uint32_t& low(int slice, int half) { return half ? q_[slice].y : q_[slice].x; }
-  __device__ uint32_t& high(int slice, int half) { return half ? q_[slice].w : q_[slice].z; }
-
-  __device__ void load_query(const Piece& piece, int row, int half) {
-    const T* q = Query(a_, piece, min(row, piece.num_rows - 1)).in<T>(a_.q);
-    const auto* pairs = reinterpret_cast<const uint32_t*>(q) + lane_id() % 4 * (kFp8 ? 2 : 1);
-#pragma unroll
-    for (int slice = 0; slice < kSlices; ++slice) {
-      if constexpr (kFp8) {
-        const uint2 four = *reinterpret_cast<const uint2*>(pairs + 8 * slice);
-        low(slice, half) = four.x;
-        high(slice, half) = four.y;
-      } else {
-        low(slice, half) = pairs[8 * slice];
-        high(slice, half) = pairs[8 * slice + 4];
-      }
-    }
-  }
-
-  // Moves a bfloat16 row into float16's range, and returns the unit that it is then in.
-  __device__ float convert_query(int half) {
-    uint32_t largest = 0;
-#pragma unroll
-    for (int slice = 0; slice < kSlices; ++slice) {
-      largest = larger_magnitudes(larger_magnitudes(largest, low(slice, half)), high(slice, half));
-    }
-    const float unit = float16_unit(largest);
-#pragma unroll
-    for (int slice = 0; slice < kSlices; ++slice) {
-      low(slice, half) = to_float16(low(slice, half), unit);
-      high(slice, half) = to_float16(high(slice, half), unit);
-    }
-    return unit;
-  }
-
-  template <int kKeys, typename Visit>
-  __device__ void for_each_scale(const char* scales, int first, Visit visit) const {
-    float2 pairs[kKeys / 8];
-#pragma unroll
-    for (int j = 0; j < kKeys / 8; ++j) {
-      pairs[j] = Stage::scale_pair(a_.cache, scales, lane_key(first) + 8 * j);
-    }
-#pragma unroll
-    for (int j = 0; j < kKeys / 8; ++j) {
-      visit(j, 0, pairs[j].x);
-      visit(j, 1, pairs[j].y);
-    }
-  }
+  __device__ int own_quarter() const { return first_tile_ / kTiles; }
+  __device__ int first_slice() const { return kSharesScores ? own_quarter() * kSlices : 0; }
 
   // Where this lane points ldmatrix for 16 keys by two chunks. The matrices come as (first keys,
   // first chunk), (last keys, first chunk), and the same for the second chunk.
@@ -151,22 +102,40 @@ class WarpAttention {
   template <int kKeyTiles>
   __device__ void multiply_keys(float (&scores)[kKeyTiles][4], uint32_t keys, int first) const {
 #pragma unroll
-    for (int chunk = 0; chunk < Layout::kChunks; chunk += 2) {
+    for (int i = 0; i < kSlices; i += kSlicesPerLoad) {
+      const int chunk = min((first_slice() + i) * 2 / kSlicesPerLoad, Layout::kChunks - 2);
+      const uint4* q = queries_.slices + i;
 #pragma unroll
       for (int j = 0; j < kKeyTiles; j += 2) {
         const uint4 k = load_matrices(matrix_address(keys, first + 8 * j, chunk));
         if constexpr (kFp8) {
           const uint2 a = widen_fp8(k.x), b = widen_fp8(k.y), c = widen_fp8(k.z),
                       d = widen_fp8(k.w);
-          mma<Operand>(scores[j], q_[chunk], a.x, a.y);
-          mma<Operand>(scores[j + 1], q_[chunk], b.x, b.y);
-          mma<Operand>(scores[j], q_[chunk + 1], c.x, c.y);
-          mma<Operand>(scores[j + 1], q_[chunk + 1], d.x, d.y);
+          mma<Operand>(scores[j], q[0], a.x, a.y);
+          mma<Operand>(scores[j + 1], q[0], b.x, b.y);
+          mma<Operand>(scores[j], q[1], c.x, c.y);
+          mma<Operand>(scores[j + 1], q[1], d.x, d.y);
         } else {
-          mma<Operand>(scores[j], q_[chunk / 2], k.x, k.z);
-          mma<Operand>(scores[j + 1], q_[chunk / 2], k.y, k.w);
+          mma<Operand>(scores[j], q[0], k.x, k.z);
+          mma<Operand>(scores[j + 1], q[0], k.y, k.w);
         }
       }
+    }
+    if constexpr (kSharesScores) add_up(scores);
+  }
+
+  // The ring's barrier between two steps keeps their scores apart.
+  template <int kKeyTiles>
+  __device__ void add_up(float (&scores)[kKeyTiles][4]) const {
+    for_each(scores, [&](float& s, int half, int) { s *= queries_.unit[half]; });
+#pragma unroll
+    for (int j = 0; j < kKeyTiles; ++j)
+      (*shared_scores_)[own_quarter()][j][lane_id()] = bits_as<float4>(scores[j]);
+    __syncthreads();
+    for_each(scores, [](float& s, int, int) { s = 0.f; });
+#pragma unroll
+    for (int n = 0; n < kLoadingWarps * kKeyTiles; ++n) {
+      add_to(scores[n % kKeyTiles], (*shared_scores_)[n / kKeyTiles][n % kKeyTiles][lane_id()]);
     }
   }
 
@@ -202,7 +171,8 @@ class WarpAttention {
   const AttentionArgs& a_;
   const Logits logits_;
   int first_tile_;
-  uint4 q_[kSlices];
+  SharedScores* shared_scores_;
+  const Queries<T, kHeadDim, kFp8, kSlices> queries_;
   float factor_[2];
 };
 

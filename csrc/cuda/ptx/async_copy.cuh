@@ -9,25 +9,36 @@ __device__ inline uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
-// L2 policies: for bytes that are read once, and for bytes that other blocks read too.
+// Bytes that are read once leave L2 first, and do not push out the plan, the queries and the code.
+enum class Reuse { kOnce, kShared };
+
 __device__ inline uint64_t evict_first() {
   uint64_t policy;
   asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
   return policy;
 }
 
-__device__ inline uint64_t evict_normal() {
-  uint64_t policy;
-  asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
-  return policy;
-}
+// Returns `value`, in a one-dimensional block, but hides that the lanes agree on it. Given a copy
+// with a cache policy whose target has such a part, ptxas 13.0 emits an illegal instruction.
+// .ci/check-sass looks for it.
+__device__ inline uint32_t per_lane(uint32_t value) { return value ^ threadIdx.y; }
 
 // Unless `present`, writes zeros and does not touch `source`.
-__device__ inline void copy_async(uint32_t target, const void* source, bool present,
-                                  uint64_t policy) {
-  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(target),
-               "l"(source), "r"(present ? 16 : 0), "l"(policy)
-               : "memory");
+template <Reuse kReuse>
+__device__ inline void copy_async(uint32_t target, const void* source, bool present) {
+  if constexpr (kReuse == Reuse::kOnce) {
+    asm volatile(
+        "{ .reg .pred absent; setp.eq.u32 absent, %2, 0;\n"
+        "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, absent, %3; }" ::"r"(target),
+        "l"(source), "r"(uint32_t{present}), "l"(evict_first())
+        : "memory");
+  } else {
+    asm volatile(
+        "{ .reg .pred absent; setp.eq.u32 absent, %2, 0;\n"
+        "cp.async.cg.shared.global [%0], [%1], 16, absent; }" ::"r"(target),
+        "l"(source), "r"(uint32_t{present})
+        : "memory");
+  }
 }
 
 __device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
@@ -40,10 +51,8 @@ __device__ inline void wait_for_copies() {
 
 // A hint, from sm_90 on. `bytes` is a multiple of 16.
 __device__ inline void prefetch_to_l2(const void* source, uint32_t bytes) {
-#if __CUDA_ARCH__ >= 900
   asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(source),
                "r"(bytes), "l"(evict_first()));
-#endif
 }
 
 }  // namespace fd::cuda

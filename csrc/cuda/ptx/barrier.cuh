@@ -18,6 +18,15 @@ __device__ inline void arrive_at(int id) {
   asm volatile("bar.arrive %0, %1;" ::"r"(id), "n"(kThreads) : "memory");
 }
 
+// True in one lane of a converged warp. Unlike a test of the lane's number, it lets the compiler
+// issue TMA copies without a loop over the lanes.
+__device__ inline bool elect() {
+  uint32_t elected;
+  asm volatile("{ .reg .pred one; elect.sync _|one, 0xffffffff; selp.u32 %0, 1, 0, one; }"
+               : "=r"(elected));
+  return elected;
+}
+
 // Lets wgmma and TMA see what this thread wrote to shared memory.
 __device__ inline void fence_async_proxy() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
@@ -59,6 +68,16 @@ class Barrier {
  private:
   uint64_t state_;
 };
+
+// Addresses and size are multiples of 16.
+__device__ inline void copy_bytes(uint32_t target, const void* source, uint32_t bytes,
+                                  Barrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+          "r"(target),
+      "l"(source), "r"(bytes), "r"(barrier.address())
+      : "memory");
+}
 
 // Copies the box of `map` that starts at (row, column).
 __device__ inline void copy_box(uint32_t target, const CUtensorMap& map, int row, int column,

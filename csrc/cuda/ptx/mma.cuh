@@ -50,4 +50,14 @@ __device__ inline uint4 as_operand(const float (&left)[4], const float (&right)[
           pack<T>(right[2], right[3])};
 }
 
+template <typename T, int kTiles>
+__device__ inline void to_operands(const float (&tiles)[kTiles][4], uint4 (&operands)[kTiles / 2]) {
+#pragma unroll
+  for (int k = 0; k < kTiles / 2; ++k) operands[k] = as_operand<T>(tiles[2 * k], tiles[2 * k + 1]);
+}
+
+__device__ inline void add_to(float (&tile)[4], const float4& part) {
+  tile[0] += part.x, tile[1] += part.y, tile[2] += part.z, tile[3] += part.w;
+}
+
 }  // namespace fd::cuda

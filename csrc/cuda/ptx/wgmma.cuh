@@ -10,16 +10,29 @@ namespace fd::cuda {
 class Descriptor {
  public:
   __device__ Descriptor(uint32_t address, uint32_t panel_bytes)
-      : low_((address & 0x3ffff) >> 4 | panel_bytes >> 4 << 16) {}
+      : low_((address & 0x3ffff) >> 4 | panel_bytes >> 4 << 16), panel_bytes_(panel_bytes) {}
 
+  // The i-th 16 columns of every row.
+  __device__ uint64_t slice(int i) const { return at(i / 4 * panel_bytes_ + i % 4 * 32); }
+  // The i-th 16 rows, from `panel` on.
+  __device__ uint64_t rows(int i, int panel) const {
+    return at(i * 16 * 128 + panel * panel_bytes_);
+  }
+
+ private:
   __device__ uint64_t at(uint32_t bytes) const {
     constexpr uint64_t kEightRows = 1024 >> 4, kSwizzle128 = 1 << 30;
     return (kEightRows | kSwizzle128) << 32 | (low_ + (bytes >> 4));
   }
 
- private:
-  uint32_t low_;
+  uint32_t low_, panel_bytes_;
 };
+
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+constexpr bool kHasWgmma = true;
+#else
+constexpr bool kHasWgmma = false;
+#endif
 
 __device__ inline void begin_wgmma() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
@@ -82,16 +95,17 @@ __device__ inline void wgmma_transposed(float (&sum)[kTiles][4], uint64_t a, uin
 }
 
 // kTiles tiles of sum, from kFirst on, += a[64 x 16] * b[16 x 8 kTiles], with a in registers.
-template <typename T, int kFirst, int kTiles, int kAll>
+// kTransposed: b is stored as its transpose.
+template <typename T, int kFirst, int kTiles, bool kTransposed = false, int kAll>
 __device__ inline void wgmma(float (&sum)[kAll][4], const uint4& a, uint64_t b) {
   static_assert(kTiles == 8 || kTiles == 16);
   if constexpr (kTiles == 8) {
-    FD_WGMMA(64, "{%32, %33, %34, %35}, %36, 1, 1, 1, 1",
-             FD_TILES_8(kFirst) : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b))
+    FD_WGMMA(64, "{%32, %33, %34, %35}, %36, 1, 1, 1, %37",
+             FD_TILES_8(kFirst) : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b), "n"(int{!kTransposed}))
   } else {
-    FD_WGMMA(128, "{%64, %65, %66, %67}, %68, 1, 1, 1, 1",
+    FD_WGMMA(128, "{%64, %65, %66, %67}, %68, 1, 1, 1, %69",
              FD_TILES_8(kFirst), FD_TILES_8(kFirst + 8)
-             : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b))
+             : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b), "n"(int{!kTransposed}))
   }
 }
 
@@ -101,5 +115,19 @@ __device__ inline void wgmma(float (&sum)[kAll][4], const uint4& a, uint64_t b) 
 #undef FD_TILES_8
 #undef FD_TILE
 // clang-format on
+
+// Starts sum += a * b, as one group.
+template <typename T, int kTiles, int kSteps>
+__device__ inline void issue_product(float (&sum)[kTiles][4], const uint4 (&a)[kSteps],
+                                     const Descriptor& b) {
+  pin(sum);
+  begin_wgmma();
+#pragma unroll
+  for (int k = 0; k < kSteps; ++k) {
+    wgmma<T, 0, kTiles == 8 ? 8 : 16>(sum, a[k], b.rows(k, 0));
+    if constexpr (kTiles == 32) wgmma<T, 16, 16>(sum, a[k], b.rows(k, 2));
+  }
+  commit_wgmma();
+}
 
 }  // namespace fd::cuda

@@ -1,0 +1,77 @@
+// The mma kernel's ring of stages. Its copies run ahead of the arithmetic, from one piece straight
+// into the next, and the pieces and block ids are fetched further ahead still.
+#pragma once
+
+#include "cuda/attention/pages.cuh"
+#include "cuda/ptx/barrier.cuh"
+
+namespace fd::cuda {
+
+// Who reads the slab that a warp has copied.
+enum class Readers { kOwnWarp, kAllWarps, kWarpgroup };
+
+template <typename Stage, int kStages, Reuse kReuse, Readers kReaders>
+class Ring {
+ public:
+  // Streams `first` and the narrow pieces that follow it.
+  __device__ Ring(const AttentionArgs& a, char* memory, const Piece& first, int warp)
+      : a_(a),
+        memory_(memory),
+        warp_(warp),
+        walk_(a, first, warp),
+        steps_(Steps<Stage::kKeys>(first).count),
+        coming_(a.view.narrow, first.next),
+        paced_(kReaders == Readers::kOwnWarp && first.next >= 0) {
+#pragma unroll 1
+    for (int i = paced_; i < kStages - 1; ++i) fill();
+  }
+
+  // The next step's stage, which is the caller's until its next call.
+  __device__ char* next() {
+    if (!paced_) wait();
+    fill();
+    if (paced_) wait();
+    char* stage = memory_ + used_ * Stage::kBytes;
+    used_ = used_ + 1 == kStages ? 0 : used_ + 1;
+    return stage;
+  }
+
+ private:
+  __device__ void wait() const {
+    wait_for_copies<kStages - 2>();
+    if constexpr (kReaders == Readers::kWarpgroup) fence_async_proxy();
+    kReaders == Readers::kOwnWarp ? __syncwarp() : __syncthreads();
+  }
+
+  __device__ void fill() {
+    if (steps_ > 0) {
+      const typename Stage::Walk::Slab slab = walk_.next(a_);
+      // Before the copies, or the next piece's block ids would queue behind them.
+      if (__builtin_expect(--steps_ == 0, false) && kReuse == Reuse::kOnce) turn_to(coming_.get());
+      Stage::template load<kReuse>(a_.cache, shared_address(memory_ + free_ * Stage::kBytes), slab,
+                                   warp_);
+    }
+    commit_copies();
+    free_ = free_ + 1 == kStages ? 0 : free_ + 1;
+  }
+
+  __device__ void turn_to(const Piece& piece) {
+    if (piece.num_rows <= 0) return;
+    walk_ = typename Stage::Walk(a_, piece, warp_);
+    steps_ = Steps<Stage::kKeys>(piece).count;
+    coming_ = Coming<Piece>(a_.view.narrow, piece.next);
+  }
+
+  const AttentionArgs& a_;
+  char* memory_;
+  int warp_;
+  int free_ = 0, used_ = 0;  // the stages to fill and to read next
+  typename Stage::Walk walk_;
+  int steps_;  // left to copy
+  Coming<Piece> coming_;
+  // A share of several pieces keeps a stage less under way. That still fills the memory system, and
+  // its other loads wait less.
+  bool paced_;
+};
+
+}  // namespace fd::cuda
