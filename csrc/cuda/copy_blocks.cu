@@ -17,14 +17,15 @@ constexpr int kLanes = kWarpLanes;
 constexpr int kLoadsInFlight = 8;
 // A warp's unit of work: part of one block of one tensor.
 constexpr int kChunkBytes = kLanes * kLoadsInFlight * sizeof(uint4);
-// Measured on an H100: four thread blocks fill the host link, and more begin to slow decode.
-constexpr int kHostLinkGrid = 4;
 
-// Within a device the grid has a warp for each chunk. Over the host link few warps take many each.
+// Within a device the grid has a warp for each chunk. Over the host link a few warps take many
+// each: just enough to fill an H100's link. More thread blocks displace attention's, and more
+// stores queue up inside the GPU in front of its loads, which makes decode several times slower.
 template <FdRoute Route>
 struct Shape {
   static constexpr bool kOverHostLink = Route != FD_DEVICE_TO_DEVICE;
-  static constexpr int kThreads = kOverHostLink ? 384 : 256;
+  static constexpr int kHostLinkGrid = Route == FD_HOST_TO_DEVICE ? 4 : 2;
+  static constexpr int kThreads = Route == FD_HOST_TO_DEVICE ? 384 : 256;
   static constexpr int kBlocksPerSm = kOverHostLink ? 2 : 4;
   static constexpr int kWarps = kThreads / kLanes;
 };
@@ -99,9 +100,6 @@ __global__ void __launch_bounds__(Shape<Route>::kThreads, Shape<Route>::kBlocksP
                static_cast<char*>(tensor.dst) + ids.y * tensor.dst_stride + offset,
                min(int64_t(kChunkBytes), tensor.block_bytes - offset), threadIdx.x % kLanes);
     if (!Shape<Route>::kOverHostLink) return;
-    // Stores do not wait for the host, so unpaced ones queue up inside the GPU in front of the
-    // model's loads. That made decode several times slower on an H100.
-    if (Route == FD_DEVICE_TO_HOST) __threadfence_system();
   }
 }
 
@@ -109,7 +107,7 @@ template <FdRoute Route>
 void launch_copy(Job& job, cudaStream_t stream) {
   using S = Shape<Route>;
   int grid = (job.num_chunks + int64_t(S::kWarps) - 1) / S::kWarps;
-  if (S::kOverHostLink) grid = std::min(grid, kHostLinkGrid);
+  if (S::kOverHostLink) grid = std::min(grid, int(S::kHostLinkGrid));
   void* arguments[] = {&job};
   check(cudaLaunchKernel(copy_kernel<Route>, grid, S::kThreads, arguments, 0, stream),
         "launch the block copy");

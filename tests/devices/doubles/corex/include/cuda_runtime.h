@@ -31,7 +31,6 @@ struct alignas(16) uint4 {
 
 extern dim3 threadIdx, blockIdx, gridDim;
 void __syncthreads();
-inline void __threadfence_system() {}
 
 using std::max;
 using std::min;
