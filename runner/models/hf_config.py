@@ -32,17 +32,33 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
         "tie_word_embeddings": True,
     },
 }
-_INTERLEAVED_FAMILIES = ("ernie4_5", "deepseek_v", "cohere", "kimi")
+_INTERLEAVED_FAMILIES = ("ernie4_5", "deepseek_v", "cohere", "kimi", "helium")
+_INTERLEAVED_TYPES = ("glm", "glm4")  # but not glm4_moe
 _UNIMPLEMENTED = {
     "attn_logit_softcapping": "capped attention logits",
     "attention_chunk_size": "chunked local attention",
+    "attention_window_size": "sliding windows",
+    "attention_multiplier": "another scale of the attention logits",
+    "query_pre_attn_scalar": "another scale of the attention logits",
+    "clip_qkv": "clipped queries, keys and values",
+    "use_bidirectional_attention": "attention to later tokens",
     "alibi": "ALiBi",
     "index_topk": "sparse attention",
+    "index_topk_blocks": "sparse attention",
+    "keep_window_size": "sparse attention",
+    "num_random_blocks": "sparse attention",
+    "block_configs": "layers of different shapes",
+    "num_key_value_heads_per_layer": "layers of different shapes",
     "num_kv_shared_layers": "layers that share a cache",
     "cross_attention_layers": "cross-attention",
     "is_encoder_decoder": "cross-attention",
     "multi_query": "Falcon's way of counting KV heads",
+    "new_decoder_architecture": "Falcon's way of counting KV heads",
     "full_attention_interval": "layers without full attention",
+    "attn_type_list": "layers without full attention",
+    "linear_attn_config": "layers without full attention",
+    "mamba_d_state": "state-space layers",
+    "conv_l_cache": "convolution layers",
     "attn_layer_period": "layers without attention",
     "hybrid_override_pattern": "layers without attention",
     "no_rope_layers": "layers without RoPE",
@@ -106,9 +122,10 @@ def model_shape(config: Fields) -> ModelShape:
     else:
         num_kv_heads = config.integer("num_key_value_heads", num_heads)
         v_head_dim, head_dim = None, _head_dim(config, num_heads)
-        share = rope.positive("partial_rotary_factor", config.raw("partial_rotary_factor", 1))
-        rotary_dim = int(head_dim * min(share, 2))
-    interleaved = config.keyword("model_type", "").startswith(_INTERLEAVED_FAMILIES)
+        rotary_dim = _rotary_dim(config, rope, head_dim)
+    kind = config.keyword("model_type", "")
+    interleaved = kind in _INTERLEAVED_TYPES or kind.startswith(_INTERLEAVED_FAMILIES)
+    theta = config.positive(_first_of(config, "rope_theta", "rotary_emb_base"), 1e4)
     shape = ModelShape(
         num_layers=config.integer("num_hidden_layers"),
         num_heads=num_heads,
@@ -117,7 +134,7 @@ def model_shape(config: Fields) -> ModelShape:
         v_head_dim=v_head_dim,
         rotary_dim=rotary_dim,
         rope_style="interleaved" if config.flag("rope_interleave", interleaved) else "neox",
-        rope_theta=rope.positive("rope_theta", config.raw("rope_theta", 1e4)),
+        rope_theta=rope.positive("rope_theta", theta),
         rope_scaling=rope.as_dict() or None,
     )
     try:
@@ -163,13 +180,27 @@ def stop_tokens(config: Fields) -> frozenset[int]:
     return frozenset([config.integer("eos_token_id", minimum=0)])
 
 
+def _first_of(config: Fields, *keys: str) -> str:
+    """Model families have different names for one setting."""
+    return next((key for key in keys if key in config), keys[0])
+
+
 def _head_dim(config: Fields, num_heads: int) -> int:
-    if "head_dim" in config:
-        return config.integer("head_dim")
-    head_dim, rest = divmod(config.integer("hidden_size"), num_heads)
-    if rest:
-        raise config.error("hidden_size is no multiple of num_attention_heads; give head_dim")
+    if (key := _first_of(config, "head_dim", "kv_channels", "dim_head")) in config:
+        head_dim = config.integer(key)
+    else:
+        head_dim, rest = divmod(config.integer("hidden_size"), num_heads)
+        if rest:
+            raise config.error("hidden_size is no multiple of num_attention_heads; give head_dim")
+    if config.integer("v_head_dim", head_dim) != head_dim:
+        raise config.error("v_head_dim differs from head_dim, which is implemented only for MLA")
     return head_dim
+
+
+def _rotary_dim(config: Fields, rope: Fields, head_dim: int) -> int:
+    share = config.positive(_first_of(config, "partial_rotary_factor", "rotary_pct"), 1)
+    share = rope.positive("partial_rotary_factor", share)
+    return config.integer("rotary_dim", int(head_dim * min(share, 2)))
 
 
 def _rope_options(config: Fields) -> Fields:
@@ -191,6 +222,10 @@ def _refuse_other_attention(config: Fields) -> None:
     found = {key: what for key, what in _UNIMPLEMENTED.items() if config.is_set(key)}
     if "layer_types" in config and set(config.labels("layer_types")) != {"full_attention"}:
         found["layer_types"] = "layers without full attention"
+    if config.keyword("position_embedding_type", "rope") not in ("rope", "rotary"):
+        found["position_embedding_type"] = "positions other than RoPE"
+    if not config.flag("is_causal", True):
+        raise config.error("is_causal is false, but the runner implements only causal models")
     # Qwen's files name a window that stays off until use_sliding_window is set.
     qwen = config.keyword("model_type", "").startswith("qwen")
     if config.is_set("sliding_window") and config.flag("use_sliding_window", not qwen):

@@ -62,6 +62,21 @@ def test_mla(read):
     assert shape == resolve_model(load_config(["model=deepseek-v3"])).shape
 
 
+@pytest.mark.parametrize(
+    ("changes", "expected"),
+    [
+        ({"model_type": "jetmoe", "kv_channels": 256}, {"head_dim": 256, "rotary_dim": 256}),
+        ({"model_type": "minimax_m2", "rotary_dim": 64}, {"rotary_dim": 64}),
+        ({"model_type": "gpt_neox", "rotary_pct": 0.25}, {"rotary_dim": 32}),
+        ({"rope_theta": None, "rotary_emb_base": 1000}, {"rope_theta": 1000}),
+        ({"model_type": "glm4"}, {"rope_style": "interleaved"}),
+        ({"model_type": "glm4_moe"}, {}),
+    ],
+)
+def test_other_families_names_for_the_shape(read, changes, expected):
+    assert read(LLAMA | changes, real=False)[0] == replace(read(LLAMA)[0], **expected)
+
+
 NEW_ROPE = {"rope_parameters": LLAMA["rope_scaling"] | {"rope_theta": 5e5}}
 VARIANTS = {
     "bom and crlf": TEXT.replace("\n", "\r\n").encode("utf-8-sig"),
@@ -87,6 +102,15 @@ def test_files_as_people_save_them(read, name):
         ({"sliding_window": 4096}, "sliding_window is set"),
         ({"layer_types": ["full_attention", "linear_attention"]}, "layer_types is set"),
         ({"attn_logit_softcapping": 50.0}, "attn_logit_softcapping is set"),
+        ({"mamba_d_state": 256}, "state-space layers"),
+        ({"conv_L_cache": 3}, "convolution layers"),
+        ({"attention_window_size": 2048}, "sliding windows"),
+        ({"attention_multiplier": 0.0078125}, "another scale"),
+        ({"num_key_value_heads_per_layer": [4, 2]}, "layers of different shapes"),
+        ({"new_decoder_architecture": True, "num_kv_heads": 8}, "counting KV heads"),
+        ({"position_embedding_type": "absolute"}, "other than RoPE"),
+        ({"is_causal": False}, "only causal models"),
+        ({"v_head_dim": 64}, "v_head_dim differs from head_dim"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "'dynamic' is not implemented"),
         ({"rope_scaling": {"mrope_section": [16, 24, 24]}}, "'mrope_section' is not implemented"),
         ({"quantization_config": {"bits": 4}}, "quantised weights"),
