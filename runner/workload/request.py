@@ -20,6 +20,7 @@ PLACEHOLDER = -1  # the token id of an image's positions
 DEFAULT_NEW_TOKENS = 32
 PROMPT_KEYS = ("prompt", "messages", "prompt_token_ids", "hash_ids")
 OTHER_KEYS = ("request_id", "cache_salt", "multimodal_inputs", "output_length", "input_length")
+MAX_PROMPT_CHARS = MAX_SEQUENCE_TOKENS  # a million tokens of text take about a quarter of this
 _TOKEN_MASK = 2**31 - 1
 
 
@@ -84,6 +85,7 @@ class RowParser:
         if "prompt_token_ids" in row:
             return row.integers("prompt_token_ids", np.int32, PLACEHOLDER)
         prompt = row.text("prompt") if "prompt" in row else _messages(row)
+        _check_text_length(row, prompt)
         try:
             if isinstance(prompt, str):
                 return np.array(self.tokenizer.encode(prompt), np.int32)
@@ -112,6 +114,13 @@ class RowParser:
         # Traces record 0 for a request that was cut off; its prefill still yields one token.
         wanted = max(1, row.integer("output_length", minimum=0, maximum=MAX_SEQUENCE_TOKENS))
         return min(wanted, self.max_new_tokens or wanted)
+
+
+def _check_text_length(row: Fields, prompt: str | Messages) -> None:
+    """Before tokenizing, which needs many times the text's memory."""
+    texts = [prompt] if isinstance(prompt, str) else [t for turn in prompt for t in turn.values()]
+    if (length := sum(map(len, texts))) > MAX_PROMPT_CHARS:
+        raise row.error(f"a prompt may have {MAX_PROMPT_CHARS:,} characters, got {length:,}")
 
 
 def _messages(row: Fields) -> Messages:

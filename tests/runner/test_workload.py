@@ -156,6 +156,15 @@ def test_an_endless_row_is_refused(read, monkeypatch):
         read(json.dumps({"prompt": "a" * 100_000}))
 
 
+@pytest.mark.parametrize("key", ["prompt", "messages"])
+def test_overlong_text_is_refused_before_it_is_tokenized(read, monkeypatch, key):
+    monkeypatch.delattr(WordTokenizer, "encode")
+    half = "!" * (2**23 + 1)
+    prompt = half * 2 if key == "prompt" else [{"role": "user", "content": half}] * 2
+    with pytest.raises(RunnerError, match=":1: a prompt may have 16,777,216 characters"):
+        read(json.dumps({key: prompt}))
+
+
 def test_unused_keys_are_named_once(read, caplog):
     read('{"prompt": "a", "temperature": 1}\n' * 3)
     assert [record.message.rpartition("/")[2] for record in caplog.records] == [
