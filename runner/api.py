@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import tempfile
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -28,10 +29,10 @@ def run(overrides: Sequence[str] = ()) -> Result:
         if len(expand(compose(overrides, sweep=True).hydra)) > 1:
             raise RunnerError("these overrides make several jobs; use runner.sweep")
         config = to_config(compose(overrides))
+    _prepare(folder)
     result = run_task(config)
     release_memory(config, result)
     if folder is not None:
-        folder.mkdir(parents=True, exist_ok=True)
         result.save(folder / "result.json")
     return result
 
@@ -48,6 +49,7 @@ def sweep(overrides: Sequence[str]) -> Sweep:
         search_path = [item for item in overrides if item.startswith("hydra.searchpath=")]
         for job in jobs:
             compose([*search_path, *job])  # a misspelt name stops the sweep before its first job
+    _prepare(folder)
     records = [JobRecord(settings_of(job)) for job in jobs]
     for number, job in enumerate(jobs):
         records[number] = attempt(records[number], partial(load_config, [*search_path, *job]))
@@ -57,6 +59,17 @@ def sweep(overrides: Sequence[str]) -> Sweep:
     if folder is not None:
         result.save(folder)
     return result
+
+
+def _prepare(folder: Path | None) -> None:
+    """Before the work, whose result would be lost if it could not be saved."""
+    if folder is None:
+        return
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise RunnerError(f"{folder}: cannot hold the results ({error.strerror})") from error
 
 
 def _output_folder(overrides: Sequence[str], key: str) -> Path | None:

@@ -61,6 +61,8 @@ def _launch() -> int:
         # Jobs keep their errors to themselves, so this is the launcher's: a killed job, say.
         cause = str(error).strip().partition("\n")[0]
         return _report(f"the launcher gave up: {type(error).__name__}: {cause}", _FAILED)
+    if SweepStart.refusal is not None:
+        raise SweepStart.refusal
     return max(statuses)
 
 

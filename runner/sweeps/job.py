@@ -37,6 +37,9 @@ def expand(hydra: DictConfig) -> list[list[str]]:
     ready_made = [f"{key}={values}" for key, values in (hydra.sweeper.get("params") or {}).items()]
     parser = OverridesParser.create(GlobalHydra.instance().config_loader())
     overrides = parser.parse_overrides([*ready_made, *hydra.overrides.task])
+    for override in overrides:
+        if override.is_discrete_sweep() and not list(override.sweep_iterator()):
+            raise RunnerError(f"{override.input_line}: has no values to sweep over")
     return BasicSweeper.split_arguments(overrides, None)[0]
 
 

@@ -18,6 +18,7 @@ from hydra.experimental.callback import Callback
 from omegaconf import DictConfig
 
 from runner.config.load import to_config
+from runner.errors import RunnerError
 from runner.interrupts import Interrupt
 from runner.summary import printable
 from runner.sweeps.job import JobRecord, attempt, expand, settings_of
@@ -30,9 +31,15 @@ class SweepStart(Callback):
     """Hydra builds this from conf/config.yaml, and offers no other way to the sweep's folder."""
 
     journal: ClassVar[Journal | None] = None
+    refusal: ClassVar[RunnerError | None] = None  # Hydra makes a callback's error a mere warning
 
     def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
-        hydra = config.hydra
+        try:
+            self._begin(config.hydra)
+        except RunnerError as error:
+            SweepStart.refusal = error
+
+    def _begin(self, hydra: DictConfig) -> None:
         journal = Journal(Path(hydra.sweep.dir))
         with suppress(HydraException, OSError):  # the sweeper meets the same error, and raises it
             # Other sweepers choose their jobs as they go.

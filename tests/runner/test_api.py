@@ -74,7 +74,9 @@ def test_a_result_shows_itself_and_becomes_a_frame(small, workload, tmp_path):
     assert frame[["request_id", "cached_tokens"]].values.tolist() == [["a", 0], [HOSTILE, 32]]
     assert "40.0% of prompt tokens" in str(result)
     assert "40.0% of prompt tokens" in result._repr_html_()
-    assert json.loads((tmp_path / "out/result.json").read_text()) == result.to_dict()
+    result.save(tmp_path / "new/result.json")
+    for folder in ("out", "new"):
+        assert json.loads((tmp_path / folder / "result.json").read_text()) == result.to_dict()
 
 
 def test_a_capacity_result_shows_its_curve():
@@ -107,12 +109,21 @@ def test_an_interrupted_capacity_run_keeps_what_it_has(monkeypatch, served, look
         ("run", ["cache.colour=red"], "cache.colour: unknown key"),
         ("run", ["cache.block_size"], "expected key=value"),
         ("sweep", ["cache=bf16,fp9"], "cache=fp9: must be one of"),
+        ("sweep", ["cache.block_size=range(16,16)"], "no values to sweep over"),
         ("sweep", ["hydra/launcher=joblib"], "only python -m runner"),
     ],
 )
 def test_mistakes(call, overrides, message):
     with pytest.raises(runner.RunnerError, match=message):
         getattr(runner, call)(overrides)
+
+
+@pytest.mark.parametrize("call", ["run", "sweep"])
+def test_a_folder_that_cannot_hold_the_results_is_refused_at_once(monkeypatch, tmp_path, call):
+    monkeypatch.delattr(CacheManager, "match")
+    (tmp_path / "file").touch()
+    with pytest.raises(runner.RunnerError, match="file: cannot hold the results"):
+        getattr(runner, call)([*CAPACITY, f"hydra.{call}.dir={tmp_path}/file"])
 
 
 def test_one_string_is_not_taken_for_a_list():

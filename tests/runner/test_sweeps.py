@@ -206,6 +206,10 @@ def test_a_sweep_in_which_nothing_ran_is_a_refusal(start):
     assert "refused: workload.path is required" in command.stdout
 
 
+def test_a_sweep_over_no_values_is_a_refusal(start):
+    assert start("-m", "cache=glob(z*)").finish() == 2
+
+
 def test_help_lists_every_group_and_choice(start):
     command = start("--help")
     assert command.finish() == 0
