@@ -51,6 +51,8 @@ class CacheManager:
         check_count("num_blocks", num_blocks, minimum=1)
         check_count("block_size", block_size, minimum=1)
         check_count("num_draft_blocks", num_draft_blocks)
+        if tiers is not None and not hasattr(tiers, "_attach"):
+            raise TypeError(f"tiers must be a CacheTiers, got {tiers!r}")
         if tiers is not None and not enable_prefix_caching:
             raise ValueError("tiers hold cached prefixes, so they need enable_prefix_caching=True")
         self.num_blocks = int(num_blocks)

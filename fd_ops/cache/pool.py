@@ -55,8 +55,8 @@ class BlockPool:
         Also returns the keys evicted for them, which belonged to the last blocks, in order.
         """
         num_free = min(count, len(self._free))
+        evicted = self._victims(count - num_free) if count > num_free else []
         blocks = [self._free.pop() for _ in range(num_free)]
-        evicted = self._policy.evict(count - num_free) if count > num_free else []
         self._num_cached -= len(evicted)
         blocks += map(self.index.pop, evicted)
         references, keys = self._references, self._keys
@@ -64,6 +64,17 @@ class BlockPool:
             references[block] = 1
             keys[block] = None
         return blocks, evicted
+
+    def _victims(self, count: int) -> list[bytes]:
+        """The policy may be anybody's, and a held block that it gave away would be overwritten."""
+        keys, index, references = self._policy.evict(count), self.index, self._references
+        cached = {key for key in keys if key in index and not references[index[key]]}
+        if not len(keys) == len(cached) == count:
+            raise RuntimeError(
+                f"{type(self._policy).__name__}.evict({count}) must return as many different keys "
+                f"that were added and not removed, got {len(cached)} such among {len(keys)}"
+            )
+        return keys
 
     def publish(self, keys: Sequence[bytes], blocks: Sequence[int]) -> None:
         """Makes held blocks findable. A twin of a findable block stays private."""

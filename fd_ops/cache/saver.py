@@ -34,6 +34,7 @@ class Saver:
         self._batch = batch
         self._backlog: OrderedDict[int, tuple[bytes, Event]] = OrderedDict()
         self._fetching: set[int] = set()
+        self._stuck = False  # a wait has timed out, and no batch has been started since
         self._changed = threading.Condition()
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="fd-ops-saver")
 
@@ -54,8 +55,11 @@ class Saver:
             waiting = [block for block in blocks if block in self._backlog]
             for block in waiting:
                 self._backlog.move_to_end(block, last=False)
-            self._changed.wait_for(lambda: self._backlog.keys().isdisjoint(waiting), _PATIENCE_S)
+            if not self._stuck:
+                backlog = self._backlog.keys()
+                self._changed.wait_for(lambda: backlog.isdisjoint(waiting), _PATIENCE_S)
             if late := [block for block in waiting if self._backlog.pop(block, None)]:
+                self._stuck = True
                 self._fail(len(late), f"the stores took more than {_PATIENCE_S:g} s")
             self._changed.wait_for(lambda: self._fetching.isdisjoint(blocks))
 
@@ -69,7 +73,7 @@ class Saver:
         with self._changed:
             count = min(self._batch, len(self._backlog))
             batch = dict(self._backlog.popitem(last=False) for _ in range(count))
-            self._fetching = set(batch)
+            self._fetching, self._stuck = set(batch), False
         if not batch:
             return
         try:

@@ -41,6 +41,8 @@ class CacheTiers:
         self._layout = layout = cache.layout
         self.num_host_blocks = _host_blocks(layout, num_host_blocks, host_bytes)
         self._stores = list(stores)
+        for index, store in enumerate(self._stores):
+            _check_store(store, f"stores[{index}]")
         self.persistent = bool(self._stores)
         self._attached = False
         self._cache, self._first_layer = cache, weakref.ref(cache[0])
@@ -99,6 +101,17 @@ class CacheTiers:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+def _check_store(store: BlockStore, name: str) -> None:
+    members = ("tier", "contains", "get", "put", "close")
+    if missing := [member for member in members if not hasattr(store, member)]:
+        raise TypeError(
+            f"{name} must be a BlockStore, such as DiskStore(path, max_bytes), "
+            f"but {store!r} lacks {', '.join(missing)}"
+        )
+    if store.tier not in ("disk", "remote"):
+        raise ValueError(f"{name}.tier must be 'disk' or 'remote', got {store.tier!r}")
 
 
 def _host_blocks(layout: CacheLayout, count: int, budget: int | None) -> int:

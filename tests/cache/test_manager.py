@@ -151,6 +151,28 @@ def test_a_policy_of_ones_own():
     assert [manager.match(prompt(name, 5)).cached_tokens for name in range(4)] == [4, 4, 0, 4]
 
 
+@pytest.mark.parametrize("fault", ["held", "unknown", "twice", "too few"])
+def test_a_faulty_policy_cannot_give_away_a_held_block(fault):
+    class Faulty(LruPolicy):
+        def remove(self, keys):
+            held.extend(keys)
+            super().remove(keys)
+
+        def evict(self, count):
+            first = next(iter(self._queue))
+            wrong = {"held": held[:1], "unknown": [bytes(32)], "twice": [first], "too few": []}
+            return [first, *wrong[fault]]
+
+    held, manager = [], CacheManager(4, 4, eviction=Faulty)
+    for name in range(3):
+        serve(manager, prompt(name, 4))
+    manager.match(prompt(0, 5))
+    before = manager.usage()
+    with pytest.raises(RuntimeError, match=r"Faulty\.evict\(2\) must return"):
+        manager.allocate(manager.match(prompt(9, 12)), 12)
+    assert manager.usage() == before
+
+
 def test_misuse_is_refused_and_loses_nothing(manager):
     lease = manager.match(prompt(1, 6))
     with pytest.raises(ValueError, match="room is allocated for 0 tokens"):
@@ -170,7 +192,15 @@ def test_misuse_is_refused_and_loses_nothing(manager):
 
 
 @pytest.mark.parametrize(
-    "options", [{"num_blocks": 0}, {"block_size": 1.5}, {"eviction": "fifo"}, {"identity": None}]
+    "options",
+    [
+        {"num_blocks": 0},
+        {"block_size": 1.5},
+        {"eviction": "fifo"},
+        {"eviction": ["lru"]},
+        {"identity": None},
+        {"tiers": "/a/folder"},
+    ],
 )
 def test_bad_settings_are_named(options):
     with pytest.raises((TypeError, ValueError), match=next(iter(options))):

@@ -176,7 +176,7 @@ def test_a_budget_in_bytes_covers_scales_and_draft_layers():
         assert blocks == {tiers.num_host_blocks} == {(1 << 30) // block_bytes}
 
 
-def test_a_stuck_store_costs_saves_but_holds_nothing_up(monkeypatch):
+def test_a_stuck_store_costs_only_saves(monkeypatch):
     monkeypatch.setattr(saver, "_PATIENCE_S", 0.05)
     store = MemoryStore()
     store.gate.clear()
@@ -191,6 +191,43 @@ def test_a_stuck_store_costs_saves_but_holds_nothing_up(monkeypatch):
         assert engine.manager.stats().save_errors >= 4
         for name in range(3):
             engine.run(prompt(name, 16))
+
+
+def test_a_stuck_store_is_waited_for_only_once(monkeypatch):
+    store, waits, wait = MemoryStore(), [], threading.Condition.wait
+    monkeypatch.setattr(saver, "_PATIENCE_S", 0.05)
+
+    def counted(condition, timeout=None):
+        waits.append(timeout)
+        return wait(condition, timeout)
+
+    with Engine(small_layout(4), tiers={"stores": [store]}) as engine:
+        store.gate.clear()
+        try:
+            for name in range(4):
+                engine.run(prompt(name, 16))
+            with monkeypatch.context() as patch:
+                patch.setattr(threading.Condition, "wait", counted)
+                engine.run(prompt(4, 16))
+        finally:
+            store.gate.set()
+        assert not any(waits)
+
+        monkeypatch.undo()  # once the store works again, it misses nothing
+        engine.tiers.flush()
+        lost = engine.manager.stats().save_errors
+        for name in range(5, 12):
+            engine.run(prompt(name, 16))
+        assert engine.manager.stats().save_errors == lost
+
+
+def test_what_is_no_store_is_refused():
+    cache, misnamed = KVCache(small_layout(4), framework="numpy"), MemoryStore()
+    misnamed.tier = "s3"
+    with pytest.raises(TypeError, match=r"stores\[0\] must be a BlockStore.*lacks tier, contains"):
+        CacheTiers(cache, stores=["/a/folder"])
+    with pytest.raises(ValueError, match=r"stores\[1\]\.tier must be .*got 's3'"):
+        CacheTiers(cache, stores=[MemoryStore(), misnamed])
 
 
 @pytest.mark.parametrize("method", ["contains", "get"])

@@ -8,7 +8,7 @@ from fd_ops.cache.eviction.adaptive import AdaptivePolicy
 from fd_ops.cache.eviction.lru import LruPolicy
 from fd_ops.cache.eviction.policy import EvictionPolicy
 
-__all__ = ["POLICIES", "EvictionPolicy", "PolicyFactory", "policy_factory"]
+__all__ = ["EvictionPolicy"]
 
 # Called with a pool's capacity in blocks.
 PolicyFactory = Callable[[int], EvictionPolicy]
@@ -19,7 +19,7 @@ POLICIES: dict[str, PolicyFactory] = {"adaptive": AdaptivePolicy, "lru": LruPoli
 def policy_factory(eviction: str | PolicyFactory) -> PolicyFactory:
     if callable(eviction):
         return eviction
-    if eviction not in POLICIES:
+    if not isinstance(eviction, str) or eviction not in POLICIES:
         names = ", ".join(POLICIES)
         raise ValueError(f"eviction must be one of {names} or a policy class, got {eviction!r}")
     return POLICIES[eviction]
