@@ -10,13 +10,18 @@ BIN := $(CURDIR)/.venv/bin
 CXX_FILES = $(shell find csrc tests -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
 export PATH := $(BIN):$(PATH)
 
-.PHONY: run test bench lint build
+.PHONY: run test test-card bench lint build
 
 run: build
 	$(BIN)/python -m runner $(ARGS)
 
 test: build .venv/.test
 	$(BIN)/python -m pytest $(ARGS)
+
+# For DEVICE=xpu or iluvatar. The extra `test` would put Paddle's CPU wheel over the vendor's build.
+test-card: build
+	$(BIN)/python -m pip install --quiet pytest
+	$(BIN)/python -m pytest --device=$(DEVICE) tests/ops tests/transfer/test_swap.py $(ARGS)
 
 # The first run saves the baseline, and later ones fail where they are slower.
 bench: build .venv/.test
