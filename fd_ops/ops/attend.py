@@ -1,6 +1,7 @@
 """Attention over a paged cache."""
 
 import functools
+import numbers
 from typing import Any
 
 from fd_ops.frameworks import Tensor, of
@@ -8,6 +9,9 @@ from fd_ops.frameworks.calls import Options, PlanState, Tensors
 from fd_ops.ops.plan import AttentionPlan
 from fd_ops.ops.scalars import flag, integer, positive_integer, positive_real
 from fd_ops.paddle_ops.marker import inlined, unified
+
+# Such a cap changes no float32 logit below 1e26, and dividing by a larger one would underflow.
+_INEFFECTIVE_SOFTCAP = 1e30
 
 
 @inlined
@@ -187,7 +191,7 @@ def _options(
 ) -> Options:
     reals = (
         0.0 if scale is None else positive_real("scale", scale),
-        0.0 if softcap == 0 else positive_real("softcap", softcap),
+        _softcap(softcap),
     )
     integers = (
         1 if flag("causal", causal) else 0,
@@ -198,6 +202,13 @@ def _options(
         1 if flag("deterministic", deterministic) else 0,
     )
     return reals, integers
+
+
+def _softcap(value: float) -> float:
+    if isinstance(value, numbers.Real) and value == 0:
+        return 0.0
+    cap = positive_real("softcap", value)
+    return cap if cap < _INEFFECTIVE_SOFTCAP else 0.0
 
 
 # Every layer of every step passes the same few.

@@ -100,6 +100,13 @@ def test_softcap_of_large_logits(backend, base, head_dim, new):
     backend.check_batch(batch)
 
 
+@pytest.mark.parametrize("softcap", [1e-30, 1e3, 1e6, 1e29, 1e37, float(np.finfo("float32").max)])
+@bf16_and_fp8
+def test_softcap_far_from_the_logits(backend, base, softcap):
+    """A large cap multiplies whatever error tanh has near 0."""
+    backend.check(base.but(seqs=((1, 300), (40, 100)), softcap=softcap))
+
+
 @each("seqs", {"decode": decode(1, 300, 3000), "prefill": ((140, 400),)})
 @pytest.mark.parametrize("offset", [-2000.0, 2000.0])
 def test_logits_far_from_zero(backend, offset, seqs):
