@@ -116,6 +116,11 @@ def test_many_short_sequences(backend, base, num_seqs, most_new):
     )
 
 
+def test_more_than_a_thousand_short_prefills(backend):
+    seqs = tuple((3, 3 + seq % 20) for seq in range(1100))
+    backend.check(BF16.but(seqs=seqs, num_heads=6, num_kv_heads=1, head_dim=64, block_size=16))
+
+
 @decode_and_mixed
 @pytest.mark.parametrize("spare_columns", [0, 2000])
 def test_table_width_is_free(backend, spare_columns, seqs):

@@ -92,3 +92,12 @@ def test_long_sequences_keep_the_bits(backend, base):
     prompt.check_chunks((8190, 8194))
     prompt.check_chunks(*((position, position + 1) for position in range(8172, 8212, 3)))
     prompt.check_among(((1, 3000), (30, 50)), new=1)
+
+
+@bf16_and_fp8
+def test_a_long_window_keeps_the_bits(backend, base):
+    """The window is long enough to be split, and its start passes position 1,024."""
+    prompt = Prompt(backend, base.but(num_heads=1, num_kv_heads=1, window_left=13_000), 40, 14_044)
+    prompt.check_chunks((14_023, 14_024))
+    prompt.check_chunks((14_024, 14_025))
+    prompt.check_chunks((14_020, 14_030), (14_030, 14_044))

@@ -70,6 +70,13 @@ def test_sharing(backend, base, sharing):
     backend.check(base.but(**sharing).worth_sharing())
 
 
+def test_a_group_that_goes_on_past_sequence_1024(backend):
+    """CUDA looks for shared prefixes among the first 1,024 sequences only."""
+    seqs, group = decode(*[3] * 1000, *range(1025, 1065)), tuple(range(1000, 1040))
+    case = BF16.but(seqs=seqs, shared=((group, 1024),), head_dim=64, block_size=16)
+    backend.check(case)
+
+
 @pytest.mark.sanitize
 @pytest.mark.parametrize("head_dim", HEAD_DIMS)
 @each("base", {name: FORMATS[name] for name in ("bf16", "fp16_fp8")})
