@@ -97,7 +97,7 @@ def test_long_sequences_keep_the_bits(backend, base):
 @bf16_and_fp8
 def test_a_long_window_keeps_the_bits(backend, base):
     """The window is long enough to be split, and its start passes position 1,024."""
-    prompt = Prompt(backend, base.but(num_heads=1, num_kv_heads=1, window_left=13_000), 40, 14_044)
-    prompt.check_chunks((14_023, 14_024))
-    prompt.check_chunks((14_024, 14_025))
-    prompt.check_chunks((14_020, 14_030), (14_030, 14_044))
+    prompt = Prompt(backend, base.but(num_heads=1, num_kv_heads=1, window_left=17_000), 40, 18_044)
+    prompt.check_chunks((18_023, 18_024))
+    prompt.check_chunks((18_024, 18_025))
+    prompt.check_chunks((18_020, 18_030), (18_030, 18_044))
