@@ -54,7 +54,6 @@ class Link(ABC, Generic[EventT, TransportT]):
         self._ended = threading.Event()
         self._prepare()
         self._connect(transport, identity, connect_timeout)
-        atexit.register(self.close)
 
     @property
     def error(self) -> str | None:
@@ -126,6 +125,7 @@ class Link(ABC, Generic[EventT, TransportT]):
             if hasattr(self, "_transport"):
                 self._transport.close()
             raise
+        atexit.register(self.close)
         for work in (self._listen, self._work):
             threading.Thread(target=work, name=f"fd-ops {self._role}", daemon=True).start()
 
@@ -206,6 +206,7 @@ class Link(ABC, Generic[EventT, TransportT]):
         self._idle.set()
         with contextlib.suppress(RuntimeError):  # from a device that has already failed
             self._finish()
+        atexit.unregister(self.close)  # or it would keep the cache to the end of the process
         with self._changed:
             self._ended.set()
             self._changed.notify_all()

@@ -95,6 +95,7 @@ class CacheReceiver(Link[Arrived | Failed | Released, Incoming]):
         count = count if len(draft_blocks) else 0
         draft = _wanted(draft_blocks, num_held_draft_blocks, count, "draft_blocks")
         transfer = _Transfer(request_id, [as_ids(pool.blocks, "blocks") for pool in (model, draft)])
+        self._transport.check_cache()
         self._current_stream().synchronize()
         with self._changed:
             self._check_free(transfer)

@@ -122,6 +122,7 @@ class CacheSender(Link[Order | Cancelled, Outgoing]):
 
     def step(self, chunks: Sequence[Chunk]) -> Step:
         """A context manager around a forward pass. Call its `send` after each layer's write."""
+        self._transport.check_cache()
         return Step(self, chunks)
 
     def finish(self, order: Order, payload: bytes = b"") -> None:

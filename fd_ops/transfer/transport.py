@@ -34,6 +34,10 @@ class Transport(ABC):
         for spec, tensor in self._tensors:
             self.layers[spec.layer].append(dense(tensor, spec.kind).blocks)
 
+    def check_cache(self) -> None:
+        if self.cache[0].k_cache is not self._tensors[0][1]:
+            raise RuntimeError("the cache was rebuilt, so it needs a new link")
+
     @abstractmethod
     def offer(self, local_host: str) -> Fields: ...
 

@@ -1,7 +1,9 @@
 import dataclasses
+import gc
 import os
 import signal
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -172,6 +174,36 @@ def test_bad_requests_are_refused_and_the_link_goes_on(pair):
             send(sender, order, blocks, tokens, range(4))
     sender.fail(order, "too long")
     assert events(receiver, 2) == [Failed("a", "too long"), Released("a")]
+
+
+def test_a_rebuilt_cache_is_refused_on_both_sides(pair):
+    """The link would go on copying between the old tensors, and call that an arrival."""
+    sender, receiver, cache = pair()
+    receiver.request("a", 16, [3])
+    (order,) = events(sender, 1)
+    for each in (sender._cache, cache):
+        each.clear()
+        each.allocate()
+    with pytest.raises(RuntimeError, match="needs a new link"):
+        sender.step([Chunk(order, [1], 16)])
+    with pytest.raises(RuntimeError, match="needs a new link"):
+        receiver.request("b", 16, [4])
+
+
+def test_a_link_that_has_ended_does_not_keep_its_cache_alive():
+    cache, listening = new_cache(PLAIN, "cpu"), Channel.listen()
+    with ThreadPoolExecutor(1) as threads:
+        sender = threads.submit(CacheSender, new_cache(PLAIN, "cpu"), listening)
+        CacheReceiver(cache, Channel.connect(listening.address))
+    sender.result().close()
+    watched = weakref.ref(cache)
+    del cache
+
+    def collected():
+        gc.collect()
+        return watched() is None
+
+    eventually(collected)
 
 
 def test_blocks_are_released_only_after_a_delayed_write(pair, device, monkeypatch):
