@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import math
 import os
 import select
 import threading
@@ -49,6 +50,8 @@ class LayerSignals:
     """
 
     def __init__(self, rank_id: int, *, timeout: float = 30.0) -> None:
+        if not 0 <= timeout < math.inf:
+            raise ValueError(f"timeout must be a finite number of seconds from 0, got {timeout}")
         self._timeout = timeout
         path = names.process_owner().new_path()
         os.mkfifo(path, 0o600)
@@ -76,6 +79,7 @@ class LayerSignals:
         if not self._close_pipe.alive:
             raise RuntimeError("the layer signals are closed")
         if self._failure is not None:
+            self._last = None  # so that `close` does not report it again
             raise self._failure
         message = _encode(layer, requests)
         written = None
@@ -88,10 +92,16 @@ class LayerSignals:
             self._last = self._thread.submit(self._write, message, written)
 
     def close(self) -> None:
-        """Sends what is pending and frees the rank. A reader that has started gets the rest."""
+        """Sends what is pending and frees the rank. A reader that has started gets the rest.
+
+        Raises the error of a pending signal that could not leave.
+        """
         self._thread.shutdown()
         self._claim.release()
         self._close_pipe()
+        last, self._last = self._last, None
+        if last is not None:
+            last.result()
 
     def __enter__(self) -> LayerSignals:
         return self

@@ -6,6 +6,7 @@ import pytest
 
 import fd_ops
 from fd_ops import frameworks
+from fd_ops.ops.streams import Event
 from fd_ops.transfer import LayerSignals, OwnerGoneError
 
 from .helpers import delay, shared_files
@@ -89,7 +90,21 @@ def test_unread_signals_end_in_an_error_not_a_hang():
             signals.send(0, FULL)
 
 
+def test_closing_reports_a_signal_that_could_not_leave(monkeypatch):
+    def fail(event):
+        raise RuntimeError("the write has failed")
+
+    monkeypatch.setattr(Event, "done", lambda event: False)
+    monkeypatch.setattr(Event, "synchronize", fail)
+    with pytest.raises(RuntimeError, match="the write has failed"), LayerSignals(0) as signals:
+        signals.send(0, FULL, after=np.zeros(1, np.float32))
+    LayerSignals(0).close()  # the rank is free all the same
+
+
 def test_bad_arguments_are_refused():
+    for timeout in (-1, float("nan"), float("inf")):
+        with pytest.raises(ValueError, match="timeout must be"):
+            LayerSignals(0, timeout=timeout)
     with LayerSignals(0) as signals:
         for layer, requests in [
             (-1, FULL),
