@@ -35,7 +35,7 @@ __device__ Fault first_fault;
     case FaultKind::kForeignPlan:
       refuse("plan was not made by plan_attention for these shapes, options and kernels");
     case FaultKind::kStalePlan:
-      refuse("plan is stale: seq_lens or cu_seqlens_q changed at index ", f.index,
+      refuse("plan is stale: seq_lens, cu_seqlens_q or block_table changed at index ", f.index,
              "; refresh it with plan_attention(..., plan=plan)");
     case FaultKind::kNone:
       break;

@@ -94,9 +94,11 @@ __device__ inline float fast_sqrt(float x) {
   return x;
 }
 
-// tanh.approx has 11 good bits, too few once a softcap of 30 or 50 multiplies it.
+// tanh.approx has 11 good bits, too few once a softcap multiplies it. Near 0, where a large cap
+// puts every logit, the exponential form cancels and the series takes over.
 __device__ inline float fast_tanh(float x) {
-  return 1.f - 2.f * fast_reciprocal(fast_exp2(2.f * kLog2E * x) + 1.f);
+  const float far = 1.f - 2.f * fast_reciprocal(fast_exp2(2.f * kLog2E * x) + 1.f);
+  return fabsf(x) < 0x1p-4f ? x * fmaf(x * x, -1.f / 3, 1.f) : far;
 }
 
 // The power of two u with magnitude / u in [2^(kBits - 1), 2^kBits), kept within 2^-60 to 2^120.

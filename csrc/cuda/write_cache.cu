@@ -14,7 +14,8 @@ namespace fd::cuda {
 namespace {
 
 constexpr int kThreads = 128;
-constexpr int kChunk = 8;  // values in a lane's 16 bytes
+constexpr int kBlocksPerSm = 8;  // with four heads a task, the fastest on an H100
+constexpr int kChunk = 8;        // values in a lane's 16 bytes
 constexpr float kFp8Max = 448.f;
 
 struct WriteArgs : FdWriteCacheParams {
@@ -39,9 +40,9 @@ __device__ uint4 to_bits(const Chunk& c) {
           pack<T>(c.x[6], c.x[7])};
 }
 
-__device__ uint2 to_fp8(const Chunk& c, float scale) {
-  if (scale == 0.f) return {0, 0};
-  const float inverse = __frcp_rn(scale);
+// `inverse` is 1 / scale, or 0 for a scale of 0.
+__device__ uint2 to_fp8(const Chunk& c, float inverse) {
+  if (inverse == 0.f) return {0, 0};
   const auto pair = [&](int i) -> uint32_t {
     return __nv_cvt_float2_to_fp8x2({c.x[i] * inverse, c.x[i + 1] * inverse}, __NV_SATFINITE,
                                     __NV_E4M3);
@@ -52,7 +53,7 @@ __device__ uint2 to_fp8(const Chunk& c, float scale) {
 // The scale that is stored for `absmax`; write_cache.h gives the rule.
 template <typename T>
 __device__ float scale_for(float absmax, FdDtype scale_dtype) {
-  if (absmax == 0.f) return 0.f;
+  if (absmax == 0.f || isnan(absmax)) return absmax;
   const float scale = fmaxf(__fdiv_rn(absmax, kFp8Max), FLT_MIN);
   if (scale_dtype == FD_FLOAT32) return scale;
   if constexpr (std::is_same_v<T, fp16>)
@@ -111,100 +112,144 @@ class Rotation {
   Chunk cos_, sin_;
 };
 
-// kLanes lanes cover a head in kPasses chunks each, and take kHeads heads.
+// A group of kLanes lanes, which covers a head in kPasses chunks each, and takes up to kHeads heads
+// of one token's K, V or Q.
 template <typename T, int kLanes, int kPasses, int kHeads>
-__global__ void __launch_bounds__(kThreads) write_kernel(const __grid_constant__ WriteArgs a) {
-  let_successor_start();
-  wait_for_predecessor();
-  const uint32_t index = blockIdx.x * (kThreads / kLanes) + threadIdx.x / kLanes;
-  const int token = index / a.tasks, task = index % a.tasks;
-  if (token >= a.num_tokens) return;
-  const int lane = threadIdx.x % kLanes;
-  const unsigned group = (kAllLanes >> (32 - kLanes)) << (lane_id() - lane);
+class Task {
+ public:
+  __device__ Task(const WriteArgs& a, int token, int task)
+      : a_(a), is_q_(task >= a.kv_tasks), is_k_(task < a.k_tasks) {
+    const FdHeads& input = is_q_ ? a.q : is_k_ ? a.k : a.v;
+    first_head_ = (task - (is_q_ ? a.kv_tasks : is_k_ ? 0 : a.k_tasks)) * kHeads;
+    heads_ = (is_q_ ? a.num_heads : a.cache.num_kv_heads) - first_head_;
+    head_stride_ = input.head_stride;
+    source_ = static_cast<T*>(input.data) + token * input.token_stride + first_head_ * head_stride_;
+    for_each_chunk([&](int h, int p) { bits_[h][p] = *chunk_in(source_ + h * head_stride_, p); });
+  }
 
-  const FdCache& cache = a.cache;
-  const bool is_q = task >= a.kv_tasks, is_k = task < a.k_tasks;
-  const FdHeads& input = is_q ? a.q : is_k ? a.k : a.v;
-  const int first_head = (task - (is_q ? a.kv_tasks : is_k ? 0 : a.k_tasks)) * kHeads;
-  const int heads = (is_q ? a.num_heads : cache.num_kv_heads) - first_head;
-  T* source =
-      static_cast<T*>(input.data) + token * input.token_stride + first_head * input.head_stride;
-  const auto column = [&](int pass) { return (pass * kLanes + lane) * kChunk; };
-  const auto rotation_of = [&](int pass) {
-    return Rotation(a, a.cos_sin && (is_q || is_k), column(pass));
-  };
+  __device__ void write(int64_t position, int64_t slot) const {
+    Chunk values[kHeads][kPasses];
+    rotate(position, values);
+    const FdCache& cache = a_.cache;
+    const int64_t offset = slot & (cache.block_size - 1);
+    const int64_t row =
+        (slot - offset) * cache.num_kv_heads + first_head_ * cache.block_size + offset;
+    if (!is_q_ && cache.dtype == FD_UINT8) return quantize(values, row);
+    T* out = is_q_ ? source_ : static_cast<T*>(is_k_ ? cache.k : cache.v) + row * cache.head_dim;
+    const int64_t stride = is_q_ ? head_stride_ : cache.block_size * cache.head_dim;
+    for_each_chunk(
+        [&](int h, int p) { *chunk_in(out + h * stride, p) = to_bits<T>(values[h][p]); });
+  }
 
-  uint4 own[kHeads][kPasses] = {}, distant[kHeads][kPasses] = {};
+ private:
+  static_assert(kHeads <= kLanes);
+
+  __device__ static int lane() { return threadIdx.x % kLanes; }
+  __device__ static unsigned group() { return kAllLanes >> (32 - kLanes) << (lane_id() - lane()); }
+  __device__ static int column(int pass) { return (pass * kLanes + lane()) * kChunk; }
+  __device__ static uint4* chunk_in(T* head, int pass) {
+    return reinterpret_cast<uint4*>(head + column(pass));
+  }
+
+  template <typename Visit>
+  __device__ void for_each_chunk(Visit visit) const {
 #pragma unroll
-  for (int h = 0; h < kHeads; ++h) {
-#pragma unroll
-    for (int p = 0; p < kPasses; ++p) {
-      if (h >= heads || column(p) >= cache.head_dim) continue;
-      const T* chunk = source + h * input.head_stride + column(p);
-      const int distance = rotation_of(p).partner_distance();
-      own[h][p] = *reinterpret_cast<const uint4*>(chunk);
-      if (distance) distant[h][p] = *reinterpret_cast<const uint4*>(chunk + distance);
+    for (int n = 0; n < kHeads * kPasses; ++n) {
+      if (n / kPasses < heads_ && column(n % kPasses) < a_.cache.head_dim)
+        visit(n / kPasses, n % kPasses);
     }
   }
 
-  const int64_t position = a.cos_sin ? load_index(a.positions, a.positions_dtype, token) : 0;
-  const int64_t slot = find_slot(a, token, a.fault);
-  if (slot < 0) return;
-  if (a.cos_sin && (position < 0 || position >= a.max_position)) {
-    return a.fault->raise(FaultKind::kPosition, token, position, a.max_position);
-  }
-
-  Chunk values[kHeads][kPasses];
+  __device__ void rotate(int64_t position, Chunk (&values)[kHeads][kPasses]) const {
 #pragma unroll
-  for (int p = 0; p < kPasses; ++p) {
-    Rotation rotation = rotation_of(p);
-    rotation.load(a.cos_sin + position * a.rotary_dim);
+    for (int p = 0; p < kPasses; ++p) {
+      const bool turns = a_.cos_sin && (is_q_ || is_k_);
+      Rotation rotation(a_, turns, column(p));
+      rotation.load(a_.cos_sin + position * a_.rotary_dim);
 #pragma unroll
-    for (int h = 0; h < kHeads; ++h) values[h][p] = rotation.apply<T>(own[h][p], distant[h][p]);
-  }
-  __syncwarp(group);  // Q is rotated in place: every partner has been read
-
-  const int64_t offset = slot & (cache.block_size - 1);
-  const int64_t first_row =
-      (slot - offset) * cache.num_kv_heads + first_head * cache.block_size + offset;
-  void* target = is_k ? cache.k : cache.v;
-#pragma unroll
-  for (int h = 0; h < kHeads; ++h) {
-    if (h >= heads) break;
-    const int64_t row = first_row + h * cache.block_size;
-    if (is_q || cache.dtype != FD_UINT8) {
-      T* out =
-          is_q ? source + h * input.head_stride : static_cast<T*>(target) + row * cache.head_dim;
-#pragma unroll
-      for (int p = 0; p < kPasses; ++p) {
-        if (column(p) >= cache.head_dim) continue;
-        *reinterpret_cast<uint4*>(out + column(p)) = to_bits<T>(values[h][p]);
+      for (int h = 0; h < kHeads; ++h) {
+        const uint4& own = bits_[h][p];
+        values[h][p] = turns ? rotation.apply<T>(own, distant(h, p, rotation.partner_distance()))
+                             : to_floats<T>(own);
       }
-      continue;
     }
-    float absmax = 0.f;
-    for (const Chunk& chunk : values[h]) {
-      for (float x : chunk.x) absmax = fmaxf(absmax, fabsf(x));
+    if (kPasses > 1) __syncwarp(group());  // Q is rotated in place: every partner has been read
+  }
+
+  // The chunk that lies `distance` columns from one of this lane's.
+  __device__ uint4 distant(int h, int pass, int distance) const {
+    const uint4& own = bits_[h][pass];
+    if constexpr (kPasses > 1) {
+      static_assert(kHeads == 1);
+      return distance ? *chunk_in(source_ + distance, pass) : own;
     }
+    const auto take = [&](uint32_t word) {
+      return __shfl_sync(group(), word, lane() + distance / kChunk, kLanes);
+    };
+    return {take(own.x), take(own.y), take(own.z), take(own.w)};
+  }
+
+  // Lane h works out the scale of head h, so that the divisions run once.
+  __device__ void quantize(const Chunk (&values)[kHeads][kPasses], int64_t row) const {
+    const FdCache& cache = a_.cache;
+    uint32_t own_absmax = 0;  // as bits, among which a NaN is the largest and is not lost
 #pragma unroll
-    for (int step = kLanes / 2; step > 0; step /= 2) {
-      absmax = fmaxf(absmax, __shfl_xor_sync(group, absmax, step));
-    }
-    const float scale = scale_for<T>(absmax, cache.scale_dtype);
-    uint8_t* out = static_cast<uint8_t*>(target) + row * cache.head_dim;
+    for (int h = 0; h < kHeads; ++h) {
+      uint32_t absmax = 0;
+      for (const Chunk& chunk : values[h]) {
+        for (float x : chunk.x) absmax = max(absmax, __float_as_uint(x) & 0x7fffffff);
+      }
 #pragma unroll
-    for (int p = 0; p < kPasses; ++p) {
-      if (column(p) >= cache.head_dim) continue;
-      *reinterpret_cast<uint2*>(out + column(p)) = to_fp8(values[h][p], scale);
+      for (int step = kLanes / 2; step > 0; step /= 2) {
+        absmax = max(absmax, __shfl_xor_sync(group(), absmax, step));
+      }
+      if (lane() == h) own_absmax = absmax;
     }
-    if (lane != 0) continue;
-    void* scales = is_k ? cache.k_scale : cache.v_scale;
+    const float scale = scale_for<T>(__uint_as_float(own_absmax), cache.scale_dtype);
+    const float own_inverse = scale == 0.f ? 0.f : __frcp_rn(scale);
+    float inverse[kHeads];
+#pragma unroll
+    for (int h = 0; h < kHeads; ++h) inverse[h] = __shfl_sync(group(), own_inverse, h, kLanes);
+    uint8_t* codes = static_cast<uint8_t*>(is_k_ ? cache.k : cache.v) + row * cache.head_dim;
+    for_each_chunk([&](int h, int p) {
+      *reinterpret_cast<uint2*>(codes + h * cache.block_size * cache.head_dim + column(p)) =
+          to_fp8(values[h][p], inverse[h]);
+    });
+
+    if (lane() >= min(heads_, kHeads)) return;
+    void* scales = is_k_ ? cache.k_scale : cache.v_scale;
+    row += lane() * cache.block_size;
     if (cache.scale_dtype == FD_FLOAT32) {
       static_cast<float*>(scales)[row] = scale;
     } else {
       static_cast<T*>(scales)[row] = T(scale);
     }
   }
+
+  const WriteArgs& a_;
+  bool is_q_, is_k_;
+  int first_head_, heads_;
+  T* source_;
+  int64_t head_stride_;
+  uint4 bits_[kHeads][kPasses] = {};
+};
+
+template <typename T, int kLanes, int kPasses, int kHeads>
+__global__ void __launch_bounds__(kThreads, kBlocksPerSm)
+    write_kernel(const __grid_constant__ WriteArgs a) {
+  let_successor_start();
+  wait_for_predecessor();
+  const uint32_t index = blockIdx.x * (kThreads / kLanes) + threadIdx.x / kLanes;
+  const int token = index / a.tasks;
+  if (token >= a.num_tokens) return;
+  const int64_t position = a.cos_sin ? load_index(a.positions, a.positions_dtype, token) : 0;
+  const Task<T, kLanes, kPasses, kHeads> task(a, token, index % a.tasks);
+  const int64_t slot = find_slot(a, token, a.fault);
+  if (slot < 0) return;
+  if (a.cos_sin && (position < 0 || position >= a.max_position)) {
+    return a.fault->raise(FaultKind::kPosition, token, position, a.max_position);
+  }
+  task.write(position, slot);
 }
 
 template <typename T, int kLanes, int kPasses, int kHeads>

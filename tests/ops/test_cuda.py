@@ -149,3 +149,34 @@ def test_each_layer_sees_the_output_of_the_one_before(backend, torch, case):
         out.fill_(np.nan)
     graph.replay()
     torch.testing.assert_close(outputs, layers(torch.cuda.synchronize), rtol=0.01, atol=1e-3)
+
+
+def test_shared_prefixes_of_another_table_are_flagged(backend, torch):
+    cache = torch.randn(80, 8, 64, 128, dtype=torch.bfloat16, device="cuda")
+    q = torch.randn(4, 32, 128, dtype=torch.bfloat16, device="cuda")
+    lens = torch.full((4,), 20 * 64, dtype=torch.int32, device="cuda")
+    apart = torch.arange(80, dtype=torch.int32, device="cuda").reshape(4, 20)
+    plan = fd_ops.plan_attention(q, cache, cache, apart[:1].repeat(4, 1), lens)
+    fd_ops.attention(q, cache, cache, apart, lens, plan=plan)
+    with pytest.raises(ValueError, match="plan is stale"):
+        fd_ops.check_errors(q)
+
+
+def test_deterministic_plan_of_a_small_batch_is_small(backend, torch):
+    cache = torch.zeros(1, 8, 64, 128, dtype=torch.bfloat16, device="cuda")
+    q = torch.zeros(1, 32, 128, dtype=torch.bfloat16, device="cuda")
+    table = torch.zeros(1, 131072 // 64, dtype=torch.int32, device="cuda")
+    before = torch.cuda.memory_allocated()
+    plan = fd_ops.plan_attention(q, cache, cache, table, table[0, :1] + 1, deterministic=True)
+    assert 0 < torch.cuda.memory_allocated() - before < 8 << 20
+    del plan
+
+
+def test_fp8_keeps_a_nan(backend, torch):
+    k = torch.full((1, 1, 128), torch.nan, dtype=torch.bfloat16, device="cuda")
+    caches = torch.zeros(2, 1, 1, 16, 128, dtype=torch.uint8, device="cuda")
+    k_scale, v_scale = torch.zeros(2, 1, 1, 16, dtype=torch.bfloat16, device="cuda")
+    slots = torch.zeros(1, dtype=torch.int32, device="cuda")
+    fd_ops.write_cache(k, torch.ones_like(k), *caches, slots, k_scale=k_scale, v_scale=v_scale)
+    assert k_scale[0, 0, 0].isnan()
+    assert v_scale[0, 0, 0] > 0

@@ -36,8 +36,7 @@ class MmaBlock {
         key >> a_.block_shift >= seqs.table_width) {
       return;
     }
-    const int block =
-        __ldcg(seqs.block_table + piece.seq * seqs.table_stride + (key >> a_.block_shift));
+    const int block = __ldcg(table_row(a_, piece.seq) + (key >> a_.block_shift));
     if (uint32_t(block) >= a_.cache.num_blocks) return;
     const int64_t byte = int64_t{cache_row(a_, block, piece.kv_head, key)} * Stage::kRowBytes;
     prefetch_to_l2(static_cast<const char*>(a_.cache.k) + byte, 16 * Stage::kRowBytes);
@@ -48,18 +47,24 @@ class MmaBlock {
   // running block by then, and waiting for it cannot deadlock.
   __device__ void run_queue(int num_pieces) {
     PlanHeader* header = a_.view.header;
-    while (true) {
+    int claimed = 0;
+    const auto claim = [&] {
+      if (threadIdx.x == 0) claimed = atomicInc(&header->mma_cursor, num_pieces + gridDim.x - 1);
+    };
+    for (claim();;) {
       int* taken = reinterpret_cast<int*>(ring_);
-      if (threadIdx.x == 0) *taken = atomicInc(&header->mma_cursor, num_pieces + gridDim.x - 1);
+      if (threadIdx.x == 0) *taken = claimed;
       __syncthreads();
       const int index = uniform(*taken);
       __syncthreads();
       if (index >= num_pieces) return;
       const Piece piece = Coming(a_.view.queue, index).get();
       constexpr bool kWgmmaFits = kHasWgmma && !kFp8 && (kHeadDim == 64 || kHeadDim == 128);
-      kWgmmaFits&& a_.schedule.hopper ? run_wide<kWgmmaFits>(piece) : run_wide<false>(piece);
+      kWgmmaFits&& a_.schedule.hopper ? run_wide<kWgmmaFits>(piece, claim)
+                                      : run_wide<false>(piece, claim);
       __syncthreads();
-      if (piece.is_shared_prefix() && threadIdx.x == 0) arrive(&header->shared_done, UINT32_MAX);
+      if (piece.is_shared_prefix() && threadIdx.x == kMmaThreads - 1)
+        arrive(&header->shared_done, UINT32_MAX);
     }
   }
 
@@ -97,8 +102,9 @@ class MmaBlock {
 
   // Each warp takes 16 rows and every key. kTogether is for Hopper, where only shared prefixes come
   // here, and the few blocks that read one do so at the same time.
-  template <bool kTogether>
-  __device__ void run_wide(const Piece& piece) {
+  // Calls claim() for the next piece while the result is stored.
+  template <bool kTogether, typename Claim>
+  __device__ void run_wide(const Piece& piece, Claim claim) {
     constexpr int kKeys = kHeadDim == 256 ? 16 : kFp8 ? 32 : 64;
     constexpr Readers kReaders = kTogether ? Readers::kWarpgroup : Readers::kAllWarps;
     const int first_row = 16 * warp_;
@@ -118,6 +124,7 @@ class MmaBlock {
         }
       }
     }
+    claim();
     if (!has_rows) return;
     wide.conclude();
     using WideResult = Result<T, kValueDim, kValueTiles, kFp8>;

@@ -75,8 +75,7 @@ class PageWalk {
 
  private:
   __device__ void look_up(const AttentionArgs& a) {
-    const int* row = a.sequences.block_table + seq_ * a.sequences.table_stride;
-    block_ = key_ < end_ ? row[key_ >> a.block_shift] : 0;
+    block_ = key_ < end_ ? table_row(a, seq_)[key_ >> a.block_shift] : 0;
   }
 
   __device__ void resolve(const AttentionArgs& a) {

@@ -53,7 +53,8 @@ __device__ inline bool accept_plan(const AttentionArgs& a, const PlanHeader& hea
     for (int seq = threadIdx.x; seq < a.sequences.num_seqs; seq += blockDim.x) {
       const bool moved = a.cu_seqlens_q && a.cu_seqlens_q[seq + 1] != a.view.q_offsets[seq];
       const bool grown = a.sequences.seq_lens[seq] != a.view.seq_lens[seq];
-      if (moved || grown) a.fault->raise(FaultKind::kStalePlan, seq);
+      const bool remapped = header.num_shared > 0 && *table_row(a, seq) != a.view.first_blocks[seq];
+      if (moved || grown || remapped) a.fault->raise(FaultKind::kStalePlan, seq);
     }
     __syncwarp();
   }

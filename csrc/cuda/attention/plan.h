@@ -64,6 +64,7 @@ struct PlanView {
   int* shared_tokens;
   int* seq_lens;  // as planned, to notice a stale plan
   int* q_offsets;
+  int* first_blocks;   // checked only if the plan has shared prefixes, which depend on the table
   uint32_t* counters;  // [scratch row][kCountersPerTile], used at a tile's first row
   float* partial_lse;  // [scratch row], base 2
   float* partial_out;  // [scratch row][v_head_dim]
@@ -85,6 +86,7 @@ struct Schedule {
   // Scratch rows: a run for each block's cut tile and one for its whole tiles, then those of shared
   // prefixes, then those of wide tiles.
   int narrow_run_rows;
+  bool run_per_unit;  // instead, a run for each tile and KV head, where these are fewer
   int shared_partial, shared_rows;
   int wide_partial, max_cut_pieces;
   uint64_t signature;
@@ -114,5 +116,9 @@ struct AttentionArgs : FdAttentionParams {
   Divisor by_group;
   int block_shift;  // log2(block_size)
 };
+
+__device__ inline const int* table_row(const AttentionArgs& a, int seq) {
+  return a.sequences.block_table + seq * a.sequences.table_stride;
+}
 
 }  // namespace fd::cuda

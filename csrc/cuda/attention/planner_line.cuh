@@ -102,7 +102,10 @@ class Line {
     // At most one cut tile starts in a block, so that block names its scratch.
     piece.index = a_.deterministic ? from : block - first;
     piece.count = a_.deterministic ? steps : last - first + 1;
-    piece.partial = (first < last ? first : blocks_ + first) * a_.schedule.narrow_run_rows;
+    const int run = a_.schedule.run_per_unit ? following - 1
+                    : first < last           ? first
+                                             : blocks_ + first;
+    piece.partial = run * a_.schedule.narrow_run_rows;
     piece.partial_stride = tile.num_rows;
     piece.prefix_count = from == 0 ? tile.prefix_count : 0;
     piece.prefix_partial =

@@ -49,10 +49,6 @@ class SharedPrefixes {
     int count;  // of its members, and later of its pieces
   };
 
-  __device__ static const int* table_row(const AttentionArgs& a, int seq) {
-    return a.sequences.block_table + seq * a.sequences.table_stride;
-  }
-
   // Sequences with the same `block` meet in one slot of a hash table, which starts at `initial`.
   // Returns null for a negative block.
   __device__ int* meet(int block, int initial) {

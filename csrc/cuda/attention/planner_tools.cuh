@@ -80,6 +80,7 @@ class Batch {
       const int seq_len = a.sequences.seq_lens[seq], end = offset(seq + 1);
       a.view.seq_lens[seq] = seq_len;
       a.view.q_offsets[seq] = end;
+      if (a.schedule.find_shared) a.view.first_blocks[seq] = *table_row(a, seq);
       if (!fits_table(seq_len)) a.fault->raise(FaultKind::kSeqLen, seq, seq_len, capacity());
       if (!fits_tree(end - begin))
         a.fault->raise(FaultKind::kTreeSize, seq, end - begin, kTreeBits);

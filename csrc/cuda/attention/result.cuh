@@ -89,8 +89,8 @@ class Result {
     float at[kPack][2];
   };
   using Words = std::conditional_t<kPack == 1, float2, float4>;
-  // Results in flight at once, within about 100 registers, and a shorter form for a few.
-  static constexpr int kBatch = kTiles <= 4 ? 12 : kTiles <= 8 ? 6 : kTiles <= 16 ? 3 : 1;
+  // Results in flight at once, within about 150 registers, and a shorter form for a few.
+  static constexpr int kBatch = kTiles <= 4 ? 16 : kTiles <= 8 ? 6 : kTiles <= 16 ? 3 : 1;
   static constexpr int kSmallBatch = kTiles <= 4 ? 4 : kBatch;
 
   __device__ int row(int half) const { return lane_row(first_row_, half); }

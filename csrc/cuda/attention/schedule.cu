@@ -65,7 +65,9 @@ int64_t divide_scratch(AttentionArgs& a, const Bounds& most) {
   const int64_t heads = a.cache.num_kv_heads;
   const int64_t run = (a.deterministic ? ceil_div(most.keys, kSegmentTokens) : 2) *
                       std::min<int64_t>(kNarrowRows, most.seq_rows);
-  const int64_t narrow = (a.deterministic ? 2 : 1) * s.mma_blocks * run;
+  const int64_t units = most.tiles(kNarrowRows) * heads;
+  s.run_per_unit = a.deterministic && units < 2 * s.mma_blocks;
+  const int64_t narrow = run * (s.run_per_unit ? units : (a.deterministic ? 2 : 1) * s.mma_blocks);
   const int64_t narrow_rows = heads * std::min(most.rows, most.seqs * kNarrowRows);
   const int64_t shared = s.find_shared
                              ? std::clamp<int64_t>(2 * s.mma_blocks * kMmaWideRows, narrow_rows,
@@ -107,6 +109,7 @@ int64_t lay_out(AttentionArgs& a, const Bounds& most, int64_t scratch_rows) {
   place(v.shared_tokens, s.find_shared ? a.num_tokens : 0);
   place(v.seq_lens, most.seqs);
   place(v.q_offsets, most.seqs);
+  place(v.first_blocks, most.seqs);
   place(v.first_tile, most.seqs);
   place(v.narrow_tiles, narrow_tiles);
   place(v.queue_tiles, std::max(wide_tiles, shared_tiles));

@@ -76,9 +76,10 @@ def test_write_cache(benchmark, record, name):
     layers += [layer_arguments(workload, with_q) for _ in range(count_layers(size) - 1)]
     ours = Graph(lambda layer: fd_ops.write_cache(**layer, **shared), layers)
 
-    # One large copy, its time scaled to the bytes of one write.
+    # One large copy, its time scaled to the bytes of one write. Inside a graph `copy_` goes to
+    # the copy engine, which is a fifth slower than a kernel.
     source, destination = torch.randn(2, COPY_BYTES // 4, device=DEVICE)
-    copy = Graph(destination.copy_, [source], calls=2 * COPY_BYTES / size)
+    copy = Graph(lambda x: torch.neg(x, out=destination), [source], calls=2 * COPY_BYTES / size)
     race(benchmark, ours, copy)
 
     fd_ops.check_errors(source)

@@ -9,7 +9,7 @@ import statistics
 import pytest
 import torch
 
-ROUNDS = 15
+ROUNDS = 25
 _clock = [0.0]
 
 
