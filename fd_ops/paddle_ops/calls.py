@@ -12,6 +12,7 @@ from fd_ops.paddle_ops.register import register_paddle_ops
 
 _EXACT_TYPES = frozenset((paddle.Tensor, type(None)))
 _CACHE = slice(1, 5)  # the caches and their scales among attention's tensors
+_EAGER_ATTENTION = ("fd_ops_eager_attention",)
 _is_given = functools.partial(operator.is_not, None)
 _is_contiguous = paddle.Tensor.is_contiguous
 
@@ -79,11 +80,16 @@ class CustomOpCalls(DirectCalls):
     ) -> tuple[Any, Any]:
         if out is None and not return_lse and paddle.in_dynamic_mode():
             # The usual call. It leaves the type checks to Paddle, as time is short.
+            _, k_cache, v_cache, k_scale, v_scale, _, _, _, _, _ = tensors
             try:
-                if all(map(_is_contiguous, filter(_is_given, tensors[_CACHE]))):
-                    return _run_custom_op("fd_ops_eager_attention", *tensors, *plan, *options)[
-                        0
-                    ], None
+                if (
+                    _is_contiguous(k_cache)
+                    and (v_cache is None or _is_contiguous(v_cache))
+                    and (k_scale is None or _is_contiguous(k_scale))
+                    and (v_scale is None or _is_contiguous(v_scale))
+                ):
+                    (new,) = _run_custom_op(*(_EAGER_ATTENTION + tensors + plan + options))
+                    return new, None
             except (TypeError, ValueError):
                 pass  # the general route says which argument is wrong
         inputs = (*tensors, *plan, out)

@@ -80,5 +80,5 @@ def test_llama_replay_first_token(benchmark, cache, tmp_path):
     """Replay has no weights, so `off` is only attention: read the tiers against `device`."""
     options = ["model=llama-3.1-8b", "device=cuda", "framework=torch", f"cache={cache}"]
     options += ["workload.max_new_tokens=1", "task.check_layers=1", "task.check_every=3"]
-    _, times = first_tokens(benchmark, options, [1] * 8190, [2] * 8190, 128, tmp_path)
+    _, times = first_tokens(benchmark, options, [1] * 8190, [*range(8190)], 128, tmp_path)
     assert benchmark.disabled or times["device"] < times["off"]

@@ -46,7 +46,6 @@ typedef struct FdDeviceApi {
 #ifdef __cplusplus
 extern "C"
 #endif
-    __attribute__((visibility("default"))) const FdDeviceApi*
-    fd_device_api(void);
+    __attribute__((visibility("default"))) const FdDeviceApi* fd_device_api(void);
 
 #endif /* FD_OPS_DEVICE_API_H_ */
