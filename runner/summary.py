@@ -25,7 +25,9 @@ REPLAY_NOTE = "Replay times the cache and attention on made-up activations, not 
 
 def summarize(result: Result) -> str:
     rows = [("task", result.task), ("model", result.model)]
-    if result.status != "ok":
+    if type(result) is Result:
+        rows.append(("status", f"{result.status} while loading, so there are no figures"))
+    elif result.status != "ok":
         rows.append(("status", f"{result.status}; the figures cover the run up to that point"))
     if isinstance(result, ServingResult):
         rows += _serving_rows(result)

@@ -28,6 +28,9 @@ def run_task(config: Config) -> Result:
     """Raises RunnerError for what it refuses. A run that started and failed is a `Result`."""
     try:
         return _TASKS[config.task.name](config)
+    except KeyboardInterrupt:  # while loading: a task that has figures returns them itself
+        model = config.model.path or config.model.name
+        return Result(task=config.task.name, model=model, status="interrupted")
     except (MemoryError, RuntimeError) as error:
         # Free memory was checked, but another process can take it. Torch raises a RuntimeError.
         if not isinstance(error, MemoryError) and type(error).__name__ != "OutOfMemoryError":

@@ -35,6 +35,11 @@ def interrupted(engine):
     return step(engine)
 Engine.step = interrupted
 """
+EARLY_CTRL_C = f"""
+import os
+from runner.engine.loop import Engine
+Engine.warm_up = lambda engine: os.kill(os.getpid(), {int(signal.SIGINT)})
+"""
 
 
 @pytest.fixture
@@ -103,6 +108,13 @@ def test_ctrl_c_leaves_a_partial_result(cli):
     process, result = cli(*SMALL, "scheduler.max_num_seqs=1", setup=CTRL_C)
     assert (process.returncode, result["status"]) == (130, "interrupted")
     assert [request["request_id"] for request in result["requests"]] == ["chat-0-0"]
+    assert "Traceback" not in process.stderr
+
+
+def test_ctrl_c_while_loading_leaves_a_result(cli):
+    process, result = cli(*SMALL, setup=EARLY_CTRL_C)
+    assert (process.returncode, result["status"], result["task"]) == (130, "interrupted", "replay")
+    assert "interrupted while loading" in process.stdout
     assert "Traceback" not in process.stderr
 
 
