@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import hashlib
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 
@@ -12,7 +14,8 @@ import psutil
 from fd_ops.cache import BlockStore, CacheLayout, CacheTiers, DiskStore, KVCache
 from fd_ops.cache.display import format_bytes
 from fd_ops.devices import Device
-from fd_ops.transfer import MooncakeStore
+from fd_ops.transfer.mooncake import import_mooncake
+from fd_ops.transfer.mooncake_store import MooncakeStore, reach_master
 from runner.config.schema import CacheConfig, Config
 from runner.errors import RunnerError
 from runner.models.model import Model
@@ -55,24 +58,37 @@ def check_tiers(options: CacheConfig, layout: CacheLayout, device: Device) -> No
         _blocks_within("cache.disk_gib", options.disk_gib, layout, minimum=2)
         for store in _disk_stores(options):
             store.close()
+    if options.mooncake_master is not None:
+        if wanted + options.mooncake_gib * GIB > max(free, 0):
+            raise RunnerError(
+                f"cache.mooncake_gib={options.mooncake_gib}: "
+                f"only {format_bytes(max(free - wanted, 0))} is free to lend"
+            )
+        with _blaming("mooncake_master", options):
+            import_mooncake("store")
+            reach_master(options.mooncake_master)
+
+
+@contextmanager
+def _blaming(key: str, options: CacheConfig) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        raise RunnerError(f"cache.{key}={getattr(options, key)}: {error}") from error
 
 
 def _remote_stores(options: CacheConfig) -> list[BlockStore]:
     if options.mooncake_master is None:
         return []
-    try:
+    with _blaming("mooncake_master", options):
         return [MooncakeStore(options.mooncake_master, int(options.mooncake_gib * GIB))]
-    except (OSError, ValueError) as error:
-        raise RunnerError(f"cache.mooncake_master={options.mooncake_master}: {error}") from error
 
 
 def _disk_stores(options: CacheConfig) -> list[BlockStore]:
     if options.disk_path is None:
         return []
-    try:
+    with _blaming("disk_path", options):
         return [DiskStore(options.disk_path, int(options.disk_gib * GIB))]
-    except OSError as error:
-        raise RunnerError(f"cache.disk_path={options.disk_path}: {error}") from error
 
 
 def build_tiers(config: Config, cache: KVCache) -> CacheTiers | None:

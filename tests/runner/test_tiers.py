@@ -1,7 +1,10 @@
 """The host and disk tiers under the runner. Replay fails on any wrong block."""
 
+import socket
+
 import pytest
 
+from fd_ops.cache import KVCache
 from runner.errors import RunnerError
 from runner.summary import summarize
 from tests.runner.tier_runs import from_each_tier, smollm2_prompts
@@ -88,9 +91,21 @@ def test_weights_are_known_by_their_contents(run, workload, tmp_path):
         ["cache.enable_prefix_caching=false", "cache.num_host_blocks=1"],
         ["cache.disk_gib=1e-9", "cache.disk_path=unused"],
         [f"cache.disk_path='{__file__}'"],
+        ["cache.mooncake_master=nonsense"],
+        ["cache.mooncake_gib=1e9", "cache.mooncake_master=nonsense"],
     ],
     ids=lambda overrides: overrides[0].partition("=")[0],
 )
-def test_refusals_name_the_override(run, small, overrides):
+def test_refusals_name_the_override(run, small, overrides, monkeypatch):
+    monkeypatch.setattr(KVCache, "allocate", lambda cache: pytest.fail("refused too late"))
     with pytest.raises(RunnerError, match=overrides[0].partition("=")[0]):
         run(small, overrides)
+
+
+def test_a_master_that_does_not_answer_is_refused_early(run, small, monkeypatch):
+    pytest.importorskip("mooncake.store")
+    monkeypatch.setattr(KVCache, "allocate", lambda cache: pytest.fail("refused too late"))
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        with pytest.raises(RunnerError, match="no mooncake_master answers"):
+            run(small, [f"cache.mooncake_master=127.0.0.1:{deaf.getsockname()[1]}"])

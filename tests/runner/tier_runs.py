@@ -21,7 +21,8 @@ def from_each_tier(overrides, prompt, other, blocks, folder):
 
     disk = f"cache.disk_path='{folder / 'blocks'}'"
     off = run([other, prompt], "cache.enable_prefix_caching=false")
-    running = run([prompt, prompt, other, prompt], f"cache.num_host_blocks={2 * blocks}", disk)
+    running = run([prompt, prompt, other, prompt], f"cache.num_host_blocks={2 * blocks}")
+    run([prompt], disk)
     restarted = run([other[::-1], prompt], disk)  # the first request pays for warming up
     hit = running.requests[1].cached_tokens
     assert len(prompt) - 64 <= hit < len(prompt)
