@@ -31,12 +31,7 @@ def run_decode(
     engine = build_engine(job, computation, DecodeScheduler)
     scheduler = engine.scheduler
     assert isinstance(scheduler, DecodeScheduler)
-    try:
-        with wire.meeting():
-            receiver = CacheReceiver(engine.setup.cache, channel, **wire.link_options(job, task))
-    except BaseException:
-        engine.close()
-        raise
+    receiver = wire.open_link(CacheReceiver, engine, channel, job, task)
     scheduler.connect(receiver, engine, task.timeout_s)
     result = serve(job, engine, describe)
     totals = scheduler.prefill_totals

@@ -30,12 +30,7 @@ def run_prefill(
     assert isinstance(task, DisaggregateTask)
     inbox = _Inbox()
     engine = build_engine(job, computation, requests=inbox)
-    try:
-        with wire.meeting():
-            sender = CacheSender(engine.setup.cache, channel, **wire.link_options(job, task))
-    except BaseException:
-        engine.close()
-        raise
+    sender = wire.open_link(CacheSender, engine, channel, job, task)
     with sender:
         prefill = _Prefill(job, engine, sender, inbox)
         result = serve(job, engine, describe, step=prefill.step)

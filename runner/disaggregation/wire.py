@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -14,6 +14,7 @@ import numpy as np
 from fd_ops.cache import Image
 from fd_ops.transfer import Channel
 from runner.config.schema import DisaggregateTask
+from runner.engine.loop import Engine
 from runner.errors import RunnerError
 from runner.job import Job
 from runner.tiers import model_identity
@@ -87,7 +88,19 @@ def open_channel(task: DisaggregateTask) -> Channel:
     return channel
 
 
-def link_options(job: Job, task: DisaggregateTask) -> dict[str, Any]:
+def open_link(
+    end: Callable[..., T], engine: Engine, channel: Channel, job: Job, task: DisaggregateTask
+) -> T:
+    """A `CacheSender` or a `CacheReceiver` for the engine, which is closed if there can be none."""
+    try:
+        with meeting():
+            return end(engine.setup.cache, channel, **_link_options(job, task))
+    except BaseException:
+        engine.close()
+        raise
+
+
+def _link_options(job: Job, task: DisaggregateTask) -> dict[str, Any]:
     parallel = job.config.parallel
     model = hashlib.sha256(model_identity(job.config, job.model, job.dtype).encode()).hexdigest()
     identity = (
