@@ -14,8 +14,8 @@ from typing import Literal
 
 from filelock import FileLock
 
-from fd_ops.cache.keys import check_count
 from fd_ops.cache.store import Buffer
+from fd_ops.ops.scalars import check_integer
 
 _VERSION = 1
 _MAGIC = b"FDOPSKV\n"
@@ -45,7 +45,7 @@ class DiskStore:
     tier: Literal["disk"] = "disk"
 
     def __init__(self, path: str | os.PathLike[str], max_bytes: int) -> None:
-        check_count("max_bytes", max_bytes, minimum=1)
+        check_integer(max_bytes, "max_bytes", 1)
         self.max_bytes = max_bytes
         self._folder = Path(path).expanduser().absolute() / f"fd-ops-blocks-v{_VERSION}"
         self._incoming = self._folder / "incoming"

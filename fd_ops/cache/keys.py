@@ -10,11 +10,12 @@ import struct
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from hashlib import sha256
-from numbers import Integral
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+from fd_ops.ops.scalars import check_integer
 
 TokenIds = Sequence[int] | NDArray[np.integer[Any]]
 
@@ -32,22 +33,14 @@ class Image:
     hash: str
 
     def __post_init__(self) -> None:
-        check_count("an image's offset", self.offset)
-        check_count("an image's length", self.length, minimum=1)
+        check_integer(self.offset, "an image's offset")
+        check_integer(self.length, "an image's length", 1)
         if not isinstance(self.hash, str) or not self.hash:
             raise ValueError(f"an image's hash must be a non-empty string, got {self.hash!r}")
 
     @property
     def end(self) -> int:
         return self.offset + self.length
-
-
-def check_count(name: str, value: int, minimum: int = 0) -> None:
-    """Refuses anything but an integer of at least `minimum`."""
-    if type(value) is not int and (isinstance(value, bool) or not isinstance(value, Integral)):
-        raise TypeError(f"{name} must be an integer, got {value!r}")
-    if value < minimum:
-        raise ValueError(f"{name} must be at least {minimum}, got {value}")
 
 
 def field(tag: bytes, value: bytes) -> bytes:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 
+from fd_ops.ops.scalars import check_integer
+
 __all__ = ["CacheLayout", "TensorSpec", "heads_per_rank"]
 
 _FP8_STORAGE = "uint8"
@@ -13,9 +15,9 @@ _ITEM_SIZES = {"float32": 4, "bfloat16": 2, "float16": 2, _FP8_STORAGE: 1}
 
 def heads_per_rank(num_heads: int, num_kv_heads: int, tensor_parallel_size: int) -> tuple[int, int]:
     """One rank's query heads and KV heads. With more ranks than KV heads, ranks share a KV head."""
-    size = tensor_parallel_size
-    if size < 1:
-        raise ValueError(f"tensor_parallel_size must be at least 1, got {size}")
+    check_integer(num_heads, "num_heads", 1)
+    check_integer(num_kv_heads, "num_kv_heads", 1)
+    size = check_integer(tensor_parallel_size, "tensor_parallel_size", 1)
     if num_heads % size or (num_kv_heads % size and size % num_kv_heads):
         raise ValueError(
             f"{num_heads} query heads and {num_kv_heads} KV heads do not divide among {size} ranks"
@@ -62,10 +64,8 @@ class CacheLayout:
 
     def __post_init__(self) -> None:
         for name in ("num_layers", "num_blocks", "num_kv_heads", "head_dim", "block_size"):
-            if getattr(self, name) < 1:
-                raise ValueError(f"{name} must be at least 1, got {getattr(self, name)}")
-        if self.num_draft_layers < 0:
-            raise ValueError(f"num_draft_layers must be at least 0, got {self.num_draft_layers}")
+            check_integer(getattr(self, name), name, 1)
+        check_integer(self.num_draft_layers, "num_draft_layers")
         if not 0 < self.draft_block_ratio < math.inf:
             raise ValueError(f"draft_block_ratio must be positive, got {self.draft_block_ratio}")
         if self.dtype not in _ITEM_SIZES:

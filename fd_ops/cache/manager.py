@@ -11,11 +11,12 @@ from typing import Literal, get_args
 from fd_ops.cache import display
 from fd_ops.cache.eviction import PolicyFactory, policy_factory
 from fd_ops.cache.holding import Holding
-from fd_ops.cache.keys import Image, KeyChain, TokenIds, check_count, root_key
+from fd_ops.cache.keys import Image, KeyChain, TokenIds, root_key
 from fd_ops.cache.lease import Lease, LeaseState
 from fd_ops.cache.mover import BlockMover, Tiers
 from fd_ops.cache.results import Allocation, CacheStats, Lookup, StopReason, Usage
 from fd_ops.cache.tiered_pool import Counters, TieredPool
+from fd_ops.ops.scalars import check_integer
 
 PoolName = Literal["device", "host", "draft", "draft_host"]
 
@@ -48,9 +49,9 @@ class CacheManager:
         identity: str = "",
         tiers: Tiers | None = None,
     ) -> None:
-        check_count("num_blocks", num_blocks, minimum=1)
-        check_count("block_size", block_size, minimum=1)
-        check_count("num_draft_blocks", num_draft_blocks)
+        check_integer(num_blocks, "num_blocks", 1)
+        check_integer(block_size, "block_size", 1)
+        check_integer(num_draft_blocks, "num_draft_blocks")
         if tiers is not None and not hasattr(tiers, "_attach"):
             raise TypeError(f"tiers must be a CacheTiers, got {tiers!r}")
         if tiers is not None and not enable_prefix_caching:
@@ -131,7 +132,7 @@ class CacheManager:
 
         Possible until the first `commit`. A cut that shortens the match voids earlier allocations.
         """
-        check_count("num_tokens", num_tokens)
+        check_integer(num_tokens, "num_tokens")
         with self._lock:
             state = self._state(lease)
             if state.committed:
@@ -151,7 +152,7 @@ class CacheManager:
         Returns None if there are not enough blocks. The first allocation starts loading the
         match from lower tiers, and shortens `lease.cached_tokens` if a stored block is bad.
         """
-        check_count("num_tokens", num_tokens, minimum=1)
+        check_integer(num_tokens, "num_tokens", 1)
         with self._lock:
             state = self._state(lease)
             allocation = state.allocate(num_tokens)
@@ -194,7 +195,7 @@ class CacheManager:
 
     @staticmethod
     def _check_written(state: LeaseState, name: str, count: int) -> None:
-        check_count(name, count)
+        check_integer(count, name)
         if not state.room or count > state.room:
             raise ValueError(f"{name} is {count}, but room is allocated for {state.room} tokens")
         if count > len(state.chain):

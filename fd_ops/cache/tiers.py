@@ -5,12 +5,12 @@ from __future__ import annotations
 import weakref
 from collections.abc import Sequence
 
-from fd_ops.cache.keys import check_count
 from fd_ops.cache.layout import CacheLayout
 from fd_ops.cache.mover import BlockMover
 from fd_ops.cache.storage import KVCache
 from fd_ops.cache.store import BlockStore
 from fd_ops.cache.swap_movers import HostMover, StoreMover, staging_blocks
+from fd_ops.ops.scalars import check_integer
 from fd_ops.ops.swap import BlockSwapper
 
 
@@ -36,8 +36,8 @@ class CacheTiers:
         rank: int = 0,
         tensor_parallel_size: int = 1,
     ) -> None:
-        check_count("rank", rank)
-        check_count("tensor_parallel_size", tensor_parallel_size, minimum=rank + 1)
+        check_integer(rank, "rank")
+        check_integer(tensor_parallel_size, "tensor_parallel_size", rank + 1)
         self._layout = layout = cache.layout
         self.num_host_blocks = _host_blocks(layout, num_host_blocks, host_bytes)
         self._stores = list(stores)
@@ -115,13 +115,13 @@ def _check_store(store: BlockStore, name: str) -> None:
 
 
 def _host_blocks(layout: CacheLayout, count: int, budget: int | None) -> int:
-    check_count("num_host_blocks", count)
+    check_integer(count, "num_host_blocks")
     if budget is None:
         return count
     if count:
         raise ValueError("give num_host_blocks or host_bytes, not both")
     block_bytes = layout.block_bytes + layout.draft_block_bytes
-    check_count(f"host_bytes, for blocks of {block_bytes} bytes,", budget, minimum=block_bytes)
+    check_integer(budget, f"host_bytes, for blocks of {block_bytes} bytes,", block_bytes)
     return budget // block_bytes
 
 

@@ -7,7 +7,8 @@ import sys
 
 from fd_ops import devices, frameworks
 from fd_ops.devices import Device
-from fd_ops.ops.memory import check_integer, memory_for, memory_of
+from fd_ops.ops.memory import memory_for, memory_of
+from fd_ops.ops.scalars import check_integer
 
 __all__ = ["get_all_visible_devices", "get_peer_mem_addr", "memory_allocated", "set_device"]
 

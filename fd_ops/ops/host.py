@@ -11,7 +11,8 @@ from fd_ops import _native, frameworks
 from fd_ops.devices import Device
 from fd_ops.ops import blocks
 from fd_ops.ops.current_device import current_device
-from fd_ops.ops.memory import HostBuffer, Route, check_integer
+from fd_ops.ops.memory import HostBuffer, Route
+from fd_ops.ops.scalars import check_integer
 from fd_ops.ops.streams import Stream
 
 __all__ = ["cuda_host_alloc", "cuda_host_free", "swap_cache_all_layers"]

@@ -4,14 +4,11 @@ from __future__ import annotations
 
 import enum
 import functools
-import numbers
 import weakref
 from typing import Any
 
 from fd_ops import _native
 from fd_ops.devices import Device
-
-_INT64_MAX = 2**63 - 1
 
 
 class Route(enum.IntEnum):
@@ -31,17 +28,6 @@ def memory_for(function: str, device: Device, needs: str) -> _native.Memory:
     if not memory.has(needs):
         raise NotImplementedError(f"{function} is not available on the {device.kind} device")
     return memory
-
-
-def check_integer(value: object, name: str, lowest: int, highest: int = _INT64_MAX) -> int:
-    if isinstance(value, bool) or not isinstance(value, (int, numbers.Integral)):
-        raise TypeError(f"{name} must be an integer, got {value!r}")
-    number = int(value)
-    if not lowest <= number <= highest:
-        open_ended = highest == _INT64_MAX and number < lowest
-        bound = f"at least {lowest}" if open_ended else f"from {lowest} to {highest}"
-        raise ValueError(f"{name} must be {bound}, got {number}")
-    return number
 
 
 class HostBuffer:

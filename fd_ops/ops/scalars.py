@@ -1,12 +1,14 @@
-"""Python's numbers and flags as the plain values that the compiled ops take.
+"""Python's numbers and flags as plain values.
 
-Only types and representability are checked here; csrc/core checks the values.
+Of the compiled ops' arguments, only types and representability are checked here; csrc/core checks
+the values.
 """
 
 import numbers
 
 import numpy as np
 
+_INT64_MAX = 2**63 - 1
 _FLOAT32 = np.finfo(np.float32)
 _SMALLEST, _LARGEST = float(_FLOAT32.tiny), float(_FLOAT32.max)
 
@@ -22,14 +24,27 @@ def flag(name: str, value: object) -> bool:
 def integer(name: str, value: object, saturate: bool = False) -> int:
     """An int32. With `saturate`, anything larger becomes the largest."""
     if type(value) is not int:
-        if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-            raise TypeError(f"{name} must be an integer, got {value!r}")
-        value = int(value)
+        value = _as_int(name, value)
     if -(2**31) <= value < 2**31:
         return value
     if saturate and value > 0:
         return 2**31 - 1
     raise ValueError(f"{name} must fit 32 bits, got {value}")
+
+
+def check_integer(value: object, name: str, lowest: int = 0, highest: int = _INT64_MAX) -> int:
+    number = value if type(value) is int else _as_int(name, value)
+    if not lowest <= number <= highest:
+        open_ended = highest == _INT64_MAX and number < lowest
+        bound = f"at least {lowest}" if open_ended else f"from {lowest} to {highest}"
+        raise ValueError(f"{name} must be {bound}, got {number}")
+    return number
+
+
+def _as_int(name: str, value: object) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be an integer, got {value!r}")
+    return int(value)
 
 
 def positive_integer(name: str, value: object) -> int:

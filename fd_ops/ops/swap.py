@@ -14,7 +14,8 @@ from fd_ops import frameworks
 from fd_ops.devices import Device
 from fd_ops.ops import blocks
 from fd_ops.ops.blocks import CopyGroup, Dense, Ids
-from fd_ops.ops.memory import HostBuffer, Route, check_integer
+from fd_ops.ops.memory import HostBuffer, Route
+from fd_ops.ops.scalars import check_integer
 from fd_ops.ops.streams import Event, Stream
 
 __all__ = ["BlockSwapper", "Swap"]

@@ -15,7 +15,8 @@ from fd_ops.devices import Device
 from fd_ops.frameworks import Tensor, TensorInfo
 from fd_ops.ops import blocks
 from fd_ops.ops.current_device import chosen_device
-from fd_ops.ops.memory import Route, check_integer, memory_for
+from fd_ops.ops.memory import Route, memory_for
+from fd_ops.ops.scalars import check_integer
 from fd_ops.ops.streams import Stream
 from fd_ops.transfer import names, sharing
 

@@ -11,7 +11,7 @@ from typing import Any, Literal
 import numpy as np
 
 from fd_ops.cache.store import Buffer
-from fd_ops.ops.memory import check_integer
+from fd_ops.ops.scalars import check_integer
 from fd_ops.transfer.channel import split_address
 from fd_ops.transfer.mooncake import choose_protocol, import_mooncake
 
@@ -39,11 +39,7 @@ class MooncakeStore:
         self._master = master
         self._down_until = 0.0
         address = split_address(master)
-        try:  # Mooncake would keep trying for a long time
-            with socket.create_connection(address, _CONNECT_TIMEOUT_S) as probe:
-                local_host = probe.getsockname()[0]
-        except OSError as error:
-            raise ConnectionError(f"no mooncake_master answers at {master}: {error}") from None
+        local_host = reach_master(master)
         self._client: Any = module.MooncakeDistributedStore()
         sizes = (memory_bytes, _LOCAL_BUFFER_BYTES)
         status = self._client.setup(
@@ -96,6 +92,15 @@ class MooncakeStore:
         if time.monotonic() < self._down_until:
             raise ConnectionError(f"the mooncake_master at {self._master} does not answer")
         return self._client
+
+
+def reach_master(master: str) -> str:
+    """This host's address as the master sees it. Mooncake would keep trying for a long time."""
+    try:
+        with socket.create_connection(split_address(master), _CONNECT_TIMEOUT_S) as probe:
+            return str(probe.getsockname()[0])
+    except OSError as error:
+        raise ConnectionError(f"no mooncake_master answers at {master}: {error}") from None
 
 
 def _name(key: bytes) -> str:

@@ -22,7 +22,7 @@ from numpy.typing import NDArray
 from fd_ops import frameworks
 from fd_ops.frameworks import Tensor
 from fd_ops.ops.blocks import dense
-from fd_ops.ops.memory import check_integer
+from fd_ops.ops.scalars import check_integer
 from fd_ops.ops.streams import Event, Stream
 from fd_ops.transfer import names
 from fd_ops.transfer.names import OwnerGoneError

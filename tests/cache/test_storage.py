@@ -55,6 +55,12 @@ def test_an_impossible_layout_is_refused(changes):
         CacheLayout(**SHAPE | changes)
 
 
+@pytest.mark.parametrize("count", [2.5, "4", True])
+def test_a_layout_counts_in_integers(count):
+    with pytest.raises(TypeError, match="num_blocks must be an integer"):
+        CacheLayout(**SHAPE | {"num_blocks": count})
+
+
 @pytest.mark.parametrize("draft", [False, True])
 def test_copy_block_moves_every_tensor_of_one_pool(framework, device, draft):
     rng, library = np.random.default_rng(0), frameworks.get(framework)
