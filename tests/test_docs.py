@@ -5,6 +5,7 @@ line `<!-- not run: reason -->`, or for another device, only their configuration
 after `<!-- file: path -->` is saved for the page's commands.
 """
 
+import importlib
 import json
 import re
 import shlex
@@ -97,6 +98,12 @@ def test_links_lead_somewhere(page):
     prose = BLOCK.sub("", page.read_text(encoding="utf-8"))
     targets = re.findall(r"\]\((?!\w+:)([^)#]+)[^)]*\)", prose)
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+@pytest.mark.parametrize("part", ["", ".devices", ".frameworks", ".cache", ".transfer"])
+def test_public_names_are_documented(part):
+    words = {word for page in PAGES for word in re.findall(r"\w+", page.read_text("utf-8"))}
+    assert set(importlib.import_module(f"fd_ops{part}").__all__) <= words
 
 
 @pytest.mark.paddle
