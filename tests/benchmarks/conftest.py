@@ -1,6 +1,7 @@
 """`--baseline=FILE` fails each benchmark that has become slower, and records the ones that are new.
 
-The fastest round is compared, because other work on the machine can only add time.
+The fastest round is compared, because other work on the machine can only add time. Such work can
+outlast a benchmark, so one that seems slower is timed again after a pause.
 """
 
 import json
@@ -11,12 +12,15 @@ import pytest
 
 FORMAT_VERSION = 1
 MIN_ROUNDS = 5  # with fewer, the fastest is a matter of luck
+RETRIES = 11
+SLOWER = "slower than the baseline"
 
 
 def pytest_addoption(parser):
     parser.addoption("--baseline", type=Path, help="the times to compare with and add to")
     parser.addoption("--renew-baseline", action="store_true", help="replace times, not compare")
     parser.addoption("--slowdown", type=float, default=25, help="tolerated, in percent")
+    parser.addoption("--pause", type=float, default=4, help="seconds before timing again")
 
 
 def pytest_configure(config):
@@ -29,7 +33,7 @@ class Baseline:
         self.path, self.renew = config.getoption("baseline"), config.getoption("renew_baseline")
         self.slowdown = config.getoption("slowdown")
         self.seconds = self.read() if self.path.exists() else {}
-        self.compared = self.saved = 0
+        self.compared, self.saved = set(), 0
 
     def read(self):
         try:
@@ -50,12 +54,17 @@ class Baseline:
         partial.replace(self.path)
 
     def compare(self, name, seconds):
-        self.compared += 1
+        self.compared.add(name)
         percent = 100 * (seconds / self.seconds[name] - 1)
         if percent > self.slowdown:
             times = f"{seconds * 1e3:.4g} ms against {self.seconds[name] * 1e3:.4g} ms"
             load = f"at a load average of {os.getloadavg()[0]:.1f}"
-            pytest.fail(f"{percent:.0f}% slower than the baseline: {times}, {load}", pytrace=False)
+            pytest.fail(f"{percent:.0f}% {SLOWER}: {times}, {load}", pytrace=False)
+
+    def pytest_collection_modifyitems(self, config, items):
+        pause = config.getoption("pause")
+        for item in items:
+            item.add_marker(pytest.mark.flaky(RETRIES, reruns_delay=pause, only_rerun=SLOWER))
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self, item):
@@ -68,5 +77,5 @@ class Baseline:
 
     def pytest_terminal_summary(self, terminalreporter):
         terminalreporter.write_line(
-            f"baseline {self.path}: {self.compared} compared, {self.saved} newly saved"
+            f"baseline {self.path}: {len(self.compared)} compared, {self.saved} newly saved"
         )
