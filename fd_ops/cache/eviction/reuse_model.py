@@ -39,7 +39,9 @@ _AGE_EDGES: Floats = np.unique(
 )  # 0, 1, 2, 3, 4, 6, 8, 11, ...
 _SMOOTHING = 2.0  # in age buckets: an octave
 _ROUNDS = 3
-_PARAMETERS = sum(_LEVELS) + 8  # roughly: a factor for each level, and the smooth curve
+# Roughly: a factor for each level, and the smooth curve. Counting fewer leaves LRU sooner, but can
+# lose a tenth of its hits when a working set shifts.
+_PARAMETERS = sum(_LEVELS) + 8
 
 
 def kind_of(uses: int, branch_uses: int, new_blocks: int, gap: int) -> int:
