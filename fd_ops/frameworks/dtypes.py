@@ -2,14 +2,18 @@
 
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
-DTYPES = ("bfloat16", "float16", "float32", "uint8", "int32", "int64")
+ITEM_SIZES = {"bfloat16": 2, "float16": 2, "float32": 4, "uint8": 1, "int32": 4, "int64": 8}
+DTYPES = tuple(ITEM_SIZES)
 
 
 def numpy_dtype(dtype: str) -> np.dtype[Any]:
     """NumPy's dtype for one of `DTYPES`."""
     if dtype not in DTYPES:
         raise ValueError(f"dtype must be one of {', '.join(DTYPES)}, got {dtype!r}")
-    return np.dtype(ml_dtypes.bfloat16 if dtype == "bfloat16" else dtype)
+    if dtype != "bfloat16":
+        return np.dtype(dtype)
+    import ml_dtypes  # late, because it takes up to a second and adds dtype names to NumPy
+
+    return np.dtype(ml_dtypes.bfloat16)

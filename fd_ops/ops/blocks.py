@@ -11,8 +11,7 @@ from numpy.typing import NDArray
 
 from fd_ops import frameworks
 from fd_ops.devices import Device
-
-_ITEM_SIZES = {name: frameworks.numpy_dtype(name).itemsize for name in frameworks.DTYPES}
+from fd_ops.frameworks.dtypes import ITEM_SIZES
 
 Ids = NDArray[np.int64]
 CopyTable = NDArray[np.int64]  # [tensors, 7], as csrc/python/memory.cc reads it
@@ -38,11 +37,11 @@ class Dense(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * _ITEM_SIZES[self.dtype]
+        return math.prod(self.shape) * ITEM_SIZES[self.dtype]
 
     @property
     def blocks(self) -> BlockArray:
-        block_bytes = math.prod(self.shape[1:]) * _ITEM_SIZES[self.dtype]
+        block_bytes = math.prod(self.shape[1:]) * ITEM_SIZES[self.dtype]
         return BlockArray(self.address, self.shape[0], block_bytes, block_bytes)
 
 
@@ -52,8 +51,8 @@ def dense(tensor: Any, name: str) -> Dense:
     shape = tuple(found.shape)
     if not shape or 0 in shape:
         raise ValueError(f"{name} must have at least one axis and one element, got {list(shape)}")
-    if found.dtype not in _ITEM_SIZES:
-        raise TypeError(f"{name} must be one of {', '.join(_ITEM_SIZES)}, got {found.dtype}")
+    if found.dtype not in ITEM_SIZES:
+        raise TypeError(f"{name} must be one of {', '.join(ITEM_SIZES)}, got {found.dtype}")
     for axis, (size, stride) in enumerate(zip(shape, found.strides, strict=True)):
         if size > 1 and stride != math.prod(shape[axis + 1 :]):
             raise ValueError(

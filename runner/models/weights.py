@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes  # noqa: F401  (teaches NumPy the bfloat16 that safetensors asks it for)
 from numpy.typing import NDArray
 
+from fd_ops.frameworks import numpy_dtype
 from runner.config.schema import ModelShape
 from runner.errors import RunnerError, require
 from runner.models.hf_config import DecoderConfig
@@ -55,6 +55,7 @@ def count_parameters(shapes: Shapes) -> int:
 def read_weights(files: list[Path], shapes: Shapes) -> Iterator[tuple[str, NDArray[Any]]]:
     """Yield exactly `shapes`. Any other tensor is a feature that we would silently leave out."""
     safetensors = require("safetensors")
+    numpy_dtype("bfloat16")  # teaches NumPy the name that safetensors asks it for
     missing = set(shapes)
     for path in files:
         try:

@@ -1,33 +1,21 @@
-"""The tasks: each is a function from a `Config` to a `Result`."""
+"""The tasks: each is a function from a `Config` to a `Result`, in a module of the same name."""
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Callable
 
 from runner.config.schema import Config
 from runner.errors import RunnerError
 from runner.result import Result
-from runner.tasks.cache_server import cache_server
-from runner.tasks.capacity import capacity
-from runner.tasks.disaggregate import disaggregate
-from runner.tasks.generate import generate
-from runner.tasks.replay import replay
 
 __all__ = ["run_task"]
-
-_TASKS: dict[str, Callable[[Config], Result]] = {
-    "replay": replay,
-    "generate": generate,
-    "capacity": capacity,
-    "cache_server": cache_server,
-    "disaggregate": disaggregate,
-}
 
 
 def run_task(config: Config) -> Result:
     """Raises RunnerError for what it refuses. A run that started and failed is a `Result`."""
     try:
-        return _TASKS[config.task.name](config)
+        return _task(config.task.name)(config)
     except KeyboardInterrupt:  # while loading: a task that has figures returns them itself
         model = config.model.path or config.model.name
         return Result(task=config.task.name, model=model, status="interrupted")
@@ -39,3 +27,8 @@ def run_task(config: Config) -> Result:
             "out of memory; lower cache.num_blocks, cache.memory_fraction "
             "or scheduler.max_num_batched_tokens"
         ) from error
+
+
+def _task(name: str) -> Callable[[Config], Result]:
+    """Imported when it is wanted, so that no command waits for what only another needs."""
+    return getattr(importlib.import_module(f"{__name__}.{name}"), name)

@@ -183,6 +183,7 @@ def state():
     return dict(os.environ), list(logging.root.handlers), threading.active_count()
 before = state()
 import fd_ops, numpy
+assert "bfloat16" not in numpy.sctypeDict
 fd_ops.frameworks.of(numpy.zeros(1))
 assert state() == before
 assert not {"paddle", "torch", "hydra"} & set(sys.modules)
