@@ -145,10 +145,12 @@ class Holding:
         device, count = self.pool.device, len(self.written)
         self.drop_copy_source()
         self.pool.record(self.written)
-        # Where a twin was published first, it takes our block's place; if it has been evicted
-        # since, ours takes its place.
-        self.pool.publish(self.written, self.blocks[:count])
-        findable = device.hold(self.written)
+        findable = []
+        if list(map(device.index.get, self.written)) != self.blocks[:count]:
+            # Where a twin was published first, it takes our block's place; if it has been evicted
+            # since, ours takes its place.
+            self.pool.publish(self.written, self.blocks[:count])
+            findable = device.hold(self.written)
         device.release(self.blocks)
         device.release(findable)
         self.blocks, self.written = [], []

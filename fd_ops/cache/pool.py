@@ -40,6 +40,8 @@ class BlockPool:
 
     def hold(self, keys: Sequence[bytes]) -> list[int]:
         """Takes a reference on the block of each key."""
+        if not keys:
+            return []
         references = self._references
         blocks = [self.index[key] for key in keys]
         cached = [key for key, block in zip(keys, blocks, strict=True) if not references[block]]
@@ -93,6 +95,8 @@ class BlockPool:
 
     def release(self, blocks: Sequence[int]) -> None:
         """Drops a reference on each block, given in sequence order."""
+        if not blocks:
+            return
         references, keys = self._references, self._keys
         cached, freed = [], []
         for block in blocks:

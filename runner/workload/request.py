@@ -104,8 +104,9 @@ class RowParser:
                 f"there are {len(ids)}; set workload.trace_block_size to the trace's block size"
             )
         runs = np.repeat((ids & _TOKEN_MASK).astype(np.int32), size).reshape(-1, size)
-        runs[:, 1:2] ^= (ids[:, None] >> 31 & _TOKEN_MASK).astype(np.int32)
-        runs[:, 2:3] ^= (ids[:, None] >> 62).astype(np.int32)
+        if ids.max() > _TOKEN_MASK:
+            runs[:, 1:2] ^= (ids[:, None] >> 31 & _TOKEN_MASK).astype(np.int32)
+            runs[:, 2:3] ^= (ids[:, None] >> 62).astype(np.int32)
         return runs.reshape(-1)[:length]
 
     def _new_tokens(self, row: Fields) -> int:

@@ -11,7 +11,7 @@ from tests.cache.engine import serve
 from tests.runner.tier_runs import from_each_tier, smollm2_prompts
 
 BLOCK_SIZE, TURN_BLOCKS = 16, 32
-REQUESTS = 3000
+REQUESTS, TURNS = 3000, 20
 
 
 def conversations(capacity):
@@ -26,20 +26,19 @@ def conversations(capacity):
         yield np.repeat(np.array(turns, np.int32), TURN_BLOCKS * BLOCK_SIZE)
 
 
-def cost_per_block(capacity, eviction):
-    """CPU microseconds for match, allocate, commit and release, once the cache is full."""
-    manager, prompts = (
-        CacheManager(capacity, BLOCK_SIZE, eviction=eviction),
-        conversations(capacity),
-    )
+def costs_in_turns(capacity, eviction):
+    """CPU microseconds a block for match, allocate, commit and release, once the cache is full."""
+    manager = CacheManager(capacity, BLOCK_SIZE, eviction=eviction)
+    prompts = conversations(capacity)
     while manager.usage().free > TURN_BLOCKS:
         serve(manager, next(prompts))
     # Long enough to include the periodic work of the policy, whose period grows with the cache.
-    batch = list(itertools.islice(prompts, max(REQUESTS, capacity // 100)))
-    started = time.process_time()
-    for tokens in batch:
-        serve(manager, tokens)
-    return 1e6 * (time.process_time() - started) * BLOCK_SIZE / sum(map(len, batch))
+    for _ in range(TURNS):
+        batch = list(itertools.islice(prompts, max(REQUESTS, capacity // 100) // TURNS))
+        started = time.process_time()
+        for tokens in batch:
+            serve(manager, tokens)
+        yield 1e6 * (time.process_time() - started) * BLOCK_SIZE / sum(map(len, batch))
 
 
 @pytest.mark.parametrize("eviction", ["lru", "adaptive"])
@@ -47,7 +46,8 @@ def test_cost_per_block_is_flat(benchmark, eviction):
     sizes = (10**4,) if benchmark.disabled else (10**4, 10**5, 10**6)
 
     def measure():
-        return {size: cost_per_block(size, eviction) for size in sizes}
+        turns = list(zip(*(costs_in_turns(size, eviction) for size in sizes), strict=True))
+        return dict(zip(sizes, np.mean(turns, axis=0).tolist(), strict=True))
 
     costs = benchmark.pedantic(measure, rounds=1)
     benchmark.extra_info["microseconds_per_block"] = costs

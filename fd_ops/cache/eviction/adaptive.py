@@ -23,7 +23,7 @@ class _Group(NamedTuple):
 class AdaptivePolicy:
     """Learns from all requests, hit or missed, which kinds of blocks come back and when.
 
-    Values change with age, so the heap is built again after a sixteenth of its size in additions,
+    Values change with age, so the heap is built again after an eighth of its size in additions,
     and the model fitted again after an eighth of the history: both cost a constant per request.
     """
 
@@ -88,7 +88,7 @@ class AdaptivePolicy:
         if history.num_runs >= self._next_fit:
             self._model = ReuseModel(*history.waits(), self._capacity)
             self._next_fit = history.num_runs + max(64, min(history.num_runs, history.length) // 8)
-        self._next_ranking = self._num_groups + max(16, len(self._groups) // 16)
+        self._next_ranking = self._num_groups + max(16, len(self._groups) // 8)
         heap = self._entries(sorted(self._groups.values(), key=lambda group: -group.run))
         heapq.heapify(heap)
         return heap

@@ -39,14 +39,19 @@ class History:
         self._runs = np.zeros(self.length, _RUN)
         self._reuses = np.zeros(2 * self.length, _REUSE)
         self._num_reuses = 0
+        self._last_keys: list[bytes] = []
+        self._last_runs = np.zeros(0, np.int64)
 
     def remembers(self, runs: Ints) -> NDArray[np.bool_]:
         return runs > max(0, self.num_runs - self.length)
 
     def runs_of(self, keys: Sequence[bytes]) -> Ints:
         """The run in which each of a sequence's keys was last used."""
+        if keys == self._last_keys:  # as when a finished request's blocks become evictable
+            return self._last_runs
         runs = self._latest_run.get(keys)
-        runs[~self.remembers(runs)] = 0
+        if self.num_runs > self.length:
+            runs[~self.remembers(runs)] = 0
         # A block is used whenever a later one is, which repairs what the table has lost.
         known = runs.nonzero()[0]
         if len(known) and known[-1] >= len(known):
@@ -76,6 +81,7 @@ class History:
             self._runs[self.num_runs % self.length] = self.now, kind, count, end - start, len(keys)
             runs[start:end] = self.num_runs
         self._latest_run.put(keys, runs)
+        self._last_keys, self._last_runs = list(keys), runs
 
     def _reuse(self, run: int, blocks: int) -> tuple[int, int]:
         """Notes that blocks of a run came back. Returns their uses now, and the gap."""
