@@ -87,4 +87,4 @@ def _output_folder(overrides: Sequence[str], key: str) -> Path | None:
         return None
     if "${" in (folder := str(settings[key])):
         raise RunnerError(f"{key}={folder}: only python -m runner fills in ${{...}}")
-    return Path(folder)
+    return Path(folder).expanduser()

@@ -14,10 +14,11 @@ from hydra.types import RunMode
 from omegaconf import DictConfig
 
 from runner.capacity_report import CHART_NAME, CapacityResult
-from runner.config.load import hydra_errors, to_config, without_plus
+from runner.config.load import hydra_errors, to_config
+from runner.config.overrides import for_hydra
 from runner.config.sources import CONF_DIR, tolerant_yaml
 from runner.errors import RunnerError
-from runner.interrupts import Interrupt
+from runner.interrupts import Interrupt, pressed
 from runner.summary import printable, summarize
 from runner.sweeps.journal import Journal
 from runner.sweeps.launch import SweepStart, run_sweep_job
@@ -31,10 +32,10 @@ def main() -> int:
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises its errors instead of printing them
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # generated text, in an ASCII locale
-    sys.argv[1:] = without_plus(sys.argv[1:])
+    sys.argv[1:] = for_hydra(sys.argv[1:])
     Interrupt().install()
     status = _guarded(_launch)
-    if (journal := SweepStart.journal) is None or not journal.started():
+    if (journal := SweepStart.journal) is None or not (journal.started() or journal.stopped()):
         return status
     return max(status, report_sweep(journal))
 
@@ -104,6 +105,8 @@ def _guarded(step: Callable[[], int]) -> int:
     try:
         return step()
     except (RunnerError, OSError) as error:
+        if pressed():  # this may be what a library made of the KeyboardInterrupt
+            return _report(str(error) or "interrupted", _INTERRUPTED)
         return _report(error, _REFUSED)
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)

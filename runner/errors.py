@@ -3,6 +3,8 @@
 import importlib
 from types import ModuleType
 
+from runner.interrupts import held_back
+
 
 class RunnerError(Exception):
     """A configuration or input that the runner refuses. The message names what to change."""
@@ -15,6 +17,7 @@ class RunFailed(Exception):
 def require(module: str, extra: str = "generate") -> ModuleType:
     """Import a module that one of the package's extras installs."""
     try:
-        return importlib.import_module(module)
+        with held_back():
+            return importlib.import_module(module)
     except ImportError as error:
         raise RunnerError(f"{error}; install it with: pip install 'fd-ops[{extra}]'") from error

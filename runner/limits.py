@@ -13,7 +13,7 @@ _ROTARY_STEP = 16
 
 def check_limits(config: Config, kind: str, dtype: str, model: Model) -> None:
     """Needs no card and no library. `dtype` is that of the activations."""
-    _check_features(config, kind)
+    check_features(config, kind)
     _check_dtypes(config, kind, dtype)
     _check_shape(config, kind, model)
     if config.framework not in ("auto", *devices.capabilities(kind).frameworks):
@@ -21,7 +21,7 @@ def check_limits(config: Config, kind: str, dtype: str, model: Model) -> None:
         raise RunnerError(f"framework={name}: {kind} has no {name} tensors; set framework=auto")
 
 
-def _check_features(config: Config, kind: str) -> None:
+def check_features(config: Config, kind: str) -> None:
     limits, task = devices.capabilities(kind), config.task
     # What was asked for, whether the device has it, and then the override, the lack and the fix.
     features = [
@@ -42,6 +42,11 @@ def _check_features(config: Config, kind: str) -> None:
                 "prefix caching",
                 "cache.enable_prefix_caching=false",
             ),
+        ),
+        (
+            task.name == "capacity",
+            limits.prefix_caching,
+            ("task=capacity", "prefix caching", "device=auto"),
         ),
         (
             config.model.enable_mm and config.scheduler.enable_chunked_prefill,

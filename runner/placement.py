@@ -10,6 +10,7 @@ from fd_ops.devices import Device, choice
 from fd_ops.frameworks import Framework
 from runner.config.schema import Config
 from runner.errors import RunnerError
+from runner.interrupts import held_back
 from runner.limits import check_limits
 from runner.models.model import Model
 
@@ -68,11 +69,16 @@ def _candidates(config: Config) -> tuple[str, ...]:
     return (config.framework,)
 
 
+def _load(name: str) -> Framework:
+    with held_back():
+        return frameworks.get(name)
+
+
 def _auto(config: Config) -> tuple[str, str]:
     """The kind of device, and the reason for it."""
 
     def objection(kind: str) -> str | None:
-        if any(frameworks.get(name).supports(kind) for name in _candidates(config)):
+        if any(_load(name).supports(kind) for name in _candidates(config)):
             return None
         able = " or ".join(devices.capabilities(kind).frameworks)
         return f"framework={config.framework} cannot use it: that takes a {kind} build of {able}"
@@ -99,7 +105,7 @@ def _device(config: Config, kind: str) -> Device:
 
 def _framework(config: Config, device: Device) -> Framework:
     names = _candidates(config)
-    for framework in map(frameworks.get, names):
+    for framework in map(_load, names):
         if framework.supports(device):
             return framework
     raise RunnerError(

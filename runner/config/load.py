@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import difflib
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import fields, is_dataclass
-from typing import Any, get_type_hints
+from dataclasses import fields
 
 import hydra
 from hydra.core.global_hydra import GlobalHydra
@@ -19,6 +18,7 @@ from hydra.version import VersionBase
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
+from runner.config.overrides import OWNERS, for_hydra, keys_of
 from runner.config.schema import VARIANTS, Config, ModelShape, NgramSpeculative, check_ranges
 from runner.config.sources import CONF_DIR, locate_choice, locate_config, locate_key, tolerant_yaml
 from runner.errors import RunnerError
@@ -51,16 +51,11 @@ def own_hydra() -> Iterator[None]:
 
 def compose(overrides: Sequence[str], *, sweep: bool = False) -> DictConfig:
     """Inside `own_hydra`. Only a sweep takes lists of values, and keeps the key `hydra`."""
-    overrides = without_plus(overrides)
+    overrides = for_hydra(overrides)
     if not sweep:
         return hydra.compose("config", overrides)
     loader = GlobalHydra.instance().config_loader()
     return loader.load_configuration("config", overrides, RunMode.MULTIRUN, from_shell=False)
-
-
-def without_plus(overrides: Sequence[str]) -> list[str]:
-    """Hydra's manual teaches `+experiment=`, which Hydra refuses for a group that is declared."""
-    return [re.sub(r"^\+(?=experiment=)", "", override) for override in overrides]
 
 
 def to_config(composed: DictConfig) -> Config:
@@ -83,6 +78,10 @@ def _typed(composed: DictConfig) -> Config:
                 raise RunnerError(f"{key}={name}: must be one of {', '.join(variants)}")
             schema[group] = OmegaConf.structured(variants[name])
         values = OmegaConf.to_container(composed, resolve=True)
+        assert isinstance(values, dict)
+        for key in ("gib", "num_blocks"):  # one size needs no brackets
+            if type(size := values["task"].get(key)) in (int, float):
+                values["task"][key] = [size]
         config = OmegaConf.to_object(OmegaConf.merge(schema, values))
     assert isinstance(config, Config)
     check_ranges(config)
@@ -137,7 +136,7 @@ def _explain(error: BaseException) -> str:
         return str(error.__cause__)
     if isinstance(error, OverrideParseException):
         return (
-            f"{error.override}: expected key=value; a value with commas, brackets or letters "
+            f"{error.override}: expected key=value; a value with commas, brackets, ~ or letters "
             "outside ASCII needs quotes of its own, as in \"key='value'\""
         )
     inside = re.match(r"In '?([^':]+)'?: (.*)", text, re.DOTALL)
@@ -162,21 +161,8 @@ def _explain(error: BaseException) -> str:
 
 
 def _unknown_key(key: str) -> str:
-    owners = {
-        own: f"{group}={name}"
-        for group, variants in VARIANTS.items()
-        for name, variant in reversed(variants.items())  # the first that has the key
-        for own in _keys(variant, f"{group}.")
-    }
-    if key in owners:
-        return f"{key}: this key needs {owners[key]}"
-    known = [*_keys(Config), *owners]
+    if key in OWNERS:
+        return f"{key}: this key needs {OWNERS[key]}"
+    known = [*keys_of(Config), *OWNERS]
     meant = difflib.get_close_matches(key.lower(), known, n=1, cutoff=0.75)
     return f"{key}: unknown key" + (f"; did you mean {meant[0]}?" if meant else "")
-
-
-def _keys(section: Any, prefix: str = "") -> Iterable[str]:
-    for name, kind in get_type_hints(section).items():
-        yield prefix + name
-        if is_dataclass(kind):
-            yield from _keys(kind, f"{prefix}{name}.")

@@ -98,7 +98,8 @@ def locate_key(message: str, composed: DictConfig) -> str:
     value = _value(OmegaConf.to_container(composed), key)
     for path, (prefix, file) in reversed(FileConfigSource.files.items()):
         own = key.removeprefix(prefix)
-        if key.startswith(prefix) and own in file.lines and _value(file.values, own) == value:
+        same = repr(_value(file.values, own)) == repr(value)  # 64.0 is not the file's 64
+        if key.startswith(prefix) and own in file.lines and same:
             return f"{path}:{file.lines[own]}: {message}"
     return message
 

@@ -58,7 +58,9 @@ def _encoding(head: bytes) -> str:
     for mark, encoding in _BYTE_ORDER_MARKS:
         if head.startswith(mark):
             return encoding
-    # Our formats start with an ASCII character, so a zero byte gives unmarked UTF-16 away.
+    # Our formats start with an ASCII character, so a zero byte gives unmarked text away.
+    if head[:3] == b"\0\0\0" or head[1:] == b"\0\0\0":
+        return "utf-32-le" if head[0] else "utf-32-be"
     if head[:1] == b"\0":
         return "utf-16-be"
     return "utf-16-le" if head[1:2] == b"\0" else "utf-8-sig"

@@ -37,6 +37,7 @@ _INTERLEAVED_TYPES = ("glm", "glm4")  # but not glm4_moe
 _UNIMPLEMENTED = {
     "attn_logit_softcapping": "capped attention logits",
     "attention_chunk_size": "chunked local attention",
+    "dual_chunk_attention_config": "dual chunk attention",
     "attention_window_size": "sliding windows",
     "attention_multiplier": "another scale of the attention logits",
     "query_pre_attn_scalar": "another scale of the attention logits",

@@ -39,9 +39,12 @@ class Journal:
         partial.replace(partial.with_suffix(".json"))
 
     def read(self) -> Sweep:
-        if not self._paths():
+        if not self.holds_jobs():
             raise RunnerError(f"{self.folder}: holds no sweep")
         return Sweep([_read_record(path) for path in self._paths()])
+
+    def holds_jobs(self) -> bool:
+        return bool(self._paths())
 
     def started(self) -> bool:
         return any(_read_record(path).status != "not run" for path in self._paths())

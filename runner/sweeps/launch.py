@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import os
 import signal
 import sys
@@ -12,6 +13,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar
 
+from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException
 from hydra.experimental.callback import Callback
@@ -35,18 +37,23 @@ class SweepStart(Callback):
 
     def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
         try:
-            self._begin(config.hydra)
+            self._begin(config)
         except RunnerError as error:
             SweepStart.refusal = error
 
-    def _begin(self, hydra: DictConfig) -> None:
+    def _begin(self, config: DictConfig) -> None:
+        hydra = config.hydra
         journal = Journal(Path(hydra.sweep.dir))
         with suppress(HydraException, OSError):  # the sweeper meets the same error, and raises it
             # Other sweepers choose their jobs as they go.
             jobs = expand(hydra) if hydra.sweeper._target_.endswith(".BasicSweeper") else []
+            for job in jobs if journal.holds_jobs() else ():  # a typo must not cost their records
+                GlobalHydra.instance().config_loader().load_sweep_config(config, job)
             journal.begin([JobRecord(settings_of(job)) for job in jobs])
             SweepStart.journal = journal
             _say(f"sweep in {journal.folder}" + (f", jobs 0 to {len(jobs) - 1}" if jobs else ""))
+            if "n_jobs" in hydra.launcher:
+                _start_resource_trackers()
             if _has_workers(hydra):
                 _StopJobs(journal).install()
                 os.environ["TERM"] = (
@@ -57,6 +64,12 @@ class SweepStart(Callback):
                 wanted = hydra.launcher.n_jobs
                 workers = wanted if wanted >= 0 else len(os.sched_getaffinity(0)) + 1 + wanted
                 hydra.launcher.n_jobs = max(1, min(workers, len(jobs)))
+
+
+def _start_resource_trackers() -> None:
+    """Joblib would do this later, and starting one unblocks SIGINT for the workers after it."""
+    for package in ("multiprocessing", "joblib.externals.loky.backend"):
+        importlib.import_module(f"{package}.resource_tracker").ensure_running()
 
 
 class _StopJobs(Interrupt):
@@ -82,7 +95,7 @@ class _StopJobs(Interrupt):
 
 def run_sweep_job(composed: DictConfig) -> None:
     hydra: Any = HydraConfig.get()
-    journal, number = Journal(Path(hydra.sweep.dir)), hydra.job.num
+    journal, number = Journal(Path(hydra.runtime.cwd, hydra.sweep.dir)), hydra.job.num
     path = Path(hydra.runtime.output_dir, "result.json")
     path.unlink(missing_ok=True)
     if journal.stopped():

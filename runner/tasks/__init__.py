@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from runner.config.schema import Config
 from runner.errors import RunnerError
+from runner.interrupts import held_back, pressed
 from runner.result import Result
 
 __all__ = ["run_task"]
@@ -15,6 +16,8 @@ __all__ = ["run_task"]
 def run_task(config: Config) -> Result:
     """Raises RunnerError for what it refuses. A run that started and failed is a `Result`."""
     try:
+        if pressed():
+            raise KeyboardInterrupt
         return _task(config.task.name)(config)
     except KeyboardInterrupt:  # while loading: a task that has figures returns them itself
         model = config.model.path or config.model.name
@@ -31,4 +34,5 @@ def run_task(config: Config) -> Result:
 
 def _task(name: str) -> Callable[[Config], Result]:
     """Imported when it is wanted, so that no command waits for what only another needs."""
-    return getattr(importlib.import_module(f"{__name__}.{name}"), name)
+    with held_back():
+        return getattr(importlib.import_module(f"{__name__}.{name}"), name)

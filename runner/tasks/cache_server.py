@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from fd_ops.cache.display import format_bytes
 from runner.config.schema import Config
 from runner.errors import RunnerError
+from runner.interrupts import STOP_SIGNALS, Interrupt
 from runner.job import prepare_job
 from runner.result import CacheServerResult, describe_layers
 from runner.sharing import shared_cache
@@ -58,10 +59,12 @@ def _stop_signals() -> Iterator[list[int]]:
     received: list[int] = []
     before = {
         number: signal.signal(number, lambda number, _: received.append(number))
-        for number in (signal.SIGINT, signal.SIGTERM)
+        for number in STOP_SIGNALS
     }
     try:
         yield received
     finally:
         for number, handler in before.items():
             signal.signal(number, handler or signal.SIG_DFL)
+        if received and isinstance(interrupt := before[signal.SIGINT], Interrupt):
+            interrupt.first_at = time.monotonic()  # so that a sweep starts no further server

@@ -12,6 +12,7 @@ from fd_ops.cache.mover import SimulatedTiers
 from runner.capacity_report import CapacityPoint, CapacityResult
 from runner.config.schema import CapacityTask, Config
 from runner.errors import RunnerError
+from runner.limits import check_features
 from runner.models.model import resolve_model
 from runner.placement import model_dtype
 from runner.progress import progress
@@ -21,11 +22,20 @@ from runner.workload import Request, read_requests
 from runner.workload.survey import Survey, survey_workload
 from runner.workload.tokenizer import tokenizer_for
 
+_NOT_SIMULATED = {
+    "memory_fraction": "give its sizes as task.gib",
+    "disk_path": "cache.host_gib simulates a lower tier",
+    "mooncake_master": "cache.host_gib simulates a lower tier",
+    "attach": "use task=replay",
+}
+
 
 def capacity(config: Config) -> CapacityResult:
-    for key in ("memory_fraction", "disk_path", "mooncake_master", "attach"):
+    for key, hint in _NOT_SIMULATED.items():
         if value := getattr(config.cache, key):
-            raise RunnerError(f"cache.{key}={value}: task=capacity takes task.gib instead")
+            raise RunnerError(f"cache.{key}={value}: task=capacity allocates no cache; {hint}")
+    if config.device.kind != "auto":
+        check_features(config, config.device.kind)
     model = resolve_model(config)
     layout = cache_layout(config, model.shape, model_dtype(config, "cpu"), 1)
     sizes, num_host_blocks = _given_sizes(config, layout), host_blocks(config.cache, layout)

@@ -66,8 +66,16 @@ def test_replay_of_the_same_trace_hits_as_often(run, workload, small):
         ["task.gib=[1]", "cache.num_blocks=4"],
         ["cache.memory_fraction=0.5"],
         ["cache.disk_path=folder"],
+        ["speculative=mtp", "device=iluvatar"],
+        ["task=capacity", "device=iluvatar"],
     ],
 )
 def test_refusals_name_the_override(run, overrides):
     with pytest.raises(RunnerError, match=overrides[0].partition("=")[0]):
         run("task=capacity", overrides)
+
+
+def test_one_size_needs_no_brackets(run, small):
+    assert [
+        size.num_blocks for size in run(small, "task=capacity", "task.num_blocks=50").sizes
+    ] == [50]

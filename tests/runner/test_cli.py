@@ -35,6 +35,16 @@ def interrupted(engine):
     return step(engine)
 Engine.step = interrupted
 """
+SWALLOWED_CTRL_C = """
+import contextlib, signal
+from runner.config import load
+check = load.check_ranges
+def swallow(config):
+    with contextlib.suppress(KeyboardInterrupt):
+        signal.raise_signal(signal.SIGINT)
+    check(config)
+load.check_ranges = swallow
+"""
 EARLY_CTRL_C = f"""
 import os
 from runner.engine.loop import Engine
@@ -111,8 +121,9 @@ def test_ctrl_c_leaves_a_partial_result(cli):
     assert "Traceback" not in process.stderr
 
 
-def test_ctrl_c_while_loading_leaves_a_result(cli):
-    process, result = cli(*SMALL, setup=EARLY_CTRL_C)
+@pytest.mark.parametrize("setup", [EARLY_CTRL_C, SWALLOWED_CTRL_C], ids=["raised", "swallowed"])
+def test_ctrl_c_while_loading_leaves_a_result(cli, setup):
+    process, result = cli(*SMALL, setup=setup)
     assert (process.returncode, result["status"], result["task"]) == (130, "interrupted", "replay")
     assert "interrupted while loading" in process.stdout
     assert "Traceback" not in process.stderr

@@ -26,6 +26,9 @@ def free_memory(monkeypatch):
         ("cache.blocksize=16", "cache.blocksize: unknown key; did you mean cache.block_size?"),
         ("+cache.colour=red", "cache.colour: unknown key"),
         ("cache=fp4", "cache=fp4: must be one of bf16, block_wise_fp8"),
+        ("speculative=null", "speculative=null: must be one of mtp, ngram, none"),
+        ("device=0", "device=0: must be one of auto, cpu"),
+        ("cache=False", "cache=False: must be one of bf16"),
         ("cache.block_size=big", "cache.block_size: Value 'big'"),
         ("cache.block_size=48", "cache.block_size=48: cpu takes 16, 32"),
         ("cache.memory_fraction=1.5", "cache.memory_fraction=1.5: must be above 0 and below 1"),
@@ -123,3 +126,8 @@ def test_memory_that_is_gone_after_the_check(run, monkeypatch):
     monkeypatch.setattr(KVCache, "allocate", allocate)
     with pytest.raises(RunnerError, match=r"out of memory; lower cache\.num_blocks"):
         run(CPU, "workload.max_requests=1")
+
+
+def test_a_file_is_not_blamed_for_an_override_that_equals_its_value():
+    with pytest.raises(RunnerError, match=r"^cache\.block_size"):
+        load_config(["cache.block_size=64.0"])

@@ -104,6 +104,7 @@ def test_files_as_people_save_them(read, name):
         ({"attn_logit_softcapping": 50.0}, "attn_logit_softcapping is set"),
         ({"mamba_d_state": 256}, "state-space layers"),
         ({"conv_L_cache": 3}, "convolution layers"),
+        ({"dual_chunk_attention_config": {"chunk_size": 8}}, "dual chunk attention"),
         ({"attention_window_size": 2048}, "sliding windows"),
         ({"attention_multiplier": 0.0078125}, "another scale"),
         ({"num_key_value_heads_per_layer": [4, 2]}, "layers of different shapes"),

@@ -170,6 +170,40 @@ def test_ctrl_c_leaves_a_report_and_no_process(start, tmp_path, launcher):
     wait_until(lambda: not command.processes(), 10)
 
 
+@pytest.mark.parametrize("delay", [0, 0.3])
+def test_ctrl_c_while_workers_start_leaves_a_report(start, tmp_path, delay):
+    command = start("-m", *ENDLESS, "workload.max_requests=3999,4000", *LAUNCHERS["joblib"])
+    wait_until(lambda: any("popen_loky" in " ".join(p.cmdline()) for p in command.processes()))
+    time.sleep(delay)
+    os.killpg(command.process.pid, signal.SIGINT)
+    assert command.finish() == 130, command.stderr
+    assert {row["status"] for row in read_csv(tmp_path)} <= {"not run", "interrupted"}
+    assert "Traceback" not in command.stderr
+
+
+def test_ctrl_c_ends_a_sweep_of_cache_servers(start, tmp_path):
+    command = start("-m", *SHORT, "task=cache_server", "cache=bf16,fp16")
+    assert command.process.stdout.readline().startswith("The cache is ready")
+    command.process.send_signal(signal.SIGINT)
+    assert command.finish() == 130
+    assert [row["status"] for row in read_csv(tmp_path)] == ["ok", "interrupted"]
+
+
+def test_a_key_of_one_choice_refuses_only_the_others():
+    overrides = [*SHORT, "speculative=none,mtp", "speculative.acceptance_rate=0.5"]
+    refused, ran = runner.sweep(overrides).rows()
+    assert refused["error"] == "speculative.acceptance_rate: this key needs speculative=mtp"
+    assert (ran["status"], ran["seeded_acceptance_rate"]) == ("ok", 0.5)
+
+
+def test_jobs_may_change_their_folder_and_a_typo_keeps_their_records(tmp_path):
+    command = [sys.executable, "-m", "runner", "-m", *SHORT, "hydra.sweep.dir=relative"]
+    subprocess.run([*command, "cache=bf16,fp16", "hydra.job.chdir=true"], cwd=tmp_path, check=True)
+    assert subprocess.run([*command, "cache=bf16,fp4"], cwd=tmp_path).returncode == 2
+    subprocess.run([sys.executable, "-m", "runner.sweeps", tmp_path / "relative"], check=True)
+    assert [row["status"] for row in read_csv(tmp_path / "relative")] == ["ok", "ok"]
+
+
 def test_ctrl_c_leaves_no_prefill_process_or_shared_memory(start, tmp_path):
     options = ["task=disaggregate", "workload.max_requests=4000", "cache.num_blocks=200"]
     command = start(*ENDLESS, *options, f"hydra.run.dir={tmp_path}")

@@ -61,6 +61,8 @@ VARIANTS = {
     "crlf": CLEAN.replace("\n", "\r\n"),
     "cr": CLEAN.replace("\n", "\r"),
     "utf-16": CLEAN.encode("utf-16"),
+    "utf-32-le without a mark": CLEAN.encode("utf-32-le"),
+    "utf-32-be without a mark": CLEAN.encode("utf-32-be"),
     "utf-16-be without a mark": CLEAN.encode("utf-16-be"),
     "utf-32": CLEAN.encode("utf-32"),
     "blank lines": CLEAN.replace("\n", "\n \n\n"),
