@@ -43,7 +43,7 @@ build: .venv/.base
 	$(BIN)/cmake --install build/dev --prefix . > /dev/null
 
 # The editable install only points at the source tree; `build` does the compiling.
-INSTALL := $(BIN)/python -m pip install --quiet --config-settings=wheel.cmake=false \
+INSTALL := $(BIN)/python -m pip install --quiet --no-compile --config-settings=wheel.cmake=false \
   --config-settings=editable.mode=inplace --editable
 
 .venv/.base: pyproject.toml

@@ -10,6 +10,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+import runner.tasks.disaggregate  # noqa: F401  (or each fork would import it again)
 from fd_ops.transfer import Channel, link
 from runner.config.load import load_config
 from runner.tasks import run_task, serving
