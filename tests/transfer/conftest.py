@@ -1,11 +1,14 @@
 import secrets
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import fd_ops
 from fd_ops import frameworks
 from fd_ops.ops import current_device
+from fd_ops.transfer import CacheReceiver, CacheSender, Channel
 
+from .ends import PLAIN, new_cache
 from .helpers import Children, native_framework
 from .hosts import two_hosts
 
@@ -38,3 +41,32 @@ def hosts():
     """Two hosts with nothing but a cable between them, for Mooncake."""
     with two_hosts() as pair:
         yield pair
+
+
+@pytest.fixture
+def connect():
+    """`connect(from_cache, to_cache)` gives the futures of a sender and a receiver."""
+    futures = []
+
+    def both(ours, theirs, **receiver_options):
+        listening = Channel.listen()
+        with ThreadPoolExecutor(2) as threads:
+            futures.append(threads.submit(CacheSender, ours, listening))
+            connecting = Channel.connect(listening.address)
+            futures.append(threads.submit(CacheReceiver, theirs, connecting, **receiver_options))
+        return futures[-2:]
+
+    yield both
+    for future in futures:
+        if not future.exception():
+            future.result().close()
+
+
+@pytest.fixture
+def pair(connect, device):
+    def linked(layout=PLAIN):
+        cache = new_cache(layout, device)
+        sender, receiver = (f.result() for f in connect(new_cache(layout, device, True), cache))
+        return sender, receiver, cache
+
+    return linked

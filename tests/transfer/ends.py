@@ -71,3 +71,15 @@ def end(role, layout, device, address, token=None, transport="ipc", timeout=10):
     result = "ready"
     while True:
         result = repr(eval((yield result), scope))
+
+
+def remote_sender(spawn, device, timeout=10):
+    """A sender that has sent one layer of the request "a"."""
+    child, cache = spawn(end, "sender", "plain", device, "127.0.0.1:0"), new_cache(PLAIN, device)
+    channel = Channel.connect(child.read(), timeout=timeout)
+    child.tell()
+    receiver = CacheReceiver(cache, channel)
+    child.read()
+    receiver.request("a", 16, [3])
+    child.ask("send(link, order := events(link, 1)[0], [5], 16, [0])")
+    return child, receiver, cache

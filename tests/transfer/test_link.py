@@ -23,38 +23,9 @@ from fd_ops.transfer import (
     messages,
 )
 
-from .ends import LAYOUTS, PLAIN, end, events, new_cache, send, sources
+from .ends import LAYOUTS, PLAIN, end, events, new_cache, remote_sender, send, sources
 from .helpers import bits, delay, eventually, shared_files
 from .test_sharing import FP8_WITH_DRAFT, cache_owner
-
-
-@pytest.fixture
-def connect():
-    """`connect(from_cache, to_cache)` gives the futures of a sender and a receiver."""
-    futures = []
-
-    def both(ours, theirs, **receiver_options):
-        listening = Channel.listen()
-        with ThreadPoolExecutor(2) as threads:
-            futures.append(threads.submit(CacheSender, ours, listening))
-            connecting = Channel.connect(listening.address)
-            futures.append(threads.submit(CacheReceiver, theirs, connecting, **receiver_options))
-        return futures[-2:]
-
-    yield both
-    for future in futures:
-        if not future.exception():
-            future.result().close()
-
-
-@pytest.fixture
-def pair(connect, device):
-    def linked(layout=PLAIN):
-        cache = new_cache(layout, device)
-        sender, receiver = (f.result() for f in connect(new_cache(layout, device, True), cache))
-        return sender, receiver, cache
-
-    return linked
 
 
 @pytest.mark.parametrize("name", ["plain", "fp8_draft", "mla"])
@@ -238,18 +209,6 @@ def test_blocks_are_released_only_after_a_delayed_write(pair, device, monkeypatc
     sender.finish(order)
     assert events(receiver, 1) == [Arrived("a", b"", False)]
     assert sources(cache) == [{3: 7}] * 4
-
-
-def remote_sender(spawn, device, timeout=10):
-    """A sender that has sent one layer of the request "a"."""
-    child, cache = spawn(end, "sender", "plain", device, "127.0.0.1:0"), new_cache(PLAIN, device)
-    channel = Channel.connect(child.read(), timeout=timeout)
-    child.tell()
-    receiver = CacheReceiver(cache, channel)
-    child.read()
-    receiver.request("a", 16, [3])
-    child.ask("send(link, order := events(link, 1)[0], [5], 16, [0])")
-    return child, receiver, cache
 
 
 def test_between_two_processes(spawn, device):
