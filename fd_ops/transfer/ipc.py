@@ -16,6 +16,7 @@ from fd_ops.ops.memory import Route
 from fd_ops.transfer import names, sharing
 from fd_ops.transfer.messages import Message
 from fd_ops.transfer.owners import Owner, OwnerWatch
+from fd_ops.transfer.shortcut import Shortcut
 from fd_ops.transfer.transport import Fields, Incoming, Outgoing, Run
 
 _EXIT_POLL_S = 0.01
@@ -38,7 +39,13 @@ class IpcOutgoing(Outgoing):
     def offer(self, local_host: str) -> Fields:
         names.process_owner()  # clears away what dead senders left
         self._writer = Owner()
-        return {"writer": self._writer.token, "pid": str(os.getpid()), "pids": _pid_namespace()}
+        self._to_receiver = Shortcut.create(self._writer)
+        return {
+            "writer": self._writer.token,
+            "pid": str(os.getpid()),
+            "pids": _pid_namespace(),
+            "shortcut": self._to_receiver.name,  # optional: either side may be without
+        }
 
     def open(self, offer: Fields, post: Callable[[Message], None]) -> None:
         self._attachments: list[list[sharing.Attachment]] = [[] for _ in self.layers]
@@ -59,6 +66,9 @@ class IpcOutgoing(Outgoing):
         dst_ids = np.concatenate([run.dst_ids for run in runs])
         group = (self._tables[layer], src_ids, dst_ids)
         self.stream.copy(Route.DEVICE_TO_DEVICE, [group], ("blocks", "the receiver's blocks"))
+
+    def hasten(self, message: bytes) -> None:
+        self._to_receiver.send(message)
 
     def close(self) -> None:
         with contextlib.suppress(RuntimeError):  # a device that has failed writes no more either
@@ -91,6 +101,8 @@ class IpcIncoming(Incoming):
         self._writer = OwnerWatch(offer["writer"])
         if not self._writer.alive():
             raise ValueError(_OTHER_HOST)
+        if "shortcut" in offer:
+            self.shortcut = Shortcut(offer["shortcut"])
         if self.stream.asynchronous and offer["pids"] == _pid_namespace():
             with contextlib.suppress(psutil.NoSuchProcess):
                 self._process = psutil.Process(int(offer["pid"]))

@@ -5,8 +5,13 @@ from __future__ import annotations
 import atexit
 import contextlib
 import dataclasses
+import math
+import os
 import queue
+import select
 import threading
+import time
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from typing import Any, Generic, TypeVar
@@ -24,6 +29,7 @@ TransportT = TypeVar("TransportT", bound=Transport)
 LinkT = TypeVar("LinkT", bound="Link[Any, Any]")
 
 _CLOSED = "the {} has closed"
+_LONGEST_SLEEP_S = 3600  # select.poll takes no infinity
 _POOL_SIZES = ("num_blocks", "draft_block_ratio")  # all that may differ between the two layouts
 
 
@@ -46,8 +52,10 @@ class Link(ABC, Generic[EventT, TransportT]):
     ) -> None:
         self._cache = cache
         self._channel = channel
-        self._changed = threading.Condition()  # guards the events and the requests
+        self._lock = threading.RLock()  # guards the events and the requests
         self._events: list[EventT] = []
+        self._news = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)  # wakes those in `poll`
+        weakref.finalize(self, os.close, self._news).atexit = False
         self._error: str | None = None
         self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._idle = threading.Event()  # no job runs any more
@@ -68,10 +76,17 @@ class Link(ABC, Generic[EventT, TransportT]):
     def poll(self, timeout: float | None = 0) -> list[EventT]:
         """What has happened since the last call. Waits up to `timeout` seconds, or with None for
         ever, until there is something, or nothing more can come."""
-        with self._changed:
-            self._changed.wait_for(lambda: self._events or self._ended.is_set(), timeout)
-            events, self._events = self._events, []
-        return events
+        deadline = math.inf if timeout is None else time.monotonic() + timeout
+        while True:
+            with self._lock:
+                self._run(self._read_shortcut)
+                remaining = deadline - time.monotonic()
+                if self._events or self._ended.is_set() or remaining <= 0:
+                    events, self._events = self._events, []
+                    return events
+                with contextlib.suppress(BlockingIOError):
+                    os.eventfd_read(self._news)  # only when there is nothing for any other caller
+            self._wait_for_news(remaining)
 
     def close(self) -> None:
         """Finishes what is under way, then ends the link and its channel."""
@@ -93,7 +108,7 @@ class Link(ABC, Generic[EventT, TransportT]):
 
     @abstractmethod
     def _handle(self, message: Message) -> None:
-        """On the channel's thread, with the lock held."""
+        """With the lock held. What took the shortcut comes twice."""
 
     @abstractmethod
     def _fail_all(self, cause: str) -> None:
@@ -169,7 +184,24 @@ class Link(ABC, Generic[EventT, TransportT]):
 
     def _emit(self, *events: EventT) -> None:
         self._events += events
-        self._changed.notify_all()
+        os.eventfd_write(self._news, 1)
+
+    def _wait_for_news(self, timeout: float) -> None:
+        sources = select.poll()
+        for source in (self._news, self._transport.shortcut):
+            if source is not None:
+                sources.register(source, select.POLLIN)
+        sources.poll(min(timeout, _LONGEST_SLEEP_S) * 1000)
+
+    def _read_shortcut(self) -> None:
+        if self._transport.shortcut is not None:
+            for data in self._transport.shortcut.receive():
+                self._dispatch(messages.decode(data))
+
+    def _dispatch(self, message: Message) -> None:
+        with self._lock:
+            if self._error is None:
+                self._handle(message)
 
     def _current_stream(self) -> Stream:
         return Stream.current(self._cache.framework, self._cache.device)
@@ -177,7 +209,7 @@ class Link(ABC, Generic[EventT, TransportT]):
     def _wait_for_jobs(self, timeout: float | None = None) -> None:
         """Returns when the jobs queued so far are done or dropped."""
         done = threading.Event()
-        with self._changed:
+        with self._lock:
             running = self._error is None
             self._jobs.put(done.set)
         (done if running else self._idle).wait(timeout)
@@ -188,9 +220,7 @@ class Link(ABC, Generic[EventT, TransportT]):
                 message = messages.decode(self._channel.receive() or b"")
                 if isinstance(message, Goodbye):
                     return self._farewell(message.cause)
-                with self._changed:
-                    if self._error is None:
-                        self._handle(message)
+                self._dispatch(message)
         except Exception as error:
             self._end(str(error))
 
@@ -207,12 +237,12 @@ class Link(ABC, Generic[EventT, TransportT]):
         with contextlib.suppress(RuntimeError):  # from a device that has already failed
             self._finish()
         atexit.unregister(self.close)  # or it would keep the cache to the end of the process
-        with self._changed:
+        with self._lock:
             self._ended.set()
-            self._changed.notify_all()
+            self._emit()  # no event, but `poll` must wake
 
     def _end(self, cause: str) -> None:
-        with self._changed:
+        with self._lock:
             if self._error is not None:
                 return
             self._error = cause

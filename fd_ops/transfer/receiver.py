@@ -97,7 +97,7 @@ class CacheReceiver(Link[Arrived | Failed | Released, Incoming]):
         transfer = _Transfer(request_id, [as_ids(pool.blocks, "blocks") for pool in (model, draft)])
         self._transport.check_cache()
         self._current_stream().synchronize()
-        with self._changed:
+        with self._lock:
             self._check_free(transfer)
             if self._error is not None:
                 return self._emit(Failed(request_id, self._error), Released(request_id))
@@ -109,7 +109,7 @@ class CacheReceiver(Link[Arrived | Failed | Released, Incoming]):
 
     def abort(self, request_id: str) -> None:
         """Gives up on a request. `Released` follows, unless its last event is already waiting."""
-        with self._changed:
+        with self._lock:
             serial = self._serials.get(request_id)
             if serial is not None and self._transfers[serial].wanted:
                 self._post(Abort(serial))
@@ -156,7 +156,7 @@ class CacheReceiver(Link[Arrived | Failed | Released, Incoming]):
         staged_ids: list[int] = []
         dst_ids: list[int] = []
         # Under the lock, so that an abort comes wholly before the write or after it.
-        with self._changed:
+        with self._lock:
             offset = 0
             for serial, start, count in piece.runs:
                 if serial in self._transfers:
@@ -166,8 +166,8 @@ class CacheReceiver(Link[Arrived | Failed | Released, Incoming]):
             transport.scatter(piece.layer, as_ids(staged_ids, "runs"), as_ids(dst_ids, "runs"))
 
     def _settle(self, closed: Closed) -> None:
-        with self._changed:
-            if closed.serial not in self._transfers:
+        with self._lock:
+            if closed.serial not in self._transfers:  # given up, or settled by the shortcut
                 return
             wanted = self._transfers[closed.serial].wanted
             request_id = self._remove(closed.serial)
@@ -189,8 +189,9 @@ class CacheReceiver(Link[Arrived | Failed | Released, Incoming]):
 
     def _finish(self) -> None:
         self._transport.wait_for_sender()
-        with self._changed:
-            self._emit(*(Released(self._remove(serial)) for serial in list(self._transfers)))
+        with self._lock:
+            for serial in list(self._transfers):
+                self._emit(Released(self._remove(serial)))
         super()._finish()
 
 

@@ -128,7 +128,7 @@ class CacheSender(Link[Order | Cancelled, Outgoing]):
     def finish(self, order: Order, payload: bytes = b"") -> None:
         """Tells the receiver, once the blocks are there, that it has the whole prompt."""
         layout = self._cache.layout
-        with self._changed:
+        with self._lock:
             if order._serial not in self._orders:
                 return
             model, draft = (len(wanted) for _, wanted in order._wanted)
@@ -143,14 +143,14 @@ class CacheSender(Link[Order | Cancelled, Outgoing]):
 
     def fail(self, order: Order, cause: str) -> None:
         """Gives up on an order. The receiver learns the cause."""
-        with self._changed:
+        with self._lock:
             if order._serial in self._orders:
                 self._close(order, Closed(order._serial, str(cause)))
 
     def _send(self, layer: int, ready: list[tuple[Order, list[Ids]]]) -> None:
         check_integer(layer, "layer", 0, len(self._cache) - 1)
         pool = int(layer >= self._cache.layout.num_layers)
-        with self._changed:
+        with self._lock:
             runs = []
             for order, blocks in ready:
                 start, end = order._sent[layer], len(blocks[pool])
@@ -189,6 +189,7 @@ class CacheSender(Link[Order | Cancelled, Outgoing]):
         def answer_when_copied() -> None:
             copied.synchronize()
             if self._error is None:
+                self._transport.hasten(data)
                 self._channel.send(data)
 
         self._jobs.put(answer_when_copied)

@@ -10,6 +10,7 @@ from fd_ops.cache.storage import KVCache
 from fd_ops.ops.blocks import BlockArray, Ids, dense
 from fd_ops.ops.streams import Stream
 from fd_ops.transfer.messages import Message
+from fd_ops.transfer.shortcut import Shortcut
 
 Fields = dict[str, str]
 
@@ -25,6 +26,8 @@ class Run(NamedTuple):
 
 class Transport(ABC):
     """One side of a transport. Both sides make an offer, then each opens with the other's."""
+
+    shortcut: Shortcut | None = None  # on which the other side's `hasten` arrives
 
     def __init__(self, cache: KVCache) -> None:
         self.cache = cache
@@ -51,6 +54,9 @@ class Transport(ABC):
 
     def handle(self, message: Message) -> None:
         raise ConnectionError(f"the peer sent {type(message).__name__} out of turn")
+
+    def hasten(self, message: bytes) -> None:  # noqa: B027
+        """Sends a copy of a message ahead of the channel, if there is a quicker way."""
 
     def drain(self) -> None:  # noqa: B027
         """Returns when the other side needs nothing more of this one, or at `interrupt`."""

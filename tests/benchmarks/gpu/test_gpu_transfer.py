@@ -132,8 +132,8 @@ class Prefill:
         return written.elapsed_time(landed) * 1e3, known
 
 
-@pytest.mark.parametrize(("until", "target"), [("landed", 3), ("the receiver knows", None)])
-def test_the_wait_after_the_last_layer(benchmark, record, peer, until, target):
+@pytest.mark.parametrize("until", ["landed", "the receiver knows"])
+def test_the_wait_after_the_last_layer(benchmark, record, peer, until):
     prefill, ours, at_the_end = Prefill(*peer), [], []
     benchmark.pedantic(
         lambda: ours.append(prefill.run(True)[until != "landed"]),
@@ -142,4 +142,4 @@ def test_the_wait_after_the_last_layer(benchmark, record, peer, until, target):
     )
     us, peer_us = statistics.median(ours), statistics.median(at_the_end)
     row = dict(section="after the last write of 8,192 tokens", workload=f"until {until}")
-    record(us=us, peer="all at the end", peer_us=peer_us, target=target, **row)
+    record(us=us, peer="all at the end", peer_us=peer_us, target=3, **row)

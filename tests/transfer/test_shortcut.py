@@ -1,0 +1,166 @@
+"""The closing message's quick way to the receiver, which must never say more than the channel."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from fd_ops.ops.streams import Event
+from fd_ops.transfer import Arrived, Chunk, Failed, Released, ipc, names
+from fd_ops.transfer.owners import SHARED_MEMORY, Owner
+from fd_ops.transfer.shortcut import Shortcut
+
+from .ends import events, remote_sender, send, sources
+from .helpers import eventually, shared_files
+
+
+def sent(sender, receiver, request_id="a", block=3):
+    """The order of a request whose layers have all been sent."""
+    receiver.request(request_id, 16, [block])
+    (order,) = events(sender, 1)
+    send(sender, order, [5], 16, range(4))
+    return order
+
+
+def hold_back(monkeypatch, sender):
+    """What the sender gives its channel from now on ends up in the list."""
+    held = []
+    monkeypatch.setattr(sender._channel, "send", held.append)
+    return held
+
+
+def count_sleeps(monkeypatch, link):
+    sleeps, wait = [], link._wait_for_news
+    monkeypatch.setattr(link, "_wait_for_news", lambda timeout: wait(sleeps.append(1) or timeout))
+    return sleeps
+
+
+def test_a_message_comes_whole_or_not_at_all():
+    owner = Owner()
+    ours = Shortcut.create(owner)
+    theirs = Shortcut(ours.name)
+    for message in (b"first", bytes(4095), bytes(1 << 16), bytes(4094)):
+        ours.send(message)
+    assert list(theirs.receive()) == [b"first", bytes(4094)]
+
+    flood = [bytes([i % 256]) * 3000 for i in range(1000)]
+    for message in flood:
+        ours.send(message)
+    kept = list(theirs.receive())
+    assert 0 < len(kept) < len(flood)
+    assert kept == flood[: len(kept)]
+    owner.release()
+    assert not shared_files(owner.token)
+
+
+def test_it_wakes_a_sleeping_poll_and_its_late_copy_is_ignored(pair, monkeypatch):
+    sender, receiver, cache = pair()
+    order = sent(sender, receiver)
+    with monkeypatch.context() as patch, ThreadPoolExecutor(1) as threads:
+        held, sleeps = hold_back(patch, sender), count_sleeps(patch, receiver)
+        polled = threads.submit(receiver.poll, 60)
+        eventually(lambda: sleeps)
+        sender.finish(order, b"out")
+        assert polled.result(30) == [Arrived("a", b"out", False)]
+        assert len(sleeps) == 1
+        eventually(lambda: held)
+    assert sources(cache) == [{3: 5}] * 4
+
+    receiver.request("a", 16, [3])  # the same name and block, for another request
+    events(sender, 1)
+    sender._channel.send(*held)
+    sender.finish(sent(sender, receiver, "b", 4), bytes(5000))  # too long, so it follows the copy
+    assert events(receiver, 1) == [Arrived("b", bytes(5000), False)]
+
+
+def test_without_it_in_the_offer_the_channel_serves(pair, monkeypatch):
+    opened = ipc.IpcIncoming.open
+
+    def open_without(self, offer, post):
+        opened(self, {key: offer[key] for key in ("writer", "pid", "pids")}, post)
+
+    monkeypatch.setattr(ipc.IpcIncoming, "open", open_without)
+    sender, receiver, _ = pair()
+    for _ in range(40):  # more than an unread pipe holds
+        sender.finish(sent(sender, receiver), bytes(3000))
+        assert events(receiver, 1) == [Arrived("a", bytes(3000), False)]
+
+
+def test_an_abort_after_finish_waits_for_the_copies(pair, monkeypatch):
+    sender, receiver, _ = pair()
+    order, landed = sent(sender, receiver), threading.Event()
+    monkeypatch.setattr(Event, "synchronize", lambda event: landed.wait(30))
+    sender.finish(order)
+    assert receiver.poll(0.1) == []
+    receiver.abort("a")
+    assert receiver.poll(0.1) == []
+    landed.set()
+    assert events(receiver, 1) == [Released("a")]
+
+
+@pytest.mark.parametrize("failing", [(ipc.IpcOutgoing, "send"), (Event, "synchronize")])
+def test_a_fault_in_the_copies_is_no_arrival(pair, monkeypatch, failing):
+    sender, receiver, _ = pair()
+    finished = threading.Event()
+
+    def fault(*arguments):
+        finished.wait(0 if sender._transport.inline else 30)
+        raise RuntimeError("an illegal address")
+
+    receiver.request("a", 16, [3])
+    monkeypatch.setattr(*failing, fault)
+    (order,) = events(sender, 1)
+    step = sender.step([Chunk(order, [5], 16)])
+    for layer in range(4):
+        step.send(layer)
+    sender.finish(order)
+    finished.set()
+    cause = "the sender failed: an illegal address"
+    assert events(receiver, 2) == [Failed("a", cause), Released("a")]
+
+
+def test_the_sender_dies_between_finish_and_the_last_copy(spawn, device):
+    child, receiver, _ = remote_sender(spawn, device)
+    with receiver:
+        child.ask("link._jobs.put(lambda: time.sleep(600))")
+        child.ask("(step := link.step([Chunk(order, [5], 16)]))")
+        child.ask("step.send(1), step.send(2), step.send(3), link.finish(order)")
+        assert receiver.poll(0.1) == []
+        child.process.kill()
+        assert [type(event) for event in events(receiver, 2)] == [Failed, Released]
+
+
+def test_the_sender_dies_between_the_shortcut_and_the_channel(spawn, device):
+    child, receiver, cache = remote_sender(spawn, device)
+    with receiver:
+        child.ask("setattr(link._channel, 'send', lambda data: None)")
+        child.ask("send(link, order, [5], 16, [1, 2, 3]), link.finish(order)")
+        assert events(receiver, 1) == [Arrived("a", b"", False)]
+        child.kill()
+        assert receiver.poll(30) == []
+        assert "has died" in receiver.error
+        assert sources(cache) == [{3: 5}] * 4
+    names.sweep()
+    assert not (SHARED_MEMORY / receiver._transport.shortcut.name).exists()
+
+
+def test_a_damaged_message_ends_the_link(pair):
+    sender, receiver, _ = pair()
+    receiver.request("a", 16, [3])
+    sender._transport.hasten(b"\x80\x04not a message")
+    failed, released = events(receiver, 2)
+    assert "malformed" in failed.cause
+    assert released == Released("a")
+
+
+def test_every_poller_sleeps_until_the_link_ends(pair, monkeypatch):
+    sender, receiver, _ = pair()
+    sender.finish(sent(sender, receiver))
+    events(receiver, 1)
+    sleeps = count_sleeps(monkeypatch, receiver)
+    with ThreadPoolExecutor(3) as threads:
+        polled = [threads.submit(receiver.poll, 60) for _ in range(3)]
+        eventually(lambda: len(sleeps) == 3)
+        sender.close()
+        assert [each.result(30) for each in polled] == [[], [], []]
+    assert len(sleeps) == 3
