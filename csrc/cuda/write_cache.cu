@@ -50,6 +50,11 @@ __device__ uint2 to_fp8(const Chunk& c, float inverse) {
   return {pair(0) | pair(2) << 16, pair(4) | pair(6) << 16};
 }
 
+__device__ float max_or_nan(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
 // The scale that is stored for `absmax`; write_cache.h gives the rule.
 template <typename T>
 __device__ float scale_for(float absmax, FdDtype scale_dtype) {
@@ -113,7 +118,8 @@ class Rotation {
 };
 
 // A group of kLanes lanes, which covers a head in kPasses chunks each, and takes up to kHeads heads
-// of one token's K, V or Q.
+// of one token's K, V or Q. The groups of a warp stay together, idle ones too: a shuffle among
+// some lanes only costs several times as much.
 template <typename T, int kLanes, int kPasses, int kHeads>
 class Task {
  public:
@@ -127,14 +133,18 @@ class Task {
     for_each_chunk([&](int h, int p) { bits_[h][p] = *chunk_in(source_ + h * head_stride_, p); });
   }
 
-  __device__ void write(int64_t position, int64_t slot) const {
+  // A negative slot writes nothing.
+  __device__ void write(int position, int64_t slot) {
+    if (slot < 0) heads_ = 0;
     Chunk values[kHeads][kPasses];
     rotate(position, values);
     const FdCache& cache = a_.cache;
     const int64_t offset = slot & (cache.block_size - 1);
     const int64_t row =
         (slot - offset) * cache.num_kv_heads + first_head_ * cache.block_size + offset;
-    if (!is_q_ && cache.dtype == FD_UINT8) return quantize(values, row);
+    const bool to_codes = !is_q_ && cache.dtype == FD_UINT8;
+    if (__any_sync(kAllLanes, to_codes)) quantize(values, row, to_codes);
+    if (to_codes) return;
     T* out = is_q_ ? source_ : static_cast<T*>(is_k_ ? cache.k : cache.v) + row * cache.head_dim;
     const int64_t stride = is_q_ ? head_stride_ : cache.block_size * cache.head_dim;
     for_each_chunk(
@@ -145,7 +155,6 @@ class Task {
   static_assert(kHeads <= kLanes);
 
   __device__ static int lane() { return threadIdx.x % kLanes; }
-  __device__ static unsigned group() { return kAllLanes >> (32 - kLanes) << (lane_id() - lane()); }
   __device__ static int column(int pass) { return (pass * kLanes + lane()) * kChunk; }
   __device__ static uint4* chunk_in(T* head, int pass) {
     return reinterpret_cast<uint4*>(head + column(pass));
@@ -160,20 +169,23 @@ class Task {
     }
   }
 
-  __device__ void rotate(int64_t position, Chunk (&values)[kHeads][kPasses]) const {
+  __device__ void rotate(int position, Chunk (&values)[kHeads][kPasses]) const {
+    const bool turns = a_.cos_sin && (is_q_ || is_k_) && heads_ > 0;
+    if (!__any_sync(kAllLanes, turns)) {
+#pragma unroll
+      for (int n = 0; n < kHeads * kPasses; ++n)
+        values[n / kPasses][n % kPasses] = to_floats<T>(bits_[n / kPasses][n % kPasses]);
+      return;
+    }
 #pragma unroll
     for (int p = 0; p < kPasses; ++p) {
-      const bool turns = a_.cos_sin && (is_q_ || is_k_);
       Rotation rotation(a_, turns, column(p));
-      rotation.load(a_.cos_sin + position * a_.rotary_dim);
+      rotation.load(a_.cos_sin + int64_t{position} * a_.rotary_dim);
 #pragma unroll
-      for (int h = 0; h < kHeads; ++h) {
-        const uint4& own = bits_[h][p];
-        values[h][p] = turns ? rotation.apply<T>(own, distant(h, p, rotation.partner_distance()))
-                             : to_floats<T>(own);
-      }
+      for (int h = 0; h < kHeads; ++h)
+        values[h][p] = rotation.apply<T>(bits_[h][p], distant(h, p, rotation.partner_distance()));
     }
-    if (kPasses > 1) __syncwarp(group());  // Q is rotated in place: every partner has been read
+    if (kPasses > 1) __syncwarp();  // Q is rotated in place: every partner has been read
   }
 
   // The chunk that lies `distance` columns from one of this lane's.
@@ -184,32 +196,41 @@ class Task {
       return distance ? *chunk_in(source_ + distance, pass) : own;
     }
     const auto take = [&](uint32_t word) {
-      return __shfl_sync(group(), word, lane() + distance / kChunk, kLanes);
+      return __shfl_sync(kAllLanes, word, lane() + distance / kChunk, kLanes);
     };
     return {take(own.x), take(own.y), take(own.z), take(own.w)};
   }
 
-  // Lane h works out the scale of head h, so that the divisions run once.
-  __device__ void quantize(const Chunk (&values)[kHeads][kPasses], int64_t row) const {
-    const FdCache& cache = a_.cache;
-    uint32_t own_absmax = 0;  // as bits, among which a NaN is the largest and is not lost
+  // Lane h gets the largest magnitude in head h. Each exchange halves the heads that a lane keeps.
+  __device__ static float own_absmax(const Chunk (&values)[kHeads][kPasses]) {
+    float absmax[kHeads] = {};
 #pragma unroll
     for (int h = 0; h < kHeads; ++h) {
-      uint32_t absmax = 0;
       for (const Chunk& chunk : values[h]) {
-        for (float x : chunk.x) absmax = max(absmax, __float_as_uint(x) & 0x7fffffff);
+        for (float x : chunk.x) absmax[h] = max_or_nan(absmax[h], fabsf(x));
       }
-#pragma unroll
-      for (int step = kLanes / 2; step > 0; step /= 2) {
-        absmax = max(absmax, __shfl_xor_sync(group(), absmax, step));
-      }
-      if (lane() == h) own_absmax = absmax;
     }
-    const float scale = scale_for<T>(__uint_as_float(own_absmax), cache.scale_dtype);
+#pragma unroll
+    for (int step = 1; step < kLanes; step *= 2) {
+#pragma unroll
+      for (int h = 0; h < kHeads; h += 2 * step) {
+        float kept = absmax[h], given = absmax[step < kHeads ? h + step : h];
+        if (lane() & step) swap(kept, given);
+        absmax[h] = max_or_nan(kept, __shfl_xor_sync(kAllLanes, given, step));
+      }
+    }
+    return absmax[0];
+  }
+
+  // Lane h works out the scale of head h, so that the divisions run once.
+  __device__ void quantize(const Chunk (&values)[kHeads][kPasses], int64_t row, bool store) const {
+    const FdCache& cache = a_.cache;
+    const float scale = scale_for<T>(own_absmax(values), cache.scale_dtype);
     const float own_inverse = scale == 0.f ? 0.f : __frcp_rn(scale);
     float inverse[kHeads];
 #pragma unroll
-    for (int h = 0; h < kHeads; ++h) inverse[h] = __shfl_sync(group(), own_inverse, h, kLanes);
+    for (int h = 0; h < kHeads; ++h) inverse[h] = __shfl_sync(kAllLanes, own_inverse, h, kLanes);
+    if (!store) return;
     uint8_t* codes = static_cast<uint8_t*>(is_k_ ? cache.k : cache.v) + row * cache.head_dim;
     for_each_chunk([&](int h, int p) {
       *reinterpret_cast<uint2*>(codes + h * cache.block_size * cache.head_dim + column(p)) =
@@ -240,14 +261,14 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
   let_successor_start();
   wait_for_predecessor();
   const uint32_t index = blockIdx.x * (kThreads / kLanes) + threadIdx.x / kLanes;
-  const int token = index / a.tasks;
-  if (token >= a.num_tokens) return;
+  const bool spare = index / a.tasks >= a.num_tokens;
+  const int token = spare ? 0 : index / a.tasks;
   const int64_t position = a.cos_sin ? load_index(a.positions, a.positions_dtype, token) : 0;
-  const Task<T, kLanes, kPasses, kHeads> task(a, token, index % a.tasks);
-  const int64_t slot = find_slot(a, token, a.fault);
-  if (slot < 0) return;
-  if (a.cos_sin && (position < 0 || position >= a.max_position)) {
-    return a.fault->raise(FaultKind::kPosition, token, position, a.max_position);
+  Task<T, kLanes, kPasses, kHeads> task(a, token, index % a.tasks);
+  int64_t slot = spare ? -1 : find_slot(a, token, a.fault);
+  if (slot >= 0 && a.cos_sin && (position < 0 || position >= a.max_position)) {
+    a.fault->raise(FaultKind::kPosition, token, position, a.max_position);
+    slot = -1;
   }
   task.write(position, slot);
 }
