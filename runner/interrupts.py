@@ -5,8 +5,8 @@ from __future__ import annotations
 import signal
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 
 # A terminal, `timeout` and a launcher may each pass on the same Ctrl-C.
 _ECHO_SECONDS = 1.0
@@ -45,17 +45,35 @@ def pressed() -> bool:
 @contextmanager
 def held_back() -> Iterator[None]:
     """Ctrl-C takes effect after the block. A half-imported framework is broken for good."""
-    received: list[int] = []
     in_main = threading.current_thread() is threading.main_thread()
+    handled = [number for number in STOP_SIGNALS if in_main and callable(signal.getsignal(number))]
+    with _collected(handled, then=signal.raise_signal):
+        yield
+
+
+def awaited() -> AbstractContextManager[list[int]]:
+    """For a block in the main thread that ends by itself once the list holds a signal."""
+    return _collected(STOP_SIGNALS, then=_note_pressed)
+
+
+def _note_pressed(_: int) -> None:
+    """So that a sweep starts no further job."""
+    if isinstance(handler := signal.getsignal(signal.SIGINT), Interrupt):
+        handler.first_at = time.monotonic()
+
+
+@contextmanager
+def _collected(numbers: Sequence[int], then: Callable[[int], None]) -> Iterator[list[int]]:
+    """Lists these signals as they come. `then` gets the first, once their handlers are back."""
+    received: list[int] = []
     before = {
         number: signal.signal(number, lambda number, _: received.append(number))
-        for number in STOP_SIGNALS
-        if in_main and callable(signal.getsignal(number))
+        for number in numbers
     }
     try:
-        yield
+        yield received
     finally:
         for number, handler in before.items():
-            signal.signal(number, handler)
+            signal.signal(number, handler or signal.SIG_DFL)
         if received:
-            signal.raise_signal(received[0])
+            then(received[0])

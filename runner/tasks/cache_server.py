@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 import os
-import signal
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 from fd_ops.cache.display import format_bytes
 from runner.config.schema import Config
 from runner.errors import RunnerError
-from runner.interrupts import STOP_SIGNALS, Interrupt
+from runner.interrupts import awaited
 from runner.job import prepare_job
 from runner.result import CacheServerResult, describe_layers
 from runner.sharing import shared_cache
@@ -26,7 +23,9 @@ def cache_server(config: Config) -> CacheServerResult:
         raise RunnerError("cache.attach=true: task=cache_server builds the cache that others use")
     sized = config.cache.num_blocks is not None or config.cache.memory_fraction is not None
     job = prepare_job(config, survey=Survey(longest=1, longest_where="a cache") if sized else None)
-    with _stop_signals() as received:
+    if threading.current_thread() is not threading.main_thread():
+        raise RunnerError("task=cache_server waits for a signal, so it needs the main thread")
+    with awaited() as received:
         cache = shared_cache(job)
         try:
             names = cache.publish(config.parallel.rank)
@@ -49,22 +48,3 @@ def cache_server(config: Config) -> CacheServerResult:
         layers=describe_layers(job.layout),
         names=names,
     )
-
-
-@contextmanager
-def _stop_signals() -> Iterator[list[int]]:
-    """Collects SIGINT and SIGTERM, instead of letting them end the process."""
-    if threading.current_thread() is not threading.main_thread():
-        raise RunnerError("task=cache_server waits for a signal, so it needs the main thread")
-    received: list[int] = []
-    before = {
-        number: signal.signal(number, lambda number, _: received.append(number))
-        for number in STOP_SIGNALS
-    }
-    try:
-        yield received
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler or signal.SIG_DFL)
-        if received and isinstance(interrupt := before[signal.SIGINT], Interrupt):
-            interrupt.first_at = time.monotonic()  # so that a sweep starts no further server
