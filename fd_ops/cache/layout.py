@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 
+from fd_ops.frameworks.dtypes import ITEM_SIZES
 from fd_ops.ops.scalars import check_integer
 
 __all__ = ["CacheLayout", "TensorSpec", "heads_per_rank"]
 
 _FP8_STORAGE = "uint8"
-_ITEM_SIZES = {"float32": 4, "bfloat16": 2, "float16": 2, _FP8_STORAGE: 1}
+_DTYPES = ("float32", "bfloat16", "float16", _FP8_STORAGE)
 
 
 def heads_per_rank(num_heads: int, num_kv_heads: int, tensor_parallel_size: int) -> tuple[int, int]:
@@ -36,7 +37,7 @@ class TensorSpec:
 
     @property
     def block_bytes(self) -> int:
-        return math.prod(self.shape[1:]) * _ITEM_SIZES[self.dtype]
+        return math.prod(self.shape[1:]) * ITEM_SIZES[self.dtype]
 
     @property
     def nbytes(self) -> int:
@@ -68,8 +69,8 @@ class CacheLayout:
         check_integer(self.num_draft_layers, "num_draft_layers")
         if not 0 < self.draft_block_ratio < math.inf:
             raise ValueError(f"draft_block_ratio must be positive, got {self.draft_block_ratio}")
-        if self.dtype not in _ITEM_SIZES:
-            raise ValueError(f"dtype must be one of {', '.join(_ITEM_SIZES)}, got {self.dtype!r}")
+        if self.dtype not in _DTYPES:
+            raise ValueError(f"dtype must be one of {', '.join(_DTYPES)}, got {self.dtype!r}")
         allowed = ("bfloat16", "float16", "float32") if self.quantized else (None,)
         if self.scale_dtype not in allowed:
             raise ValueError(
