@@ -18,7 +18,7 @@ from hydra.version import VersionBase
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
-from runner.config.overrides import OWNERS, for_hydra, keys_of
+from runner.config.overrides import OWNERS, for_hydra, keys_of, list_keys
 from runner.config.schema import VARIANTS, Config, ModelShape, NgramSpeculative, check_ranges
 from runner.config.sources import CONF_DIR, locate_choice, locate_config, locate_key, tolerant_yaml
 from runner.errors import RunnerError
@@ -79,9 +79,10 @@ def _typed(composed: DictConfig) -> Config:
             schema[group] = OmegaConf.structured(variants[name])
         values = OmegaConf.to_container(composed, resolve=True)
         assert isinstance(values, dict)
-        for key in ("gib", "num_blocks"):  # one size needs no brackets
-            if type(size := values["task"].get(key)) in (int, float):
-                values["task"][key] = [size]
+        for group in VARIANTS:
+            for key in list_keys(OmegaConf.get_type(schema[group])):
+                if type(number := values[group].get(key)) in (int, float):
+                    values[group][key] = [number]  # one number needs no brackets
         config = OmegaConf.to_object(OmegaConf.merge(schema, values))
     assert isinstance(config, Config)
     check_ranges(config)
