@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import difflib
+import logging
+import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import fields
+from typing import Any
 
 import hydra
 from hydra.core.global_hydra import GlobalHydra
@@ -24,6 +27,7 @@ from runner.config.sources import CONF_DIR, locate_choice, locate_config, locate
 from runner.errors import RunnerError
 from runner.files.yaml_file import read_yaml
 
+_log = logging.getLogger(__name__)
 _LAUNCHERS = ("joblib", "submitit")  # each is an extra
 
 
@@ -65,6 +69,7 @@ def to_config(composed: DictConfig) -> Config:
         raise RunnerError(locate_key(str(error), composed)) from error
     _refuse_unused_shape(config)
     _check_speculative(config)
+    _warn_of_unused_hub_name(config)
     return config
 
 
@@ -112,13 +117,28 @@ def _check_speculative(config: Config) -> None:
 
 def _refuse_unused_shape(config: Config) -> None:
     """A checkpoint's config.json decides the shape, so an override of it would do nothing."""
-    preset = CONF_DIR / "model" / f"{config.model.name}.yaml"
-    if (config.model.path is None and not config.task.real_model) or not preset.is_file():
+    from_checkpoint = config.model.path is not None or config.task.real_model
+    if not from_checkpoint or (defaults := _preset(config)) is None:
         return
-    defaults = read_yaml(preset).values
     for key in (item.name for item in fields(ModelShape)):
         if (value := getattr(config.model, key)) != defaults.get(key):
             raise RunnerError(f"model.{key}={value}: the checkpoint's config.json decides this")
+
+
+def _warn_of_unused_hub_name(config: Config) -> None:
+    """A preset's own is there for generate, and no mistake in another task."""
+    name, path = config.model.hub_name, config.model.path
+    if name is None or name == path or (path is None and config.task.real_model):
+        return
+    if (defaults := _preset(config)) is not None and name != defaults.get("hub_name"):
+        cause = "model.path replaces it" if path else "only generate loads it; set model.path"
+        _log.warning("model.hub_name=%s is not used: %s", name, cause)
+
+
+def _preset(config: Config) -> dict[str, Any] | None:
+    """The model's values before any override, if it is one of ours."""
+    path = CONF_DIR / "model" / f"{config.model.name}.yaml"
+    return read_yaml(path).values if os.path.isfile(path) else None
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -10,7 +11,7 @@ from fd_ops.cache import CacheLayout, CacheManager
 from fd_ops.cache.display import format_bytes
 from fd_ops.cache.mover import SimulatedTiers
 from runner.capacity_report import CapacityPoint, CapacityResult
-from runner.config.schema import CapacityTask, Config
+from runner.config.schema import CapacityTask, Config, DeviceConfig
 from runner.errors import RunnerError
 from runner.limits import check_features
 from runner.models.model import resolve_model
@@ -22,6 +23,7 @@ from runner.workload import Request, read_requests
 from runner.workload.survey import Survey, survey_workload
 from runner.workload.tokenizer import tokenizer_for
 
+_log = logging.getLogger(__name__)
 _NOT_SIMULATED = {
     "memory_fraction": "give its sizes as task.gib",
     "disk_path": "cache.host_gib simulates a lower tier",
@@ -34,6 +36,7 @@ def capacity(config: Config) -> CapacityResult:
     for key, hint in _NOT_SIMULATED.items():
         if value := getattr(config.cache, key):
             raise RunnerError(f"cache.{key}={value}: task=capacity allocates no cache; {hint}")
+    _warn_of_unused_device(config.device)
     if config.device.kind != "auto":
         check_features(config, config.device.kind)
     model = resolve_model(config)
@@ -61,6 +64,14 @@ def capacity(config: Config) -> CapacityResult:
         prefix_cache=points[-1].prefix_cache,
         sizes=points,
     )
+
+
+def _warn_of_unused_device(device: DeviceConfig) -> None:
+    message = "device.%s=%s is not used: task=capacity runs nothing on a device"
+    if device.index:
+        _log.warning(message, "index", device.index)
+    if device.cuda_graphs is not None:
+        _log.warning(message, "cuda_graphs", str(device.cuda_graphs).lower())
 
 
 def _given_sizes(config: Config, layout: CacheLayout) -> list[int]:

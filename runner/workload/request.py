@@ -20,6 +20,8 @@ PLACEHOLDER = -1  # the token id of an image's positions
 DEFAULT_NEW_TOKENS = 32
 PROMPT_KEYS = ("prompt", "messages", "prompt_token_ids", "hash_ids")
 OTHER_KEYS = ("request_id", "cache_salt", "multimodal_inputs", "output_length", "input_length")
+IMAGES_KEYS = ("mm_positions", "mm_hashes")  # of multimodal_inputs
+PLACE_KEYS = ("offset", "length")  # of each of mm_positions
 MAX_PROMPT_CHARS = MAX_SEQUENCE_TOKENS  # a million tokens of text take about a quarter of this
 _TOKEN_MASK = 2**31 - 1
 

@@ -79,3 +79,13 @@ def test_one_size_needs_no_brackets(run, small):
     assert [
         size.num_blocks for size in run(small, "task=capacity", "task.num_blocks=50").sizes
     ] == [50]
+
+
+@pytest.mark.parametrize(
+    "override", ["device.index=3", "device.cuda_graphs=true", "device.cuda_graphs=false"]
+)
+def test_a_device_setting_is_named_and_changes_nothing(run, workload, caplog, override):
+    assert run(CAPACITY, workload(TRACE)).to_dict() == (
+        run(CAPACITY, workload(TRACE), override).to_dict()
+    )
+    assert caplog.messages == [f"{override} is not used: task=capacity runs nothing on a device"]

@@ -131,3 +131,22 @@ def test_memory_that_is_gone_after_the_check(run, monkeypatch):
 def test_a_file_is_not_blamed_for_an_override_that_equals_its_value():
     with pytest.raises(RunnerError, match=r"^cache\.block_size"):
         load_config(["cache.block_size=64.0"])
+
+
+@pytest.mark.parametrize(
+    ("overrides", "cause"),
+    [
+        ("model.hub_name=a/b", "only generate loads it; set model.path"),
+        ("model.hub_name=a/b task=capacity", "only generate loads it; set model.path"),
+        ("model.hub_name=a/b task=generate model.path=c", "model.path replaces it"),
+        ("model.hub_name=a/b task=generate", None),
+        ("model.hub_name=a/b task=disaggregate task.compute=generate", None),
+        ("model=qwen3-8b", None),
+        ("model.path=c", None),
+        (f"model.name={'x' * 300}", None),
+    ],
+    ids=lambda value: str(value)[:60],
+)
+def test_a_hub_name_that_is_not_loaded_is_named(caplog, overrides, cause):
+    load_config(overrides.split())
+    assert caplog.messages == ([f"model.hub_name=a/b is not used: {cause}"] if cause else [])

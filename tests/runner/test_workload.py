@@ -174,6 +174,30 @@ def test_unused_keys_are_named_once(read, caplog):
     ]
 
 
+def test_unused_keys_of_images_are_named_once(read, caplog):
+    place = {"offset": 0, "length": 1}
+    plain = {"mm_positions": [place], "mm_hashes": ["a"]}
+    more = plain | {"mm_positions": [place | {"grid": 2}], "mm_hash": "b", "grid": 3}
+    rows = [{"prompt_token_ids": [-1], "multimodal_inputs": each} for each in (plain, more, more)]
+    rows.append({"prompt_token_ids": [1], "multimodal_inputs": {}})
+    assert len(read("\n".join(map(json.dumps, rows)))) == 4
+    assert [message.rpartition("/")[2] for message in caplog.messages] == [
+        "w.jsonl:2: the key 'mm_hash' in multimodal_inputs is not used",
+        "w.jsonl:2: the key 'grid' in multimodal_inputs is not used",
+        "w.jsonl:2: the key 'grid' in mm_positions is not used",
+    ]
+
+
+@pytest.mark.parametrize("stated", [2, 700, 0, "many", [3]], ids=str)
+@pytest.mark.parametrize(("key", "prompt"), [("prompt_token_ids", [5, 6, 7]), ("prompt", "a b c")])
+def test_the_first_input_length_that_disagrees_is_named(read, caplog, key, prompt, stated):
+    rows = [{key: prompt, "input_length": length} for length in (3, "3", stated, 9)]
+    assert [len(row[1]) for row in read("\n".join(map(json.dumps, rows)))] == 4 * [3]
+    assert [message.rpartition("/")[2] for message in caplog.messages] == [
+        f"w.jsonl:3: input_length {stated!r} is not used: {key} gives 3 tokens"
+    ]
+
+
 def test_wide_hash_ids_stay_distinct(read):
     ids = [5, 5 + 2**31, 5 + 2**62, 5 + 2**63]
     rows = read(json.dumps([{"input_length": 4, "hash_ids": [i]} for i in ids]))
