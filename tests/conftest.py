@@ -1,5 +1,6 @@
 """Devices and markers for every test, and the rule that benchmarks run only when named."""
 
+import gc
 import importlib.util
 import os
 from pathlib import Path
@@ -92,6 +93,12 @@ def pytest_collection_modifyitems(config, items):
     if kinds:
         config.hook.pytest_deselected(items=[i for i in items if device_kind(i) not in kinds])
         items[:] = [item for item in items if device_kind(item) in kinds]
+
+
+def pytest_collection_finish():
+    """The frameworks are imported by now. Every full collection would walk them again."""
+    gc.collect()
+    gc.freeze()
 
 
 def device_kind(item):
