@@ -6,6 +6,7 @@ import io
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +32,12 @@ class YamlFile:
 
 
 def read_yaml(path: Path) -> YamlFile:
-    text = _read_text(path)
+    """Readers of the same text share the result, so they must not change it."""
+    return _parse(path, _read_text(path))
+
+
+@lru_cache(maxsize=64)  # a sweep composes each job from the same files, several times
+def _parse(path: Path, text: str) -> YamlFile:
     try:
         _check_events(path, text)
         root = yaml.compose(text, yaml.SafeLoader)
