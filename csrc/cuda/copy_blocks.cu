@@ -24,7 +24,7 @@ constexpr int kChunkBytes = kLanes * kLoadsInFlight * sizeof(uint4);
 template <FdRoute Route>
 struct Shape {
   static constexpr bool kOverHostLink = Route != FD_DEVICE_TO_DEVICE;
-  static constexpr int kHostLinkGrid = Route == FD_HOST_TO_DEVICE ? 6 : 2;
+  static constexpr int kHostLinkGrid = Route == FD_HOST_TO_DEVICE ? 6 : 3;
   static constexpr int kThreads = Route == FD_HOST_TO_DEVICE ? 384 : 256;
   static constexpr int kBlocksPerSm = kOverHostLink ? 2 : 4;
   static constexpr int kWarps = kThreads / kLanes;
