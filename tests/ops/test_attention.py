@@ -91,6 +91,14 @@ def test_one_sequence_split_over_the_whole_device(backend, base):
     backend.check(base.but(seqs=decode(9001), num_heads=4, num_kv_heads=1))
 
 
+@bf16_and_fp8
+@pytest.mark.parametrize("num_heads", [1, 3, 4, 5])
+def test_odd_and_even_numbers_of_parts(backend, base, num_heads):
+    """Peaked, so that a part which is lost or counted twice shows."""
+    seqs = decode(*(256 * parts for parts in (4, 5, 6, 9, 31, 33)))
+    backend.check(base.but(seqs=seqs, num_heads=num_heads, num_kv_heads=1, q_gain=3.0))
+
+
 @each(
     "changes",
     {

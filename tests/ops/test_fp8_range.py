@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from .batches import Batch, Rows, random_batch
+from .batches import Batch, Rows, encode, random_batch
 from .cases import BATCHES, FORMATS, FP8, MLA_DIM, decode, decode_and_mixed, each, every_batch
 
 RANGES = {
@@ -52,3 +52,20 @@ def test_zero_scales(backend, seqs):
 
     keys, values = [zeroed(k, []) for k in full.keys], [zeroed(v, [0]) for v in full.values]
     backend.check_batch(Batch(full.case, full.q, keys, values))
+
+
+@pytest.mark.parametrize("new", [1, 3])
+@pytest.mark.parametrize("climb", [0.02, 0.07, 0.08, 0.5])
+def test_logits_that_keep_climbing(backend, climb, new):
+    """Key by key, at another rate for each head, so that a running maximum is always overtaken."""
+    case = FP8.but(seqs=((new, 700), (new, 250)), num_heads=4, num_kv_heads=1, scale=1.0)
+    case = case.but(deterministic=True)  # or a GPU would cut so small a batch into short pieces
+    random = random_batch(case)
+    q = np.zeros(random.q.shape, np.float32)
+    q[..., 0] = [1, 0.5, -1, 1.05]
+    keys = []
+    for _, length in case.seqs:
+        rows = np.zeros((length, 1, case.head_dim), np.float32)
+        rows[:, 0, 0] = climb * np.arange(length)
+        keys.append(encode(rows, case))
+    backend.check_batch(Batch(case, q, keys, random.values))

@@ -67,7 +67,9 @@ class Consumer {
         softmax.advance<fp16>(scores, query_factor, decay);
         softmax.add(scores);
       } else {
-        weigh_fp8</*kSeldom=*/true>(scores, query_factor, logits, key, softmax, decay, scales);
+        weigh_fp8</*kSeldom=*/true>(
+            scores, query_factor, logits, key, softmax, scales,
+            [&](Scores& all) { softmax.advance<fp16>(all, {1.f, 1.f}, decay); });
       }
     };
 

@@ -2,7 +2,9 @@
 // first takes pieces from the queue, then runs its share of the narrow ones.
 #pragma once
 
+#include "cuda/attention/exchange.cuh"
 #include "cuda/attention/kernels.h"
+#include "cuda/attention/prefetch.cuh"
 #include "cuda/attention/result.cuh"
 #include "cuda/attention/ring.cuh"
 #include "cuda/attention/warp_attention.cuh"
@@ -25,24 +27,6 @@ class MmaBlock {
 
   __device__ MmaBlock(const AttentionArgs& a, char* ring) : a_(a), ring_(ring), warp_(warp_id()) {}
 
-  // Asks L2 for the first step of the block's share while the previous kernel still runs. That
-  // kernel may be writing the plan or the table, so nothing read here is trusted.
-  __device__ void prefetch() const {
-    const Piece piece = Coming<Piece, true>(a_.view.narrow, blockIdx.x).get();
-    const FdSequences& seqs = a_.sequences;
-    const uint32_t key = (piece.kv_begin & -16) + threadIdx.x * 16;
-    if (threadIdx.x * 16 >= kStep || piece.num_rows <= 0 || key >= piece.kv_end ||
-        uint32_t(piece.seq) >= seqs.num_seqs || uint32_t(piece.kv_head) >= a_.cache.num_kv_heads ||
-        key >> a_.block_shift >= seqs.table_width) {
-      return;
-    }
-    const int block = __ldcg(table_row(a_, piece.seq) + (key >> a_.block_shift));
-    if (uint32_t(block) >= a_.cache.num_blocks) return;
-    const int64_t byte = int64_t{cache_row(a_, block, piece.kv_head, key)} * Stage::kRowBytes;
-    prefetch_to_l2(static_cast<const char*>(a_.cache.k) + byte, 16 * Stage::kRowBytes);
-    if (!kMla) prefetch_to_l2(static_cast<const char*>(a_.cache.v) + byte, 16 * Stage::kRowBytes);
-  }
-
   // A block leaves the queue only when it is empty. So every piece of a shared prefix is with a
   // running block by then, and waiting for it cannot deadlock.
   __device__ void run_queue(int num_pieces) {
@@ -60,8 +44,11 @@ class MmaBlock {
       if (index >= num_pieces) return;
       const Piece piece = Coming(a_.view.queue, index).get();
       constexpr bool kWgmmaFits = kHasWgmma && !kFp8 && (kHeadDim == 64 || kHeadDim == 128);
-      kWgmmaFits&& a_.schedule.hopper ? run_wide<kWgmmaFits>(piece, claim)
-                                      : run_wide<false>(piece, claim);
+      if (kWgmmaFits && a_.schedule.hopper) {
+        run_wide<kWgmmaFits>(piece, claim);
+      } else {
+        run_wide<false>(piece, claim);
+      }
       __syncthreads();
       if (piece.is_shared_prefix() && threadIdx.x == kMmaThreads - 1)
         arrive(&header->shared_done, UINT32_MAX);
@@ -94,9 +81,11 @@ class MmaBlock {
   static constexpr int kKeyWarps = kLoadingWarps / kColumnWarps;
   static constexpr int kWarpTiles = kValueTiles / kColumnWarps;
   static constexpr int kOwnTiles = kWarpTiles / kKeyWarps;
-  using NarrowRing = Ring<Stage, kStages, Reuse::kOnce,
+  // Converting small heads of FP8 keeps a warp so busy that it pays to have a form for eight rows.
+  static constexpr bool kSmallFp8 = kFp8 && kColumnWarps == 1;
+  static constexpr int kNarrowStages = kSmallFp8 ? kFp8NarrowStages : kStages;
+  using NarrowRing = Ring<Stage, kNarrowStages, Reuse::kOnce,
                           kColumnWarps == 1 ? Readers::kOwnWarp : Readers::kAllWarps>;
-  using Narrow = WarpAttention<T, kHeadDim, kFp8, Stage, kWarpTiles>;
   using NarrowResult = Result<T, kValueDim, kOwnTiles, kFp8>;
   using Wide = WarpAttention<T, kHeadDim, kFp8, Stage, kValueTiles>;
 
@@ -110,8 +99,8 @@ class MmaBlock {
     const int first_row = 16 * warp_;
     const bool has_rows = first_row < piece.num_rows;
     const Steps<kStep> steps(piece);
-    Ring<Stage, kStages, kTogether ? Reuse::kOnce : Reuse::kShared, kReaders> ring(a_, ring_, piece,
-                                                                                   warp_);
+    constexpr Reuse kReuse = kTogether ? Reuse::kOnce : Reuse::kShared;
+    Ring<Stage, kStages, kReuse, kReaders> ring(a_, ring_, piece, warp_);
     Wide wide(a_, piece, first_row, 0);
     for (int step = 0; step < steps.count; ++step) {
       const char* stage = ring.next();
@@ -134,22 +123,10 @@ class MmaBlock {
   }
 
   __device__ void run_narrow(NarrowRing& ring, const Piece& piece, const PlanHeader& header) {
-    constexpr int kKeys = kStep / kKeyWarps;
-    const int first = warp_ % kKeyWarps * kKeys;
-    const Steps<kStep> steps(piece);
-    using SharedScores = typename Narrow::SharedScores;
-    static_assert(!kMla || sizeof(SharedScores) == kScoreBytes);
-    Narrow narrow(a_, piece, 0, warp_ / kKeyWarps * kWarpTiles,
-                  reinterpret_cast<SharedScores*>(ring_ + kStages * Stage::kBytes));
-    char* stage = nullptr;
-    for (int step = 0; step < steps.count; ++step) {
-      stage = ring.next();
-      narrow.template attend<kKeys>(stage, first, steps.key(step) + first);
-    }
-    narrow.conclude();
-
     float values[kOwnTiles][4] = {};
-    const Softmax softmax = exchange(narrow, stage, values);
+    const Softmax softmax = kSmallFp8 && piece.num_rows <= 8
+                                ? attend_narrow<kSmallFp8 ? 1 : 2>(ring, piece, values)
+                                : attend_narrow<2>(ring, piece, values);
     NarrowResult result(a_, piece, 0, warp_ * kOwnTiles, values, softmax);
     if (__builtin_expect(!kMla && piece.prefix_count > 0, false)) {
       while (__any_sync(kAllLanes, load_acquire(&a_.view.header->shared_done) < header.num_shared))
@@ -159,61 +136,39 @@ class MmaBlock {
     if (result.store()) NarrowResult::merge_if_last(a_, piece, 0, warp_ * kOwnTiles, warp_);
   }
 
-  // The warps that divided the keys add up their sums, and divide the columns instead. They pass
-  // the parts that they give up through the stage that they have just used.
-  __device__ Softmax exchange(const Narrow& narrow, char* stage,
-                              float (&values)[kOwnTiles][4]) const {
-    struct Mail {
-      Softmax softmax[kKeyWarps][32];
-      float4 values[kKeyWarps][kKeyWarps > 1 ? kKeyWarps - 1 : 1][kOwnTiles][32];  // [to][from]
-    };
-    static_assert(kKeyWarps == 1 || kColumnWarps * sizeof(Mail) <= Stage::kBytes);
+  // Gives the warp's own columns of the piece's result. Both forms give a row the same bits.
+  template <int kHalves>
+  __device__ Softmax attend_narrow(NarrowRing& ring, const Piece& piece,
+                                   float (&values)[kOwnTiles][4]) const {
+    using Narrow = WarpAttention<T, kHeadDim, kFp8, Stage, kWarpTiles, kHalves>;
+    using SharedScores = typename Narrow::SharedScores;
+    static_assert(!kMla || sizeof(SharedScores) == kScoreBytes);
+    constexpr int kKeys = kStep / kKeyWarps;
+    const int key_warp = warp_ % kKeyWarps, column_warp = warp_ / kKeyWarps;
+    char* const spare = ring_ + kNarrowStages * Stage::kBytes;
+    const Steps<kStep> steps(piece);
+    Narrow narrow(a_, piece, 0, column_warp * kWarpTiles, reinterpret_cast<SharedScores*>(spare));
+    char* stage = nullptr;
+    for (int step = 0; step < steps.count; ++step) {
+      stage = ring.next();
+      narrow.template attend<kKeys>(stage, key_warp * kKeys, steps.key(step) + key_warp * kKeys);
+    }
+    narrow.conclude();
+
     if constexpr (kKeyWarps == 1) {
       __syncthreads();  // no warp still reads the scratch of the piece before
       memcpy(values, narrow.values, sizeof values);
       return narrow.softmax;
+    } else {
+      // It takes the stages that the ring does not use, or else the one that was just read.
+      using Mail = Exchange<kKeyWarps, kOwnTiles, kHalves>;
+      static_assert(kColumnWarps * sizeof(Mail) <=
+                    (kSmallFp8 ? kStages - kNarrowStages : 1) * Stage::kBytes);
+      Mail& mail = reinterpret_cast<Mail*>(kSmallFp8 ? spare : stage)[column_warp];
+      const Softmax total = mail.run(key_warp, narrow.softmax, narrow.values, values);
+      if (!kSmallFp8) __syncthreads();
+      return total;
     }
-    Mail& mail = reinterpret_cast<Mail*>(stage)[warp_ / kKeyWarps];
-    const int lane = lane_id(), self = warp_ % kKeyWarps;
-    __syncthreads();
-    mail.softmax[self][lane] = narrow.softmax;
-    __syncthreads();
-
-    Softmax total;
-#pragma unroll
-    for (int w = 0; w < kKeyWarps; ++w) {
-      total.top[0] = fmaxf(total.top[0], mail.softmax[w][lane].top[0]);
-      total.top[1] = fmaxf(total.top[1], mail.softmax[w][lane].top[1]);
-    }
-#pragma unroll
-    for (int w = 0; w < kKeyWarps; ++w) {
-      const Softmax part = mail.softmax[w][lane];
-      total.sum[0] = fmaf(fast_exp2(part.top[0] - total.top[0]), part.sum[0], total.sum[0]);
-      total.sum[1] = fmaf(fast_exp2(part.top[1] - total.top[1]), part.sum[1], total.sum[1]);
-    }
-    const float upper = fast_exp2(narrow.softmax.top[0] - total.top[0]);
-    const float lower = fast_exp2(narrow.softmax.top[1] - total.top[1]);
-#pragma unroll
-    for (int j = 0; j < kWarpTiles; ++j) {
-      const float (&v)[4] = narrow.values[j];
-      const float4 part{v[0] * upper, v[1] * upper, v[2] * lower, v[3] * lower};
-      const int to = j / kOwnTiles;
-      if (to == self) {
-        memcpy(values[j % kOwnTiles], &part, sizeof part);
-      } else {
-        mail.values[to][self - (self > to)][j % kOwnTiles][lane] = part;
-      }
-    }
-    __syncthreads();
-#pragma unroll
-    for (int from = 0; from < kKeyWarps - 1; ++from) {
-#pragma unroll
-      for (int j = 0; j < kOwnTiles; ++j) {
-        add_to(values[j], mail.values[self][from][j][lane]);
-      }
-    }
-    __syncthreads();
-    return total;
   }
 
   const AttentionArgs& a_;
@@ -225,9 +180,10 @@ template <typename T, int kHeadDim, bool kFp8>
 __global__ void __launch_bounds__(kMmaThreads, 2)
     mma_kernel(const __grid_constant__ AttentionArgs a) {
   extern __shared__ __align__(1024) char shared[];
-  MmaBlock<T, kHeadDim, kFp8> block(a, shared);
+  using Block = MmaBlock<T, kHeadDim, kFp8>;
+  Block block(a, shared);
 #if __CUDA_ARCH__ >= 900
-  block.prefetch();
+  prefetch_share<typename Block::Stage, prefetched_steps(kFp8) * Block::kStep>(a);
 #endif
   wait_for_predecessor();
   let_successor_start();  // only now: the Hopper kernel counts on the wait above

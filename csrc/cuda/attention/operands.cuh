@@ -6,23 +6,24 @@
 namespace fd::cuda {
 
 // 16 rows of Q as left operands, kSlices slices of 16 columns from `first_slice` on. Slices past
-// the end of a head are zero.
+// the end of a head are zero, and so are the last eight rows if kHalves is 1.
 //
 // With FP8 they are float16, each row in multiples of its `unit`. ldmatrix deals out bytes in
 // fours, so a lane gets columns 4t to 4t + 3 of every 16 of K, and takes the same ones of Q.
-template <typename T, int kHeadDim, bool kFp8, int kSlices>
+template <typename T, int kHeadDim, bool kFp8, int kSlices, int kHalves>
 class Queries {
  public:
   uint4 slices[kSlices] = {};
   float unit[2] = {1.f, 1.f};
 
   __device__ Queries(const AttentionArgs& a, const Piece& piece, int first_row, int first_slice) {
-    const bool both_halves = piece.num_rows > first_row + 8;
+    const bool both_halves = kHalves == 2 && piece.num_rows > first_row + 8;
     load(a, piece, lane_row(first_row, 0), first_slice, 0);
     if (both_halves) load(a, piece, lane_row(first_row, 1), first_slice, 1);
     if constexpr (kFp8 && std::is_same_v<T, bf16>) {
       convert(0);
-      if (both_halves) convert(1);
+      // Even if it is idle: after a branch, every step would regroup the registers.
+      if (kHalves == 2) convert(1);
     }
   }
 
@@ -61,36 +62,38 @@ class Queries {
   }
 };
 
-// The FP8 scales of this lane's columns, among kKeys keys from row `first` of a stage on.
+// The FP8 scales of this lane's columns, among kKeys keys from row `first` of a stage on. Each lane
+// prepares one key's.
 template <typename T, typename Stage, int kKeys>
 class StageScales {
  public:
   __device__ StageScales(const FdCache& cache, const char* stage, int first) {
-    const auto load = [&](float2(&pairs)[kKeys / 8], const char* scales) {
-#pragma unroll
-      for (int j = 0; j < kKeys / 8; ++j) {
-        const int i = lane_key(first) / 2 + 4 * j;
-        pairs[j] = cache.scale_dtype == FD_FLOAT32
-                       ? reinterpret_cast<const float2*>(scales)[i]
-                       : unpack<T>(reinterpret_cast<const uint32_t*>(scales)[i]);
-      }
+    static_assert(kKeys <= 32);
+    const auto load = [&](const char* scales) {
+      const int i = first + lane_id() % kKeys;
+      return cache.scale_dtype == FD_FLOAT32 ? reinterpret_cast<const float*>(scales)[i]
+                                             : float(reinterpret_cast<const T*>(scales)[i]);
     };
-    load(keys_, stage + Stage::kKScales);
-    load(values_, stage + Stage::kVScales);
+    const float key = load(stage + Stage::kKScales);
+    const ValueScale value = ValueScale::of(load(stage + Stage::kVScales));
+#pragma unroll
+    for (int n = 0; n < kKeys / 4; ++n) {
+      const int owner = lane_key(n / 2 * 8 + n % 2);
+      keys_[n] = __shfl_sync(kAllLanes, key, owner);
+      values_[n] = {__shfl_sync(kAllLanes, value.log, owner),
+                    __shfl_sync(kAllLanes, value.inverse, owner)};
+    }
   }
 
-  __device__ float key(int column) const { return pick(keys_, column); }
-  __device__ float log_value(int column) const { return ValueScale::of(pick(values_, column)).log; }
-  __device__ float inverse_value(int column) const {
-    return ValueScale::of(pick(values_, column)).inverse;
-  }
+  __device__ float key(int column) const { return keys_[place(column)]; }
+  __device__ float log_value(int column) const { return values_[place(column)].log; }
+  __device__ float inverse_value(int column) const { return values_[place(column)].inverse; }
 
  private:
-  __device__ static float pick(const float2 (&pairs)[kKeys / 8], int column) {
-    return column % 2 ? pairs[column / 8].y : pairs[column / 8].x;
-  }
+  __device__ static int place(int column) { return column / 8 * 2 + column % 2; }
 
-  float2 keys_[kKeys / 8], values_[kKeys / 8];
+  float keys_[kKeys / 4];
+  ValueScale values_[kKeys / 4];
 };
 
 }  // namespace fd::cuda

@@ -127,7 +127,7 @@ __device__ inline void copy_run(uint32_t tile, int first, const void* cache, con
 // One step of the cache as it is stored: K, V unless the cache is MLA's, and FP8's scales.
 template <int kHeadDim, bool kFp8, int kStep>
 struct Stage {
-  static constexpr bool kMla = kHeadDim == kMlaHeadDim;
+  static constexpr bool kMla = kHeadDim == kMlaHeadDim, kHoldsFp8 = kFp8;
   static constexpr int kKeys = kStep, kRowBytes = kHeadDim * (kFp8 ? 1 : 2);
   using Layout = Swizzled<kStep, kRowBytes>;
   using Walk = PageWalk<kStep>;

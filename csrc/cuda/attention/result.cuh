@@ -29,13 +29,8 @@ class Result {
   // A result without keys.
   __device__ Result(const AttentionArgs& a, const Piece& piece, int first_row, int first_tile,
                     float (&values)[kTiles][4])
-      : a_(a),
-        piece_(piece),
-        first_row_(first_row),
-        first_tile_(first_tile),
-        values_(values),
-        lse_{-INFINITY, -INFINITY} {
-    for_each(values_, [](float& value, int, int) { value = 0.f; });
+      : a_(a), piece_(piece), first_row_(first_row), first_tile_(first_tile), values_(values) {
+    clear();
   }
 
   // Merges `count` results in scratch into this one, in order.
@@ -44,17 +39,26 @@ class Result {
     // without keys change no bit.
     const int skew =
         a_.deterministic ? (piece_.kv_begin / kSegmentTokens - piece_.index) % kBatch : 0;
+    // Four rows leave the upper lanes idle, so these take every other result.
+    const bool split =
+        kTiles <= 4 && !a_.deterministic && piece_.num_rows <= 4 && count > kSmallBatch;
+    const bool upper = split && lane_id() >= 16;
+    const int most = (count + split) >> split, own = upper ? count / 2 : most;
+    partial += upper ? stride : 0;
+    stride <<= split;
+    if (upper) clear();
     // The two halves take turns in the first one's registers, which halves the code.
     const int halves = first_row_ + 8 < piece_.num_rows ? 2 : 1;
 #pragma unroll 1
     for (int half = 0; half < halves; ++half) {
-      const int first = partial + min(row(half), piece_.num_rows - 1);
+      const int first = partial + min(row(half) - 4 * upper, piece_.num_rows - 1);
       float top = fmaxf(lse_[0], Softmax::kNothing), sum = lse_[0] == -INFINITY ? 0.f : 1.f;
 #pragma unroll 1
-      for (int i = -skew; i < count; i += kBatch) {
-        count - i <= kSmallBatch ? absorb_batch<kSmallBatch>(first, stride, i, count, top, sum)
-                                 : absorb_batch<kBatch>(first, stride, i, count, top, sum);
+      for (int i = -skew; i < most; i += kBatch) {
+        most - i <= kSmallBatch ? absorb_batch<kSmallBatch>(first, stride, i, own, top, sum)
+                                : absorb_batch<kBatch>(first, stride, i, own, top, sum);
       }
+      if (split) absorb_upper_lanes(top, sum);
       scale_first_half(sum == 0.f ? 0.f : fast_reciprocal(sum));
       lse_[0] = __fadd_rn(top, fast_log2(sum));
       if (halves == 2) swap_halves();
@@ -136,6 +140,22 @@ class Result {
         value = fmaf(weight, others[k][n / 2 / kPack].at[n / 2 % kPack][n % 2], value);
       }
     }
+  }
+
+  __device__ void absorb_upper_lanes(float& top, float& sum) {
+    const auto upper = [](float x) { return __shfl_xor_sync(kAllLanes, x, 16); };
+    const float next = fmaxf(top, upper(top)), decay = fast_exp2(top - next);
+    top = next;
+    sum *= decay;
+    sum += upper(sum);
+    scale_first_half(decay);
+#pragma unroll
+    for (int n = 0; n < 2 * kTiles; ++n) values_[n / 2][n % 2] += upper(values_[n / 2][n % 2]);
+  }
+
+  __device__ void clear() {
+    lse_[0] = lse_[1] = -INFINITY;
+    for_each(values_, [](float& value, int, int) { value = 0.f; });
   }
 
   __device__ void scale_first_half(float factor) {

@@ -21,7 +21,7 @@ class Ring {
         walk_(a, first, warp),
         steps_(Steps<Stage::kKeys>(first).count),
         coming_(a.view.narrow, first.next),
-        paced_(kReaders == Readers::kOwnWarp && first.next >= 0) {
+        paced_(kReaders == Readers::kOwnWarp && (Stage::kHoldsFp8 || first.next >= 0)) {
 #pragma unroll 1
     for (int i = paced_; i < kStages - 1; ++i) fill();
   }
@@ -69,8 +69,8 @@ class Ring {
   typename Stage::Walk walk_;
   int steps_;  // left to copy
   Coming<Piece> coming_;
-  // A share of several pieces keeps a stage less under way. That still fills the memory system, and
-  // its other loads wait less.
+  // FP8, and any share of several pieces, keeps a stage less under way. That still fills the memory
+  // system, and other loads wait less.
   bool paced_;
 };
 

@@ -5,13 +5,14 @@
 
 namespace fd::cuda {
 
-// Calls visit(value, half, column) on each value that this lane holds of accumulator tiles.
-template <int kTiles, typename Visit>
-__device__ inline void for_each(float (&tiles)[kTiles][4], Visit visit) {
+// Calls visit(value, half, column) on each value that this lane holds of accumulator tiles: four
+// of each, or two where only their first eight rows are kept.
+template <int kTiles, int kValues, typename Visit>
+__device__ inline void for_each(float (&tiles)[kTiles][kValues], Visit visit) {
 #pragma unroll
   for (int j = 0; j < kTiles; ++j) {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) visit(tiles[j][i], i / 2, 8 * j + i % 2);
+    for (int i = 0; i < kValues; ++i) visit(tiles[j][i], i / 2, 8 * j + i % 2);
   }
 }
 
@@ -40,8 +41,8 @@ class Logits {
   }
 
   // The logits are scores * factor before and after; factor is positive.
-  template <int kTiles>
-  __device__ void transform(float (&scores)[kTiles][4], float (&factor)[2], int key) const {
+  template <int kTiles, int kValues>
+  __device__ void transform(float (&scores)[kTiles][kValues], float (&factor)[2], int key) const {
     if (a_.softcap > 0.f) {
       const float cap = a_.softcap * kLog2E, inverse = fast_reciprocal(cap);
       for_each(scores,
@@ -62,11 +63,11 @@ class Logits {
     }
   }
 
-  template <int kTiles>
-  __device__ void mask(float (&scores)[kTiles][4], int key) const {
+  template <int kTiles, int kValues>
+  __device__ void mask(float (&scores)[kTiles][kValues], int key) const {
     if (clear(key, 8 * kTiles)) return;
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
+    for (int half = 0; half < kValues / 2; ++half) {
       const uint64_t off_tree = a_.tree_mask ? ~uint64_t(a_.tree_mask[query(half).token]) : 0;
 #pragma unroll
       for (int first = 0; first < kTiles; first += 4) {
@@ -122,25 +123,55 @@ struct alignas(16) Softmax {
   float top[2] = {kNothing, kNothing};  // probabilities are 2^(logit - top)
   float sum[2] = {0.f, 0.f};            // of this lane's columns
 
+  // float16 has little room below 1, so its probabilities go up to 2^kHeadroom.
+  static constexpr float kHeadroom = 8.f;
+
+  // Moves a row's top up. Its earlier sums of values must be multiplied by the result.
+  __device__ float raise(int half, float next) {
+    const float decay = fast_exp2(top[half] - next);
+    top[half] = next;
+    sum[half] = __fmul_rn(sum[half], decay);
+    return decay;
+  }
+
   // Turns scores into probabilities of type P. Earlier sums of values must be multiplied by
   // `decay`; the caller adds the new probabilities to `sum`.
   template <typename P, int kTiles>
   __device__ void advance(float (&scores)[kTiles][4], const float (&factor)[2], float (&decay)[2]) {
-    // float16 has little room below 1, so its probabilities go up to 256.
-    constexpr float kHeadroom = std::is_same_v<P, fp16> ? 8.f : 0.f;
+    constexpr float kRoom = std::is_same_v<P, fp16> ? kHeadroom : 0.f;
     float best[2] = {-INFINITY, -INFINITY};
     for_each(scores, [&](float& s, int half, int) { best[half] = fmaxf(best[half], s); });
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       // Rounded up, so that no exponent is positive however large the logits are.
-      const float next =
-          fmaxf(top[half], __fmaf_ru(quad_max(best[half]), factor[half], -kHeadroom));
-      decay[half] = fast_exp2(top[half] - next);
-      top[half] = next;
-      sum[half] = __fmul_rn(sum[half], decay[half]);
+      const float highest = __fmaf_ru(quad_max(best[half]), factor[half], -kRoom);
+      decay[half] = raise(half, fmaxf(top[half], highest));
     }
     for_each(scores,
              [&](float& s, int half, int) { s = fast_exp2(fmaf(s, factor[half], -top[half])); });
+  }
+
+  // Turns logits into float16 probabilities. A row's top, and `values` with it, moves only when one
+  // would be too large, so most steps need no shuffle and no scaling. In bfloat16 that would cost
+  // accuracy, as the largest probability would no longer be exact.
+  template <int kTiles, int kValues, typename Values>
+  __device__ void advance_lazily(float (&logits)[kTiles][kValues], Values& values) {
+    constexpr int kHalves = kValues / 2;
+    float best[2] = {-INFINITY, -INFINITY};
+    for_each(logits, [&](float& s, int half, int) { best[half] = fmaxf(best[half], s); });
+    const auto too_large = [&](int half) {
+      return half < kHalves && best[half] - top[half] > 15.f;
+    };
+    if (__builtin_expect(__any_sync(kAllLanes, too_large(0) || too_large(1)), false)) {
+      float decay[2] = {1.f, 1.f};
+#pragma unroll
+      for (int half = 0; half < kHalves; ++half) {
+        best[half] = quad_max(best[half]);
+        decay[half] = raise(half, too_large(half) ? __fadd_ru(best[half], -kHeadroom) : top[half]);
+      }
+      for_each(values, [&](float& value, int half, int) { value *= decay[half]; });
+    }
+    for_each(logits, [&](float& s, int half, int) { s = fast_exp2(s - top[half]); });
   }
 
   template <int kTiles>
@@ -176,12 +207,13 @@ struct ValueScale {
 // score. V's joins the logit, so that probability * scale peaks at the top of float16's range
 // whatever the scales are, and the sum of probabilities divides it out again. `scales` gives
 // those of this lane's columns.
+// advance(logits) makes the probabilities, with one of `softmax`'s methods.
 // kSeldom: the caller has its own way for plain keys, and few registers to spare, so each kind of
 // scale is fetched only when it is due.
-template <bool kSeldom = false, int kTiles, typename Scales>
-__device__ inline void weigh_fp8(float (&scores)[kTiles][4], const float (&query_factor)[2],
-                                 const Logits& logits, int key, Softmax& softmax, float (&decay)[2],
-                                 const Scales& scales) {
+template <bool kSeldom = false, int kTiles, int kValues, typename Scales, typename Advance>
+__device__ inline void weigh_fp8(float (&scores)[kTiles][kValues], const float (&query_factor)[2],
+                                 const Logits& logits, int key, Softmax& softmax,
+                                 const Scales& scales, Advance advance) {
   float factor[2] = {query_factor[0], query_factor[1]};
   const auto to_logits = [&](auto transform) {
     for_each(scores, [&](float& s, int, int column) { s = __fmul_rn(s, scales.key(column)); });
@@ -197,7 +229,7 @@ __device__ inline void weigh_fp8(float (&scores)[kTiles][4], const float (&query
     to_logits([&] { logits.transform(scores, factor, key); });
     logits.mask(scores, key);
   }
-  softmax.advance<fp16>(scores, {1.f, 1.f}, decay);
+  advance(scores);
   if (kSeldom) __syncwarp();
   for_each(scores, [&](float& p, int half, int column) {
     softmax.sum[half] = fmaf(p, scales.inverse_value(column), softmax.sum[half]);

@@ -10,11 +10,11 @@
 namespace fd::cuda {
 
 // The warp sums kTiles * 8 columns of V, from tile `first_tile` on. FP8 codes become float16 in
-// registers.
+// registers. With FP8 and a kHalves of 1 it has only eight rows, which halves the softmax.
 //
 // MLA's queries would fill a warp's registers. So each of the four warps, which share their keys,
 // multiplies a quarter of the columns, and they add up their scores in shared memory.
-template <typename T, int kHeadDim, bool kFp8, typename Stage, int kTiles>
+template <typename T, int kHeadDim, bool kFp8, typename Stage, int kTiles, int kHalves = 2>
 class WarpAttention {
  public:
   static constexpr bool kSharesScores = kHeadDim == kMlaHeadDim;
@@ -37,16 +37,21 @@ class WarpAttention {
   // Attends to kKeys keys from row `first` of the stage on; the first is at position `key`.
   template <int kKeys>
   __device__ void attend(const char* stage, int first, int key) {
-    float scores[kKeys / 8][4] = {}, decay[2];
+    float scores[kKeys / 8][4] = {};
     if constexpr (kFp8) {
       const StageScales<T, Stage, kKeys> scales(a_.cache, stage, first);
       multiply_keys(scores, shared_address(stage), first);
-      weigh_fp8(scores, factor_, logits_, key, softmax, decay, scales);
+      float kept[kKeys / 8][2 * kHalves];
+      copy_rows(kept, scores);
+      weigh_fp8(kept, factor_, logits_, key, softmax, scales,
+                [&](auto& logits) { softmax.advance_lazily(logits, values); });
+      copy_rows(scores, kept);
     } else {
+      float decay[2];
       multiply_keys(scores, shared_address(stage), first);
       weigh<T>(scores, factor_, logits_, key, softmax, decay);
+      rescale(values, decay);
     }
-    rescale(values, decay);
     multiply_values(scores, shared_address(stage + Stage::kV), first);
   }
 
@@ -90,6 +95,19 @@ class WarpAttention {
   static constexpr int kSlices = !kSharesScores ? kHeadDim / 16 : kFp8 ? 10 : 9;
   static constexpr int kSlicesPerLoad = kFp8 ? 2 : 1;
 
+  static_assert(kFp8 || kHalves == 2);
+
+  // Rows that `from` lacks become zero.
+  template <int kKeyTiles, int kTo, int kFrom>
+  __device__ static void copy_rows(float (&to)[kKeyTiles][kTo],
+                                   const float (&from)[kKeyTiles][kFrom]) {
+#pragma unroll
+    for (int n = 0; n < kKeyTiles * kTo; ++n)
+      to[n / kTo][n % kTo] = n % kTo < kFrom ? from[n / kTo][n % kTo % kFrom] : 0.f;
+  }
+
+  __device__ static uint4 needed(const uint4& a) { return kHalves == 1 ? first_rows(a) : a; }
+
   __device__ int own_quarter() const { return first_tile_ / kTiles; }
   __device__ int first_slice() const { return kSharesScores ? own_quarter() * kSlices : 0; }
 
@@ -104,7 +122,8 @@ class WarpAttention {
 #pragma unroll
     for (int i = 0; i < kSlices; i += kSlicesPerLoad) {
       const int chunk = min((first_slice() + i) * 2 / kSlicesPerLoad, Layout::kChunks - 2);
-      const uint4* q = queries_.slices + i;
+      const uint4 q[] = {needed(queries_.slices[i]),
+                         needed(queries_.slices[i + kSlicesPerLoad - 1])};
 #pragma unroll
       for (int j = 0; j < kKeyTiles; j += 2) {
         const uint4 k = load_matrices(matrix_address(keys, first + 8 * j, chunk));
@@ -145,7 +164,7 @@ class WarpAttention {
     constexpr int kTilesPerChunk = kFp8 ? 2 : 1;
 #pragma unroll
     for (int k = 0; k < kKeyTiles; k += 2) {
-      const uint4 p = as_operand<Operand>(probabilities[k], probabilities[k + 1]);
+      const uint4 p = needed(as_operand<Operand>(probabilities[k], probabilities[k + 1]));
 #pragma unroll
       for (int j = 0; j < kTiles; j += 2 * kTilesPerChunk) {
         const uint4 v = load_matrices_transposed(
@@ -172,7 +191,7 @@ class WarpAttention {
   const Logits logits_;
   int first_tile_;
   SharedScores* shared_scores_;
-  const Queries<T, kHeadDim, kFp8, kSlices> queries_;
+  const Queries<T, kHeadDim, kFp8, kSlices, kHalves> queries_;
   float factor_[2];
 };
 

@@ -43,6 +43,13 @@ __device__ inline void mma(float (&sum)[4], const uint4& a, uint32_t b_low, uint
 #undef FD_MMA
 }
 
+// A left operand whose last eight rows nobody needs. Left undefined they cost no instruction, while
+// zeros are written anew for most products.
+__device__ inline uint4 first_rows(uint4 a) {
+  asm volatile("" : "=r"(a.y), "=r"(a.w));
+  return a;
+}
+
 // Two neighbouring accumulator tiles as the left operand of the next product.
 template <typename T>
 __device__ inline uint4 as_operand(const float (&left)[4], const float (&right)[4]) {
