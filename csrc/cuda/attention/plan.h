@@ -56,6 +56,15 @@ struct alignas(16) Tile {
   int64_t start;                   // where it starts on the line, or in the queue
 };
 
+// How the narrow tiles lie on their line, in steps.
+struct LineShape {
+  int num_tiles;
+  int prefix_rows;  // of one KV head, that have a shared prefix
+  int lead;         // what a tile's set-up takes
+  bool padded;      // every tile of every KV head starts a share
+  int64_t length, share;
+};
+
 // The arrays inside the caller's plan tensor.
 struct PlanView {
   PlanHeader* header;
@@ -69,6 +78,7 @@ struct PlanView {
   float* partial_lse;  // [scratch row], base 2
   float* partial_out;  // [scratch row][v_head_dim]
   // The planner's own.
+  LineShape* line;
   int64_t* first_tile;
   Tile* narrow_tiles;
   Tile* queue_tiles;
@@ -82,6 +92,7 @@ struct Schedule {
   bool hopper;       // wide tiles go to the Hopper kernel
   bool any_wide;     // false if the shapes rule them out
   bool find_shared;  // look for shared prefixes
+  bool many_pieces;  // a second kernel writes the narrow ones
   int key_bytes;     // of K and V, for one token and every KV head
   // Scratch rows: a run for each block's cut tile and one for its whole tiles, then those of shared
   // prefixes, then those of wide tiles.

@@ -60,7 +60,9 @@ __global__ void __launch_bounds__(kPlannerThreads)
   const Batch batch(a);
   const SharedPrefixes::Summary shared = prefixes.plan(a, batch);
   __syncthreads();
-  Line(a, list_tiles(a, batch, true, prefixes)).write_pieces(shared.rows);
+  const Line line(a, list_tiles(a, batch, true, prefixes), shared.rows);
+  if (!a.schedule.many_pieces) line.write_pieces();
+  if (threadIdx.x == 0) *a.view.line = line.shape();
   const int wide_tiles = a.schedule.any_wide ? list_tiles(a, batch, false, prefixes) : 0;
   const int num_wide = queue_wide_tiles(a, wide_tiles, shared.num_pieces);
   if (threadIdx.x != 0) return;
@@ -68,10 +70,21 @@ __global__ void __launch_bounds__(kPlannerThreads)
                     shared.rows * a.cache.num_kv_heads};
 }
 
+constexpr int kWritingThreads = 64;
+
+__global__ void __launch_bounds__(kWritingThreads)
+    write_pieces_kernel(const __grid_constant__ AttentionArgs a) {
+  let_successor_start();
+  wait_for_predecessor();
+  Line(a, *a.view.line).write_pieces();
+}
+
 }  // namespace
 
 void launch_planner(const AttentionArgs& args) {
   launch<plan_kernel>(args.queue, 1, kPlannerThreads, args);
+  if (args.schedule.many_pieces)
+    launch<write_pieces_kernel>(args.queue, args.schedule.mma_blocks, kWritingThreads, args);
 }
 
 }  // namespace fd::cuda

@@ -89,11 +89,12 @@ int64_t divide_scratch(AttentionArgs& a, const Bounds& most) {
 }
 
 int64_t lay_out(AttentionArgs& a, const Bounds& most, int64_t scratch_rows) {
-  const Schedule& s = a.schedule;
+  Schedule& s = a.schedule;
   const int64_t heads = a.cache.num_kv_heads;
   const int64_t narrow_tiles = s.narrow_limit == INT_MAX ? most.tiles(kNarrowRows) : most.seqs;
   const int64_t wide_tiles = s.any_wide ? most.tiles(s.wide_rows) : 0;
   const int64_t shared_tiles = s.find_shared ? most.seqs : 0;
+  s.many_pieces = narrow_tiles * heads > kManyNarrowPieces;
 
   int64_t bytes = 0;
   const auto place = [&](auto*& array, int64_t count) {
@@ -110,6 +111,7 @@ int64_t lay_out(AttentionArgs& a, const Bounds& most, int64_t scratch_rows) {
   place(v.seq_lens, most.seqs);
   place(v.q_offsets, most.seqs);
   place(v.first_blocks, most.seqs);
+  place(v.line, 1);
   place(v.first_tile, most.seqs);
   place(v.narrow_tiles, narrow_tiles);
   place(v.queue_tiles, std::max(wide_tiles, shared_tiles));

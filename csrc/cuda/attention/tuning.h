@@ -34,6 +34,9 @@ constexpr int kNarrowMergesPerStep = 16;  // partial results merged in the time 
 constexpr int kWideCutCost = 2;    // to store a cut wide piece's result; merging costs 1 for each
 constexpr int kMinShareSteps = 4;  // a shorter share saves less than its merge costs
 
+// Beyond this many, a second launch takes less time than one SM needs to write the pieces.
+constexpr int kManyNarrowPieces = 1536;
+
 // The pieces of cut wide tiles fill the grid at most this many times, which bounds their scratch.
 constexpr int kCutWaves = 3;
 

@@ -80,10 +80,11 @@ def test_deterministic(benchmark, record, name):
 
 
 @pytest.mark.parametrize(
-    "name", ["b64x4k", "b256x1k", "b1x32k", "ragged128", "shared8k", "mla_h128", "mixed"]
+    "name",
+    ["b64x4k", "b256x1k", "b512x200", "b1x32k", "ragged128", "shared8k", "mla_h128", "mixed"],
 )
 def test_planning(benchmark, record, name):
-    step = Step(REFERENCE[name], num_layers=1)
+    step = Step((REFERENCE | NEIGHBOURS)[name], num_layers=1)
     arguments = step.arguments() | step.layers[0].arguments()
     plan = fd_ops.plan_attention(**arguments)
     ours = Graph(lambda _: fd_ops.plan_attention(**arguments, plan=plan), range(32))
