@@ -3,6 +3,7 @@
 
 #include <pybind11/numpy.h>
 #include <pybind11/stl.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <climits>
@@ -136,8 +137,14 @@ class Memory {
   // Calls a function of the table without the GIL.
   template <auto Function, typename... Arguments>
   void call(Arguments... arguments) const {
-    require(api_.*Function, "the ", kind_, " library lacks a memory function that this call needs");
     const py::gil_scoped_release unlocked;
+    call_unlocked<Function>(arguments...);
+  }
+
+  // The same for a caller that has released it.
+  template <auto Function, typename... Arguments>
+  void call_unlocked(Arguments... arguments) const {
+    require(api_.*Function, "the ", kind_, " library lacks a memory function that this call needs");
     device_.check((api_.*Function)(arguments...));
   }
 
@@ -195,6 +202,12 @@ void bind_streams(py::class_<Memory>& memory) {
   memory.def("event_synchronize", [](Self self, int32_t device, uintptr_t event) {
     self.call<&Api::event_synchronize>(device, pointer(event));
   });
+  memory.def("event_synchronize_and_write",
+             [](Self self, int32_t device, uintptr_t event, int file, const std::string& data) {
+               const py::gil_scoped_release unlocked;
+               self.call_unlocked<&Api::event_synchronize>(device, pointer(event));
+               return write(file, data.data(), data.size());
+             });
 }
 
 void bind_sharing(py::class_<Memory>& memory) {

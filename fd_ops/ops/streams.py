@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -73,3 +75,11 @@ class Event:
     def synchronize(self) -> None:
         if self.handle:
             self._memory.event_synchronize(self._index, self.handle)
+
+    def synchronize_and_write(self, file: int, data: bytes) -> None:
+        """Writes the moment that the work is done, whoever has the GIL. The write may be lost."""
+        if self.handle:
+            self._memory.event_synchronize_and_write(self._index, self.handle, file, data)
+        else:
+            with contextlib.suppress(OSError):
+                os.write(file, data)

@@ -13,6 +13,7 @@ import psutil
 
 from fd_ops.ops.blocks import copy_table
 from fd_ops.ops.memory import Route
+from fd_ops.ops.streams import Event
 from fd_ops.transfer import names, sharing
 from fd_ops.transfer.messages import Message
 from fd_ops.transfer.owners import Owner, OwnerWatch
@@ -67,8 +68,8 @@ class IpcOutgoing(Outgoing):
         group = (self._tables[layer], src_ids, dst_ids)
         self.stream.copy(Route.DEVICE_TO_DEVICE, [group], ("blocks", "the receiver's blocks"))
 
-    def hasten(self, message: bytes) -> None:
-        self._to_receiver.send(message)
+    def hasten(self, message: bytes, after: Event) -> None:
+        self._to_receiver.send(message, after)
 
     def close(self) -> None:
         with contextlib.suppress(RuntimeError):  # a device that has failed writes no more either

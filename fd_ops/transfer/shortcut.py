@@ -6,7 +6,6 @@ takes time. The pipe wakes that one alone. It promises nothing: what does not fi
 
 from __future__ import annotations
 
-import contextlib
 import fcntl
 import os
 import select
@@ -14,13 +13,14 @@ import struct
 import weakref
 from collections.abc import Iterator
 
+from fd_ops.ops.streams import Event
 from fd_ops.transfer.owners import SHARED_MEMORY, Owner, open_private
 
 _LENGTH = struct.Struct("H")
 
 
 class Shortcut:
-    """Either end of the pipe `name`. Neither ever waits."""
+    """Either end of the pipe `name`. Neither ever waits for the other."""
 
     def __init__(self, name: str) -> None:
         self.name = os.path.basename(name)
@@ -39,10 +39,9 @@ class Shortcut:
         """Readable while a message waits."""
         return self._pipe
 
-    def send(self, message: bytes) -> None:
+    def send(self, message: bytes, after: Event) -> None:
         if _LENGTH.size + len(message) <= select.PIPE_BUF:  # is written whole or not at all
-            with contextlib.suppress(BlockingIOError):
-                os.write(self._pipe, _LENGTH.pack(len(message)) + message)
+            after.synchronize_and_write(self._pipe, _LENGTH.pack(len(message)) + message)
 
     def receive(self) -> Iterator[bytes]:
         """The messages that wait."""

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from fd_ops.cache.storage import KVCache
 from fd_ops.ops.blocks import BlockArray, Ids, dense
-from fd_ops.ops.streams import Stream
+from fd_ops.ops.streams import Event, Stream
 from fd_ops.transfer.messages import Message
 from fd_ops.transfer.shortcut import Shortcut
 
@@ -55,7 +55,7 @@ class Transport(ABC):
     def handle(self, message: Message) -> None:
         raise ConnectionError(f"the peer sent {type(message).__name__} out of turn")
 
-    def hasten(self, message: bytes) -> None:  # noqa: B027
+    def hasten(self, message: bytes, after: Event) -> None:  # noqa: B027
         """Sends a copy of a message ahead of the channel, if there is a quicker way."""
 
     def drain(self) -> None:  # noqa: B027

@@ -1,17 +1,20 @@
 """The closing message's quick way to the receiver, which must never say more than the channel."""
 
+import ctypes
+import select
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from fd_ops.ops.streams import Event
+from fd_ops import frameworks
+from fd_ops.ops.streams import Event, Stream
 from fd_ops.transfer import Arrived, Chunk, Failed, Released, ipc, names
 from fd_ops.transfer.owners import SHARED_MEMORY, Owner
 from fd_ops.transfer.shortcut import Shortcut
 
 from .ends import events, remote_sender, send, sources
-from .helpers import eventually, shared_files
+from .helpers import delay, eventually, shared_files
 
 
 def sent(sender, receiver, request_id="a", block=3):
@@ -35,22 +38,41 @@ def count_sleeps(monkeypatch, link):
     return sleeps
 
 
-def test_a_message_comes_whole_or_not_at_all():
-    owner = Owner()
+def test_a_message_comes_whole_or_not_at_all(device):
+    owner, now = Owner(), Stream.create(device).record()
     ours = Shortcut.create(owner)
     theirs = Shortcut(ours.name)
     for message in (b"first", bytes(4095), bytes(1 << 16), bytes(4094)):
-        ours.send(message)
+        ours.send(message, now)
     assert list(theirs.receive()) == [b"first", bytes(4094)]
 
     flood = [bytes([i % 256]) * 3000 for i in range(1000)]
     for message in flood:
-        ours.send(message)
+        ours.send(message, now)
     kept = list(theirs.receive())
     assert 0 < len(kept) < len(flood)
     assert kept == flood[: len(kept)]
     owner.release()
     assert not shared_files(owner.token)
+
+
+@pytest.mark.cuda
+def test_a_message_waits_for_the_device_and_not_for_the_gil(device):
+    owner = Owner()
+    shortcut = Shortcut.create(owner)
+    delay(device.kind, 0.5)
+    copied = Stream.current(frameworks.get("torch"), device).record()
+    sending = threading.Thread(target=shortcut.send, args=(b"done", copied))
+    sending.start()
+    assert not select.select([shortcut], [], [], 0.1)[0] or copied.done()
+
+    # Unlike `select`, a function of a PyDLL keeps the GIL while it waits.
+    request = (ctypes.c_int * 2)(shortcut.fileno(), select.POLLIN)
+    assert ctypes.PyDLL(None).poll(request, 1, 20_000) == 1
+    assert copied.done()
+    assert list(shortcut.receive()) == [b"done"]
+    sending.join()
+    owner.release()
 
 
 def test_it_wakes_a_sleeping_poll_and_its_late_copy_is_ignored(pair, monkeypatch):
@@ -89,7 +111,8 @@ def test_without_it_in_the_offer_the_channel_serves(pair, monkeypatch):
 def test_an_abort_after_finish_waits_for_the_copies(pair, monkeypatch):
     sender, receiver, _ = pair()
     order, landed = sent(sender, receiver), threading.Event()
-    monkeypatch.setattr(Event, "synchronize", lambda event: landed.wait(30))
+    write = Event.synchronize_and_write
+    monkeypatch.setattr(Event, "synchronize_and_write", lambda *a: landed.wait(30) and write(*a))
     sender.finish(order)
     assert receiver.poll(0.1) == []
     receiver.abort("a")
@@ -98,7 +121,7 @@ def test_an_abort_after_finish_waits_for_the_copies(pair, monkeypatch):
     assert events(receiver, 1) == [Released("a")]
 
 
-@pytest.mark.parametrize("failing", [(ipc.IpcOutgoing, "send"), (Event, "synchronize")])
+@pytest.mark.parametrize("failing", [(ipc.IpcOutgoing, "send"), (Event, "synchronize_and_write")])
 def test_a_fault_in_the_copies_is_no_arrival(pair, monkeypatch, failing):
     sender, receiver, _ = pair()
     finished = threading.Event()
@@ -147,7 +170,7 @@ def test_the_sender_dies_between_the_shortcut_and_the_channel(spawn, device):
 def test_a_damaged_message_ends_the_link(pair):
     sender, receiver, _ = pair()
     receiver.request("a", 16, [3])
-    sender._transport.hasten(b"\x80\x04not a message")
+    sender._transport.hasten(b"\x80\x04not a message", sender._transport.stream.record())
     failed, released = events(receiver, 2)
     assert "malformed" in failed.cause
     assert released == Released("a")
