@@ -76,10 +76,11 @@ class Event:
         if self.handle:
             self._memory.event_synchronize(self._index, self.handle)
 
-    def synchronize_and_write(self, file: int, data: bytes) -> None:
-        """Writes the moment that the work is done, whoever has the GIL. The write may be lost."""
+    def synchronize_and_write(self, file: int, data: bytes) -> int:
+        """Writes the moment that the work is done, whoever has the GIL. Returns the bytes written,
+        or -1."""
         if self.handle:
-            self._memory.event_synchronize_and_write(self._index, self.handle, file, data)
-        else:
-            with contextlib.suppress(OSError):
-                os.write(file, data)
+            return self._memory.event_synchronize_and_write(self._index, self.handle, file, data)
+        with contextlib.suppress(OSError):
+            return os.write(file, data)
+        return -1

@@ -32,6 +32,7 @@ def _pid_namespace() -> str:
 
 class IpcOutgoing(Outgoing):
     _writer: Owner | None = None  # held for as long as a write could still land
+    _to_receiver: Shortcut | None = None
 
     @property
     def inline(self) -> bool:
@@ -40,13 +41,11 @@ class IpcOutgoing(Outgoing):
     def offer(self, local_host: str) -> Fields:
         names.process_owner()  # clears away what dead senders left
         self._writer = Owner()
-        self._to_receiver = Shortcut.create(self._writer)
-        return {
-            "writer": self._writer.token,
-            "pid": str(os.getpid()),
-            "pids": _pid_namespace(),
-            "shortcut": self._to_receiver.name,  # optional: either side may be without
-        }
+        offer = {"writer": self._writer.token, "pid": str(os.getpid()), "pids": _pid_namespace()}
+        with contextlib.suppress(OSError):  # either side may be without a shortcut
+            self._to_receiver = Shortcut.create(self._writer)
+            offer["shortcut"] = self._to_receiver.name
+        return offer
 
     def open(self, offer: Fields, post: Callable[[Message], None]) -> None:
         self._attachments: list[list[sharing.Attachment]] = [[] for _ in self.layers]
@@ -69,7 +68,8 @@ class IpcOutgoing(Outgoing):
         self.stream.copy(Route.DEVICE_TO_DEVICE, [group], ("blocks", "the receiver's blocks"))
 
     def hasten(self, message: bytes, after: Event) -> None:
-        self._to_receiver.send(message, after)
+        if self._to_receiver is not None:
+            self._to_receiver.send(message, after)
 
     def close(self) -> None:
         with contextlib.suppress(RuntimeError):  # a device that has failed writes no more either
@@ -102,7 +102,7 @@ class IpcIncoming(Incoming):
         self._writer = OwnerWatch(offer["writer"])
         if not self._writer.alive():
             raise ValueError(_OTHER_HOST)
-        if "shortcut" in offer:
+        with contextlib.suppress(KeyError, OSError):
             self.shortcut = Shortcut(offer["shortcut"])
         if self.stream.asynchronous and offer["pids"] == _pid_namespace():
             with contextlib.suppress(psutil.NoSuchProcess):

@@ -129,14 +129,20 @@ class CacheReceiver(Link[Arrived | Failed | Released, Incoming]):
     def _give_up(self, serial: int) -> None:
         self._transfers[serial].wanted = False
         if not self._transport.written_by_sender:
-            self._emit(Released(self._remove(serial)))
+            self._release(serial)
 
-    def _remove(self, serial: int) -> str:
-        transfer = self._transfers.pop(serial)
-        del self._serials[transfer.request_id]
+    def _release(self, serial: int) -> None:
+        self._remove(serial, Released(self._transfers[serial].request_id))
+
+    def _remove(self, serial: int, *events: Arrived | Failed | Released) -> None:
+        """If Ctrl-C interrupts this inside `poll`, the channel's copy of the message redoes it."""
+        transfer = self._transfers[serial]
         for filling, ids in zip(self._filling, transfer.blocks, strict=True):
             filling[ids] = False
-        return transfer.request_id
+        # Handlers run only at calls and loops, so these two statements happen together.
+        del self._transfers[serial], self._serials[transfer.request_id]
+        self._events += events
+        self._emit()
 
     def _handle(self, message: Message) -> None:
         if isinstance(message, Piece) and isinstance(self._transport, MooncakeIncoming):
@@ -169,13 +175,14 @@ class CacheReceiver(Link[Arrived | Failed | Released, Incoming]):
         with self._lock:
             if closed.serial not in self._transfers:  # given up, or settled by the shortcut
                 return
-            wanted = self._transfers[closed.serial].wanted
-            request_id = self._remove(closed.serial)
-            if wanted and closed.cause is None:
-                return self._emit(Arrived(request_id, closed.payload, closed.has_drafts))
-            if wanted:
-                self._emit(Failed(request_id, str(closed.cause)))
-            self._emit(Released(request_id))
+            transfer = self._transfers[closed.serial]
+            name = transfer.request_id
+            if not transfer.wanted:
+                self._release(closed.serial)
+            elif closed.cause is None:
+                self._remove(closed.serial, Arrived(name, closed.payload, closed.has_drafts))
+            else:
+                self._remove(closed.serial, Failed(name, closed.cause), Released(name))
 
     def _fail_all(self, cause: str) -> None:
         for serial, transfer in list(self._transfers.items()):
@@ -191,7 +198,7 @@ class CacheReceiver(Link[Arrived | Failed | Released, Incoming]):
         self._transport.wait_for_sender()
         with self._lock:
             for serial in list(self._transfers):
-                self._emit(Released(self._remove(serial)))
+                self._release(serial)
         super()._finish()
 
 

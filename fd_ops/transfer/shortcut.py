@@ -1,7 +1,8 @@
 """A named pipe on which a short message overtakes its own copy on the channel.
 
 The channel hands a message through three threads before the one that waits for it, and waking each
-takes time. The pipe wakes that one alone. It promises nothing: what does not fit is dropped.
+takes time. The pipe wakes that one alone. It promises nothing but order: once a message does not
+fit, it carries no more.
 """
 
 from __future__ import annotations
@@ -28,6 +29,7 @@ class Shortcut:
         self._pipe = open_private(SHARED_MEMORY / self.name, os.O_RDWR)
         weakref.finalize(self, os.close, self._pipe).atexit = False
         self._capacity = fcntl.fcntl(self._pipe, fcntl.F_GETPIPE_SZ)
+        self._in_step = True  # with the channel: no message has been left out
 
     @classmethod
     def create(cls, owner: Owner) -> Shortcut:
@@ -40,8 +42,12 @@ class Shortcut:
         return self._pipe
 
     def send(self, message: bytes, after: Event) -> None:
-        if _LENGTH.size + len(message) <= select.PIPE_BUF:  # is written whole or not at all
-            after.synchronize_and_write(self._pipe, _LENGTH.pack(len(message)) + message)
+        fits = _LENGTH.size + len(message) <= select.PIPE_BUF  # is written whole or not at all
+        self._in_step = (
+            self._in_step
+            and fits
+            and after.synchronize_and_write(self._pipe, _LENGTH.pack(len(message)) + message) > 0
+        )
 
     def receive(self) -> Iterator[bytes]:
         """The messages that wait."""

@@ -1,7 +1,11 @@
 """The closing message's quick way to the receiver, which must never say more than the channel."""
 
+import contextlib
 import ctypes
+import itertools
+import os
 import select
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -38,20 +42,19 @@ def count_sleeps(monkeypatch, link):
     return sleeps
 
 
-def test_a_message_comes_whole_or_not_at_all(device):
+@pytest.mark.parametrize("size", [3000, 4094, 4095, 1 << 16])
+def test_messages_come_whole_and_without_gaps(device, size):
     owner, now = Owner(), Stream.create(device).record()
     ours = Shortcut.create(owner)
     theirs = Shortcut(ours.name)
-    for message in (b"first", bytes(4095), bytes(1 << 16), bytes(4094)):
-        ours.send(message, now)
-    assert list(theirs.receive()) == [b"first", bytes(4094)]
-
-    flood = [bytes([i % 256]) * 3000 for i in range(1000)]
+    flood = [b"first", *(bytes([i % 256]) * size for i in range(300))]
     for message in flood:
         ours.send(message, now)
     kept = list(theirs.receive())
-    assert 0 < len(kept) < len(flood)
+    assert 1 < len(kept) < len(flood) if size <= 4094 else len(kept) == 1
     assert kept == flood[: len(kept)]
+    ours.send(b"would overtake those that were left out", now)
+    assert list(theirs.receive()) == []
     owner.release()
     assert not shared_files(owner.token)
 
@@ -106,6 +109,56 @@ def test_without_it_in_the_offer_the_channel_serves(pair, monkeypatch):
     for _ in range(40):  # more than an unread pipe holds
         sender.finish(sent(sender, receiver), bytes(3000))
         assert events(receiver, 1) == [Arrived("a", bytes(3000), False)]
+
+
+def test_a_system_without_named_pipes(pair, monkeypatch):
+    def refuse(*arguments):
+        raise PermissionError
+
+    monkeypatch.setattr(os, "mkfifo", refuse)
+    sender, receiver, _ = pair()
+    sender.finish(sent(sender, receiver))
+    assert events(receiver, 1) == [Arrived("a", b"", False)]
+
+
+def test_requests_arrive_in_the_order_that_they_finish(pair, monkeypatch):
+    sender, receiver, _ = pair()
+    orders = [sent(sender, receiver, name, block) for block, name in enumerate("abc")]
+    with monkeypatch.context() as patch:
+        held = hold_back(patch, sender)
+        for order, size in zip(orders, (0, 5000, 0), strict=True):
+            sender.finish(order, bytes(size))
+        eventually(lambda: len(held) == 3)
+    assert receiver.poll() == [Arrived("a", b"", False)]
+    for message in held:
+        sender._channel.send(message)
+    assert [event.request_id for event in events(receiver, 2)] == ["b", "c"]
+
+
+def test_ctrl_c_while_poll_reads_it_loses_nothing(pair, monkeypatch):
+    """At each call and return in turn, which is where a signal's handler can run."""
+    sender, receiver, _ = pair()
+    for moment in itertools.count():
+        order = sent(sender, receiver)  # refused if the block or the name were still taken
+        with monkeypatch.context() as patch:
+            held = hold_back(patch, sender)
+            sender.finish(order)
+            eventually(held.copy)
+        moments = iter(range(moment, -1, -1))
+
+        def interrupt(frame, event, argument, moments=moments):
+            if event in ("call", "c_return") and next(moments, None) == 0:
+                raise KeyboardInterrupt
+
+        with contextlib.suppress(KeyboardInterrupt):
+            sys.setprofile(interrupt)
+            receiver._read_shortcut()
+            sys.setprofile(None)
+        sender._channel.send(*held)
+        assert events(receiver, 1) == [Arrived("a", b"", False)]
+        if next(moments, None) is not None:
+            break
+    assert moment > 10
 
 
 def test_an_abort_after_finish_waits_for_the_copies(pair, monkeypatch):
