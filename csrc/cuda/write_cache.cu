@@ -42,12 +42,12 @@ __device__ uint4 to_bits(const Chunk& c) {
 
 // `inverse` is 1 / scale, or 0 for a scale of 0.
 __device__ uint2 to_fp8(const Chunk& c, float inverse) {
-  if (inverse == 0.f) return {0, 0};
+  const uint32_t kept = inverse == 0.f ? 0 : ~0u;  // faster than a branch
   const auto pair = [&](int i) -> uint32_t {
     return __nv_cvt_float2_to_fp8x2({c.x[i] * inverse, c.x[i + 1] * inverse}, __NV_SATFINITE,
                                     __NV_E4M3);
   };
-  return {pair(0) | pair(2) << 16, pair(4) | pair(6) << 16};
+  return {(pair(0) | pair(2) << 16) & kept, (pair(4) | pair(6) << 16) & kept};
 }
 
 __device__ float max_or_nan(float a, float b) {
@@ -233,8 +233,8 @@ class Task {
     if (!store) return;
     uint8_t* codes = static_cast<uint8_t*>(is_k_ ? cache.k : cache.v) + row * cache.head_dim;
     for_each_chunk([&](int h, int p) {
-      *reinterpret_cast<uint2*>(codes + h * cache.block_size * cache.head_dim + column(p)) =
-          to_fp8(values[h][p], inverse[h]);
+      __stcs(reinterpret_cast<uint2*>(codes + h * cache.block_size * cache.head_dim + column(p)),
+             to_fp8(values[h][p], inverse[h]));
     });
 
     if (lane() >= min(heads_, kHeads)) return;

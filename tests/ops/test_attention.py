@@ -113,7 +113,10 @@ def test_prefill(backend, base, changes):
     backend.check(base.but(**changes))
 
 
-@pytest.mark.parametrize(("num_seqs", "most_new"), [(300, 1), (1100, 1), (300, 6)])
+@pytest.mark.parametrize(
+    ("num_seqs", "most_new"),
+    [(300, 1), pytest.param(1100, 1, marks=pytest.mark.sanitize), (300, 6)],
+)
 @bf16_and_fp8
 def test_many_short_sequences(backend, base, num_seqs, most_new):
     rng = np.random.default_rng(num_seqs)
