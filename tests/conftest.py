@@ -35,6 +35,7 @@ def pytest_addoption(parser):
         metavar="doubles|LIBRARY",
         help="test one vendor's --device without its card (see tests/stand_in.py)",
     )
+    parser.addoption("--chat-trace", help="the path of Mooncake's conversation_trace.jsonl")
     parser.addoption("--kernel-set", help="GPU benchmarks time this kernel set, not the best")
     parser.addoption("--no-peers", action="store_true", help="GPU benchmarks time only our kernels")
 
