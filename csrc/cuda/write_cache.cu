@@ -119,7 +119,7 @@ class Rotation {
 
 // A group of kLanes lanes, which covers a head in kPasses chunks each, and takes up to kHeads heads
 // of one token's K, V or Q. The groups of a warp stay together, idle ones too: a shuffle among
-// some lanes only costs several times as much.
+// only some lanes needs slow extra instructions.
 template <typename T, int kLanes, int kPasses, int kHeads>
 class Task {
  public:
