@@ -194,9 +194,13 @@ class Link(ABC, Generic[EventT, TransportT]):
         sources.poll(min(timeout, _LONGEST_SLEEP_S) * 1000)
 
     def _read_shortcut(self) -> None:
-        if self._transport.shortcut is not None:
-            for data in self._transport.shortcut.receive():
+        shortcut = self._transport.shortcut
+        try:
+            for data in shortcut.receive() if shortcut else ():
                 self._dispatch(messages.decode(data))
+        except BaseException:  # such as Ctrl-C: later messages would overtake the dropped ones
+            self._transport.shortcut = None
+            raise
 
     def _dispatch(self, message: Message) -> None:
         with self._lock:

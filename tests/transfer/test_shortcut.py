@@ -138,7 +138,10 @@ def test_requests_arrive_in_the_order_that_they_finish(pair, monkeypatch):
 def test_ctrl_c_while_poll_reads_it_loses_nothing(pair, monkeypatch):
     """At each call and return in turn, which is where a signal's handler can run."""
     sender, receiver, _ = pair()
+    shortcut = receiver._transport.shortcut
     for moment in itertools.count():
+        receiver._transport.shortcut = shortcut
+        list(shortcut.receive())
         order = sent(sender, receiver)  # refused if the block or the name were still taken
         with monkeypatch.context() as patch:
             held = hold_back(patch, sender)
@@ -159,6 +162,28 @@ def test_ctrl_c_while_poll_reads_it_loses_nothing(pair, monkeypatch):
         if next(moments, None) is not None:
             break
     assert moment > 10
+
+
+def test_ctrl_c_keeps_the_order(pair, monkeypatch):
+    sender, receiver, _ = pair()
+    first, second = sent(sender, receiver, "a", 3), sent(sender, receiver, "b", 4)
+
+    def interrupt(message):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as outer:
+        held = hold_back(outer, sender)
+        sender.finish(first)
+        eventually(held.copy)
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(receiver, "_dispatch", interrupt)
+            receiver.poll()
+        sender.finish(second)
+        eventually(lambda: len(held) == 2)
+    assert receiver.poll() == []
+    for message in held:
+        sender._channel.send(message)
+    assert [event.request_id for event in events(receiver, 2)] == ["a", "b"]
 
 
 def test_an_abort_after_finish_waits_for_the_copies(pair, monkeypatch):
