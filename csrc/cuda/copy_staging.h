@@ -1,4 +1,4 @@
-// Carries a table that is too large for a kernel's parameters to the device, without waiting.
+// Carries a table that cannot be a kernel's parameter to the device, without waiting.
 #pragma once
 
 #include <algorithm>
@@ -6,6 +6,7 @@
 #include <list>
 #include <map>
 #include <mutex>
+#include <vector>
 
 #include "cuda/runtime.h"
 
@@ -14,24 +15,27 @@ namespace fd::cuda {
 // The buffers are reused and live as long as the process: freeing one would wait for the device.
 class TableStaging {
  public:
+  static TableStaging& shared() {
+    static TableStaging staging;
+    return staging;
+  }
+
   // Calls launch(table on the device). The table stays valid for what `launch` puts on the queue.
   template <typename Launch>
-  void with_table(const FdQueue& queue, const void* table, size_t bytes, Launch&& launch) {
+  void with_table(const FdQueue& queue, const std::vector<char>& table, Launch&& launch) {
     const cudaStream_t stream = stream_of(queue);
-    cudaStreamCaptureStatus capture;
-    check(cudaStreamIsCapturing(stream, &capture), "inspect the stream");
-    require(capture == cudaStreamCaptureStatusNone,
-            "a copy of this many blocks cannot be captured in a CUDA graph");
+    require(!is_capturing(stream), "a copy of this many blocks cannot be captured in a CUDA graph");
 
+    const size_t bytes = table.size();
     const std::lock_guard lock(mutex_);
     const Buffer& buffer = take(queue.device_id, bytes);
-    std::memcpy(buffer.host, table, bytes);
+    std::memcpy(buffer.host, table.data(), bytes);
     // On a stream of its own, so that the upload is over by the time the queue gets to the launch.
     check(cudaMemcpyAsync(buffer.device, buffer.host, bytes, cudaMemcpyHostToDevice, buffer.upload),
           "upload the block ids");
     check(cudaEventRecord(buffer.idle, buffer.upload), "record an event");
     check(cudaStreamWaitEvent(stream, buffer.idle, 0), "make a stream wait");
-    launch(static_cast<const char*>(buffer.device));
+    launch(static_cast<char*>(buffer.device));
     check(cudaEventRecord(buffer.idle, stream), "record an event");
   }
 

@@ -26,25 +26,13 @@ struct Allocation {
   size_t bytes;
 };
 
-// The runtime has no such call, and linking the driver would keep the library from loading on a
-// machine without one.
 Allocation allocation_around(const void* address) {
   using GetRange = CUresult (*)(CUdeviceptr*, size_t*, CUdeviceptr);
-  static const GetRange get_range = [] {
-    void* function = nullptr;
-#if CUDART_VERSION >= 12050
-    check(cudaGetDriverEntryPointByVersion("cuMemGetAddressRange", &function, 12000,
-                                           cudaEnableDefault),
-          "find cuMemGetAddressRange");
-#elif CUDART_VERSION >= 11030
-    check(cudaGetDriverEntryPoint("cuMemGetAddressRange", &function, cudaEnableDefault),
-          "find cuMemGetAddressRange");
+#if CUDART_VERSION >= 11030
+  static const auto get_range = driver_function<GetRange>("cuMemGetAddressRange");
 #else  // CoreX, which has to link the driver
-    function = reinterpret_cast<void*>(cuMemGetAddressRange);
+  const GetRange get_range = cuMemGetAddressRange;
 #endif
-    if (!function) fail(FD_DEVICE_ERROR, "the CUDA driver has no cuMemGetAddressRange");
-    return reinterpret_cast<GetRange>(function);
-  }();
   // Driver calls need a current context, which a thread gets only from a runtime call.
   check(cudaFree(nullptr), "start on the device");
   Allocation found{};
@@ -71,6 +59,12 @@ FdStatus host_free(int32_t device_id, void* address, int64_t) {
 FdStatus copy(const FdCopyParams* params) {
   return on_device(params->queue.device_id, [&] { copy_blocks(*params); });
 }
+
+#ifndef FD_OPS_ILUVATAR
+FdStatus staged_copy(const FdCopyParams* params, const FdCopyStages* stages, int32_t* started) {
+  return on_device(params->queue.device_id, [&] { *started = copy_in_stages(*params, *stages); });
+}
+#endif
 
 FdStatus synchronize(FdQueue queue) {
   return on_device(queue.device_id,
@@ -173,6 +167,9 @@ const FdMemoryApi* memory_api() {
     table.host_alloc = host_alloc;
     table.host_free = host_free;
     table.copy_blocks = copy;
+#ifndef FD_OPS_ILUVATAR
+    table.copy_in_stages = staged_copy;
+#endif
     table.synchronize = synchronize;
     table.stream_create = stream_create;
     table.stream_destroy = stream_destroy;

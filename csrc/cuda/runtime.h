@@ -19,6 +19,29 @@ inline cudaStream_t stream_of(const FdQueue& queue) {
   return static_cast<cudaStream_t>(queue.stream);
 }
 
+inline bool is_capturing(cudaStream_t stream) {
+  cudaStreamCaptureStatus capture;
+  check(cudaStreamIsCapturing(stream, &capture), "inspect the stream");
+  return capture != cudaStreamCaptureStatusNone;
+}
+
+#if CUDART_VERSION >= 11030
+// Linking the driver would keep the library from loading on a machine without one.
+template <typename Function>
+Function driver_function(const char* name) {
+  void* function = nullptr;
+#if CUDART_VERSION >= 12050
+  const cudaError_t status =
+      cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault);
+#else
+  const cudaError_t status = cudaGetDriverEntryPoint(name, &function, cudaEnableDefault);
+#endif
+  check(status, "look up a function of the driver");
+  if (!function) fail(FD_DEVICE_ERROR, "this CUDA driver lacks ", name);
+  return reinterpret_cast<Function>(function);
+}
+#endif
+
 inline int device_count() {
   int count = 0;
   if (cudaGetDeviceCount(&count) == cudaSuccess) return count;

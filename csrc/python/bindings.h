@@ -7,5 +7,6 @@ namespace fd::python {
 
 void bind_memory(pybind11::module_& module);
 void bind_ops(pybind11::module_& module);
+void bind_swap(pybind11::module_& module);
 
 }  // namespace fd::python

@@ -1,179 +1,69 @@
 // _native.Memory: a device's FdMemoryApi, with addresses, streams and events as integers.
-#include "fd_ops/memory.h"
+#include "python/memory.h"
 
-#include <pybind11/numpy.h>
 #include <pybind11/stl.h>
 #include <unistd.h>
 
-#include <algorithm>
-#include <climits>
 #include <cstring>
-#include <map>
 #include <tuple>
 #include <vector>
 
-#include "common/error.h"
-#include "core/device.h"
 #include "python/bindings.h"
-#include "python/bridge.h"
+#include "python/checked_group.h"
 
 namespace fd::python {
 namespace {
 
-using Int64Array = py::array_t<int64_t, py::array::c_style>;
-using Group = std::tuple<Int64Array, Int64Array, Int64Array>;  // rows, source and destination ids
-
-// A row of the table that fd_ops/ops/blocks.py builds.
-struct Row {
-  int64_t src, dst, src_stride, dst_stride, block_bytes, src_blocks, dst_blocks;
-};
-
-void* pointer(uintptr_t value) { return reinterpret_cast<void*>(value); }
-
-std::vector<int32_t> checked_ids(const Int64Array& given, int64_t limit, const std::string& name) {
-  std::vector<int32_t> ids(given.size());
-  const int64_t* data = given.data();
-  for (size_t i = 0; i < ids.size(); ++i) {
-    require(0 <= data[i] && data[i] < limit, name, "[", i, "] is ", data[i], ", but there are ",
-            limit, " blocks");
-    ids[i] = data[i];
-  }
-  return ids;
-}
-
-// A group whose ids are in range, and whose result does not depend on the order of its copies.
-class CheckedGroup {
- public:
-  CheckedGroup(const Group& group, const std::string& src_name, const std::string& dst_name) {
-    const auto& [table, src_ids, dst_ids] = group;
-    require(src_ids.size() == dst_ids.size(), src_name, " and ", dst_name,
-            " must be equally long, got ", src_ids.size(), " and ", dst_ids.size());
-    const size_t count = table.nbytes() / sizeof(Row);
-    int64_t src_blocks = count ? INT_MAX : 0, dst_blocks = src_blocks;
-    bool in_place = false;
-    for (size_t i = 0; i < count; ++i) {
-      const Row& row = reinterpret_cast<const Row*>(table.data())[i];
-      tensors_.push_back(
-          {pointer(row.src), pointer(row.dst), row.src_stride, row.dst_stride, row.block_bytes});
-      src_blocks = std::min(src_blocks, row.src_blocks);
-      dst_blocks = std::min(dst_blocks, row.dst_blocks);
-      in_place |= row.src == row.dst;
-    }
-    src_ids_ = checked_ids(src_ids, src_blocks, src_name);
-    dst_ids_ = checked_ids(dst_ids, dst_blocks, dst_name);
-
-    std::vector<bool> written(dst_ids_.empty() ? 0 : dst_blocks);
-    for (const int32_t id : dst_ids_) {
-      require(!written[id], dst_name, " must not repeat, got block ", id, " twice");
-      written[id] = true;
-    }
-    for (size_t i = 0; in_place && i < src_ids_.size(); ++i) {
-      require(src_ids_[i] >= dst_blocks || !written[src_ids_[i]], "block ", src_ids_[i],
-              " of one tensor is in both ", src_name, " and ", dst_name);
-    }
-  }
-
-  FdCopyGroup view() const {
-    return {tensors_.data(), src_ids_.data(), dst_ids_.data(), int32_t(tensors_.size()),
-            int32_t(src_ids_.size())};
-  }
-
- private:
-  std::vector<FdCopyTensor> tensors_;
-  std::vector<int32_t> src_ids_, dst_ids_;
-};
-
-std::vector<CheckedGroup> check_copy(const std::vector<Group>& groups, const std::string& src_name,
-                                     const std::string& dst_name) {
-  std::vector<CheckedGroup> checked;
-  for (const Group& group : groups) checked.emplace_back(group, src_name, dst_name);
-  return checked;
-}
-
-// For each tensor, its address, number of blocks and bytes in a block; then the device of them all.
-// A swap names every tensor of a cache, and Python would take a tenth of its time to read them.
-py::tuple describe_blocks(const Bridge& bridge, const py::list& tensors) {
-  Int64Array rows({py::ssize_t(tensors.size()), py::ssize_t(3)});
-  int64_t* row = rows.mutable_data();
-  core::Place place;
-  for (size_t i = 0; i < tensors.size(); ++i) {
-    const std::string name = "tensors[" + std::to_string(i) + "]";
-    const core::Tensor tensor = bridge.required(name.c_str(), tensors[i]);
-    require(tensor.rank > 0 && !tensor.empty(), name, " must have an axis and an element");
-    core::require_dtype(tensor,
-                        {FD_BFLOAT16, FD_FLOAT16, FD_FLOAT32, FD_UINT8, FD_INT32, FD_INT64});
-    core::require_contiguous(tensor);
-    core::require_place(tensor, {&tensor});
-    require(!tensor.read_only, name, " must be writable");
-    if (i == 0) place = tensor.place;
-    require(tensor.place == place, name, " must be on ", place, ", got ", tensor.place);
-    int64_t block_bytes = core::size_of(tensor.dtype);
-    for (int axis = 1; axis < tensor.rank; ++axis) block_bytes *= tensor.shape[axis];
-    *row++ = reinterpret_cast<intptr_t>(tensor.data);
-    *row++ = tensor.shape[0];
-    *row++ = block_bytes;
-  }
-  return py::make_tuple(rows, core::name_of(place.kind), place.index);
-}
-
-class Memory {
- public:
-  explicit Memory(const std::string& kind)
-      : kind_(kind), device_(core::Device::get(core::device_kind(kind))) {
-    if (device_.api().memory) api_ = *device_.api().memory;
-  }
-
-  // Functions that come together are known by the first of them.
-  bool has(const std::string& name) const {
-    const std::map<std::string, bool> present = {
-        {"set_device", api_.set_device},       {"host_alloc", api_.host_alloc},
-        {"copy_blocks", api_.copy_blocks},     {"synchronize", api_.synchronize},
-        {"stream_create", api_.stream_create}, {"shared_alloc", api_.shared_alloc},
-        {"ipc_export", api_.ipc_export},       {"ipc_open", api_.ipc_open},
-        {"ipc_close", api_.ipc_close},         {"peer_address", api_.peer_address}};
-    return present.at(name);
-  }
-
-  // Calls a function of the table without the GIL.
-  template <auto Function, typename... Arguments>
-  void call(Arguments... arguments) const {
-    const py::gil_scoped_release unlocked;
-    call_unlocked<Function>(arguments...);
-  }
-
-  // The same for a caller that has released it.
-  template <auto Function, typename... Arguments>
-  void call_unlocked(Arguments... arguments) const {
-    require(api_.*Function, "the ", kind_, " library lacks a memory function that this call needs");
-    device_.check((api_.*Function)(arguments...));
-  }
-
-  // For a function whose last parameter receives a pointer.
-  template <auto Function, typename... Arguments>
-  uintptr_t make(Arguments... arguments) const {
-    void* made = nullptr;
-    call<Function>(arguments..., &made);
-    return reinterpret_cast<uintptr_t>(made);
-  }
-
- private:
-  std::string kind_;
-  const core::Device& device_;
-  FdMemoryApi api_{};
-};
-
 using Api = FdMemoryApi;
 using Self = const Memory&;
+
+// The table that fd_ops/ops/blocks.py builds, then the source and the destination ids.
+using Group = std::tuple<Int64Array, Int64Array, Int64Array>;
+
+class CheckedCopy {
+ public:
+  CheckedCopy(const std::vector<Group>& groups, const std::string& src_name,
+              const std::string& dst_name) {
+    for (const auto& [table, src_ids, dst_ids] : groups) {
+      const auto* rows = reinterpret_cast<const CopyRow*>(table.data());
+      groups_.emplace_back(std::vector(rows, rows + table.nbytes() / sizeof(CopyRow)),
+                           NamedIds{src_ids, src_name}, NamedIds{dst_ids, dst_name});
+    }
+    for (const CheckedGroup& group : groups_) views_.push_back(group.view());
+  }
+
+  FdCopyParams params(int32_t device, uintptr_t stream, int route) const {
+    return {{device, pointer(stream)}, FdRoute(route), views_.data(), int32_t(views_.size())};
+  }
+
+ private:
+  std::vector<CheckedGroup> groups_;
+  std::vector<FdCopyGroup> views_;
+};
 
 void copy_blocks(Self self, int32_t device, uintptr_t stream, int route,
                  const std::vector<Group>& groups, const std::string& src_name,
                  const std::string& dst_name) {
-  const std::vector<CheckedGroup> checked = check_copy(groups, src_name, dst_name);
-  std::vector<FdCopyGroup> views;
-  for (const CheckedGroup& group : checked) views.push_back(group.view());
-  const FdCopyParams params{
-      {device, pointer(stream)}, FdRoute(route), views.data(), int32_t(views.size())};
+  const CheckedCopy copy(groups, src_name, dst_name);
+  const FdCopyParams params = copy.params(device, stream, route);
   self.call<&Api::copy_blocks>(&params);
+}
+
+// Returns an event for each stage. Where the device cannot give them it only checks the ids.
+std::vector<uintptr_t> copy_in_stages(Self self, int32_t device, uintptr_t stream,
+                                      uintptr_t watcher, const std::vector<int32_t>& ends,
+                                      const std::vector<Group>& groups, const std::string& src_name,
+                                      const std::string& dst_name) {
+  const CheckedCopy copy(groups, src_name, dst_name);
+  if (!self.api().copy_in_stages) return {};
+  const FdCopyParams params = copy.params(device, stream, FD_HOST_TO_DEVICE);
+  std::vector<void*> events(ends.size());
+  const FdCopyStages stages{ends.data(), int32_t(ends.size()), pointer(watcher), events.data()};
+  int32_t started = 0;
+  self.call<&Api::copy_in_stages>(&params, &stages, &started);
+  std::vector<uintptr_t> handles;
+  for (size_t i = 0; started && i < events.size(); ++i) handles.push_back(uintptr_t(events[i]));
+  return handles;
 }
 
 void bind_streams(py::class_<Memory>& memory) {
@@ -243,7 +133,6 @@ void bind_sharing(py::class_<Memory>& memory) {
 }  // namespace
 
 void bind_memory(py::module_& module) {
-  module.def("describe_blocks", describe_blocks);
   py::class_<Memory> memory(module, "Memory");
   memory.def(py::init<const std::string&>());
   memory.def("has", &Memory::has);
@@ -254,10 +143,8 @@ void bind_memory(py::module_& module) {
   memory.def("host_free", [](Self self, int32_t device, uintptr_t address, int64_t bytes) {
     self.call<&Api::host_free>(device, pointer(address), bytes);
   });
-  memory.def("check_copy",
-             [](Self, const std::vector<Group>& groups, const std::string& src_name,
-                const std::string& dst_name) { check_copy(groups, src_name, dst_name); });
   memory.def("copy_blocks", copy_blocks);
+  memory.def("copy_in_stages", copy_in_stages);
   bind_streams(memory);
   bind_sharing(memory);
 }

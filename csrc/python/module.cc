@@ -73,6 +73,7 @@ PYBIND11_MODULE(_native, module) {
   bind_devices(module);
   bind_memory(module);
   bind_ops(module);
+  bind_swap(module);
 }
 
 }  // namespace fd::python

@@ -14,7 +14,7 @@ from fd_ops.devices import Device
 from fd_ops.frameworks.dtypes import ITEM_SIZES
 
 Ids = NDArray[np.int64]
-CopyTable = NDArray[np.int64]  # [tensors, 7], as csrc/python/memory.cc reads it
+CopyTable = NDArray[np.int64]  # [tensors, 7], as CopyRow in csrc/python/checked_group.h
 CopyGroup = tuple[CopyTable, Ids, Ids]  # with the source ids, then the destination ids
 
 
@@ -94,6 +94,16 @@ def copy_table(sources: Iterable[BlockArray], targets: Iterable[BlockArray]) -> 
         counts = (src.num_blocks, dst.num_blocks)
         rows.append((src.address, dst.address, src.stride, dst.stride, src.block_bytes, *counts))
     return np.array(rows, np.int64).reshape(-1, 7)
+
+
+def slice_tensors(groups: Iterable[CopyGroup], start: int, end: int) -> list[CopyGroup]:
+    """The part of a copy for the tensors from `start` to `end`, counted through all groups."""
+    parts = []
+    for table, src_ids, dst_ids in groups:
+        if len(rows := table[max(start, 0) : max(end, 0)]):
+            parts.append((rows, src_ids, dst_ids))
+        start, end = start - len(table), end - len(table)
+    return parts
 
 
 def side_by_side(arrays: Sequence[BlockArray], address: int, num_blocks: int) -> list[BlockArray]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 import weakref
 from collections.abc import Sequence
@@ -10,7 +11,7 @@ from typing import Any
 
 from fd_ops.devices import Device
 from fd_ops.frameworks import Framework
-from fd_ops.ops.blocks import CopyGroup
+from fd_ops.ops.blocks import CopyGroup, slice_tensors
 from fd_ops.ops.memory import Route, memory_of
 
 
@@ -44,9 +45,33 @@ class Stream:
         """One launch. Errors call the source and destination ids by `names`."""
         self.memory.copy_blocks(self.device.index, self.handle, route, groups, *names)
 
+    def copy_in_stages(
+        self, groups: Sequence[CopyGroup], names: tuple[str, str], ends: list[int], watcher: Stream
+    ) -> list[Event]:
+        """Copies from the host, and returns an event for each stage.
+
+        `ends` says where the stages end among the tensors of all the groups. If the device can
+        report on a running copy, this is one launch that `watcher` follows. A bad id moves nothing.
+        """
+        route = Route.HOST_TO_DEVICE
+        if not self.asynchronous:
+            self.copy(route, groups, names)
+            return [self.record()] * len(ends)
+        queues = self.device.index, self.handle, watcher.handle
+        if handles := self.memory.copy_in_stages(*queues, ends, groups, *names):
+            return [Event(self, handle) for handle in handles]
+        events = []
+        for start, end in itertools.pairwise([0, *ends]):
+            self.copy(route, slice_tensors(groups, start, end), names)
+            events.append(self.record())
+        return events
+
     def record(self) -> Event:
         """An event that completes with the work queued so far."""
-        return Event(self)
+        if self.asynchronous:
+            return Event(self, self.memory.event_record(self.device.index, self.handle))
+        self.synchronize()
+        return Event(self, 0)
 
     def wait(self, event: Event) -> None:
         """Holds back later work on this stream, and not the caller."""
@@ -59,15 +84,14 @@ class Stream:
 
 
 class Event:
-    def __init__(self, stream: Stream) -> None:
+    """Owns the event `handle` of the stream's device. The handle 0 is complete."""
+
+    def __init__(self, stream: Stream, handle: int) -> None:
         self._memory = stream.memory
         self._index = stream.device.index
-        self.handle = 0
-        if stream.asynchronous:
-            self.handle = self._memory.event_record(self._index, stream.handle)
-            _release_with(self, self._memory.event_destroy, self._index, self.handle)
-        else:
-            stream.synchronize()
+        self.handle = handle
+        if handle:
+            _release_with(self, self._memory.event_destroy, self._index, handle)
 
     def done(self) -> bool:
         return not self.handle or bool(self._memory.event_query(self._index, self.handle))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import threading
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -13,7 +14,7 @@ from numpy.typing import NDArray
 from fd_ops import frameworks
 from fd_ops.devices import Device
 from fd_ops.ops import blocks
-from fd_ops.ops.blocks import CopyGroup, Dense, Ids
+from fd_ops.ops.blocks import Dense, Ids
 from fd_ops.ops.memory import HostBuffer, Route
 from fd_ops.ops.scalars import check_integer
 from fd_ops.ops.streams import Event, Stream
@@ -60,8 +61,6 @@ class _Pool:
         on_host = blocks.side_by_side(arrays, self.host.address, self.num_host_blocks)
         self.to_host = blocks.copy_table(arrays, on_host)
         self.to_device = blocks.copy_table(on_host, arrays)
-        ends = np.cumsum([len(layer) for layer in layers])
-        self.layers_to_device = np.split(self.to_device, ends[:-1]) if layers else []
 
 
 class BlockSwapper:
@@ -93,7 +92,8 @@ class BlockSwapper:
         framework = frameworks.of(self._tensors[0])
         self._current_stream = functools.partial(Stream.current, framework, device)
         self._num_layers = len(model) + len(draft)
-        self._out, self._in = Stream.create(device), Stream.create(device)
+        self._layer_ends = list(itertools.accumulate(map(len, model + draft)))
+        self._out, self._in, self._watcher = (Stream.create(device) for _ in range(3))
         self._pools = [
             _Pool(model, num_host_blocks, device),
             _Pool(draft, num_host_draft_blocks, device),
@@ -132,18 +132,9 @@ class BlockSwapper:
         names = ("host_ids", "device_ids")
         with self._lock:
             model, draft = self._open_pools()
-            whole = [(model.to_device, ids[1], ids[0]), (draft.to_device, ids[3], ids[2])]
             self._order(self._in, ids)
-            if not self._in.asynchronous:
-                self._in.copy(Route.HOST_TO_DEVICE, whole, names)
-                return self._track([self._in.record()] * self._num_layers, ids)
-            self._in.memory.check_copy(whole, *names)  # so that a bad id moves no layer at all
-            parts: list[CopyGroup] = [(t, ids[1], ids[0]) for t in model.layers_to_device]
-            parts += [(t, ids[3], ids[2]) for t in draft.layers_to_device]
-            events = []
-            for part in parts:
-                self._in.copy(Route.HOST_TO_DEVICE, [part], names)
-                events.append(self._in.record())
+            groups = [(model.to_device, ids[1], ids[0]), (draft.to_device, ids[3], ids[2])]
+            events = self._in.copy_in_stages(groups, names, self._layer_ends, self._watcher)
             return self._track(events, ids)
 
     def wait(self, layer: int | None = None) -> None:

@@ -102,6 +102,10 @@ def test_offsets_beyond_32_bits(framework, device, host):
         (dict(gpu_ids=[0.0, 1.5]), TypeError, "gpu_ids must be a flat list of integers"),
         (dict(max_cpu_blocks=3), ValueError, "room for 2 blocks"),
         (dict(cpu_ptrs=[4096]), ValueError, "not from cuda_host_alloc"),
+        (dict(cpu_ptrs=[-1]), ValueError, r"cpu_ptrs\[0\] \(-0x1\) is not from"),
+        (dict(cpu_ptrs=[2**64]), ValueError, r"\(0x10000000000000000\) is not from"),
+        (dict(cpu_ptrs=[1.0]), TypeError, r"cpu_ptrs\[0\] must be an integer"),
+        (dict(max_cpu_blocks=2**63 - 1), ValueError, "room for 2 blocks"),
         (dict(cpu_ptrs=[]), ValueError, "must have 1 pointers"),
         (dict(mode=2), ValueError, "mode must be from 0 to 1"),
     ],
@@ -113,6 +117,24 @@ def test_a_bad_swap_changes_nothing(framework, device, host, change, error, mess
     with pytest.raises(error, match=message):
         fd_ops.swap_cache_all_layers([tensor], device_id=0, **good | change)
     np.testing.assert_array_equal(bits(tensor), bits(data))
+
+
+def test_a_pointer_may_be_anywhere_inside_an_allocation(framework, device, host):
+    data = noise((2, 16), "uint8", 0)
+    tensor, start = framework.from_numpy(data, device), host(64)
+
+    def swap_out(offset):
+        fd_ops.swap_cache_all_layers([tensor], np.array([start + offset]), 1, [1], [0], 0, 0)
+
+    swap_out(48)
+    np.testing.assert_array_equal(host_bytes(start, 4, 16)[3], data[1])
+    with pytest.raises(ValueError, match="room for 0 blocks"):
+        swap_out(49)
+    for outside in (-1, 64):
+        with pytest.raises(ValueError, match="not from cuda_host_alloc"):
+            swap_out(outside)
+    with pytest.raises(ValueError, match="not from cuda_host_alloc"):
+        fd_ops.cuda_host_free(start + 16)
 
 
 def test_a_strided_tensor_is_refused(framework, device, host):
@@ -159,6 +181,53 @@ def test_scales_and_draft_layers_come_back(framework, device):
     assert swap.done()
     assert swapper.block_bytes == FP8_WITH_DRAFT.block_bytes
     assert swapper.draft_block_bytes == FP8_WITH_DRAFT.draft_block_bytes
+
+
+@pytest.mark.parametrize(("model", "draft"), [(1, 1), (1, 0), (0, 1), (0, 0)])
+def test_a_swap_in_may_leave_layers_out(framework, device, model, draft):
+    data = [noise((2, size), "uint8", size) for size in (5, 4096, 9001, 32)]
+    a, b, c, d = tensors = [framework.from_numpy(array, device) for array in data]
+    layers = [[None], [a, b], [], [c]]
+    swapper = fd_ops.BlockSwapper(layers, 1, draft_layers=[[d], []], num_host_draft_blocks=1)
+    swapper.swap_out([0], [0], draft_device_ids=[0], draft_host_ids=[0])
+    swap = swapper.swap_in(
+        [1] * model, [0] * model, draft_device_ids=[1] * draft, draft_host_ids=[0] * draft
+    )
+    for layer, tensor, old in zip((1, 1, 3, 4), tensors, data, strict=True):
+        swap.wait(layer)
+        moved = draft if tensor is d else model
+        np.testing.assert_array_equal(bits(tensor), old[[0, 0 if moved else 1]])
+    swap.synchronize()
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("block_bytes", [48, 5000, 1 << 16])
+def test_a_layer_is_whole_once_it_has_been_waited_for(framework, device, block_bytes):
+    cache = framework.zeros((16, 64, block_bytes), "uint8", device)
+    seen, ids = cache.clone(), np.arange(64)
+    swapper = fd_ops.BlockSwapper([[layer] for layer in cache], 64)
+    for value in range(1, 21):  # later rounds reuse the memory in which the kernel counts
+        for host_id in ids:
+            swapper.host_block(host_id)[:] = value
+        delay(device, 0.005)  # so that each read is queued before its layer arrives
+        swap = swapper.swap_in(ids, ids)
+        for layer in range(len(cache)):
+            swap.wait(layer)
+            seen[layer] = cache[layer]
+        assert (seen == value).all()
+
+
+@pytest.mark.cuda
+def test_the_first_layer_does_not_wait_for_the_last(framework, device):
+    first, last = (framework.zeros((1, size), "uint8", device) for size in (16, 1 << 29))
+    seen = first.new_zeros(2, 16)
+    with fd_ops.BlockSwapper([[first], [last]], 1) as swapper:
+        for value in (1, 2):  # the first round loads the kernels
+            swapper.host_block(0)[:] = value
+            delay(device, 0.5)
+            swapper.swap_in([0], [0]).wait(0)
+            seen[0], seen[1] = first[0], last[0, -16:]
+    assert seen.tolist() == [[2] * 16, [1] * 16]
 
 
 def test_a_host_block_is_its_layers_in_turn_and_outlives_the_swapper(framework, device):

@@ -12,14 +12,8 @@ namespace fd::cuda {
 // swizzle, and columns past head_dim as zeros.
 inline CUtensorMap map_cache(const FdCache& cache, void* data, uint32_t box_rows,
                              uint32_t box_columns) {
-  static const auto encode = [] {
-    void* function = nullptr;
-    check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000,
-                                           cudaEnableDefault),
-          "find cuTensorMapEncodeTiled");
-    if (!function) fail(FD_DEVICE_ERROR, "this CUDA driver lacks cuTensorMapEncodeTiled");
-    return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
-  }();
+  static const auto encode =
+      driver_function<PFN_cuTensorMapEncodeTiled_v12000>("cuTensorMapEncodeTiled");
   const uint64_t rows = uint64_t(cache.num_blocks) * cache.num_kv_heads * cache.block_size;
   CUtensorMap map{};
   if (rows == 0) return map;  // no block id is valid, so it is never used

@@ -37,6 +37,16 @@ typedef struct FdCopyParams {
   int32_t num_groups;
 } FdCopyParams;
 
+/* Cuts a copy into runs of tensors, such as layers, whose ends can be waited for. */
+typedef struct FdCopyStages {
+  /* How many tensors, counted through all the groups, each stage and those before it have. The last
+   * is the total. */
+  const int32_t* ends;
+  int32_t count;
+  void* watcher; /* a second stream, which follows the copy */
+  void** events; /* receives `count` new ones, each complete with its stage and those before it */
+} FdCopyStages;
+
 #define FD_IPC_HANDLE_BYTES 64
 
 /* Names a whole allocation to other processes. */
@@ -55,6 +65,11 @@ typedef struct FdMemoryApi {
 
   /* One launch, whatever the number of groups, tensors and blocks. */
   FdStatus (*copy_blocks)(const FdCopyParams* params);
+
+  /* The same from the host to the device, with an event for each stage. It does nothing, and says
+   * so in `started`, if the driver or the queue's state does not allow that. */
+  FdStatus (*copy_in_stages)(const FdCopyParams* params, const FdCopyStages* stages,
+                             int32_t* started);
 
   /* Waits for the queue. Null where every call returns with its work done. */
   FdStatus (*synchronize)(FdQueue queue);

@@ -10,7 +10,7 @@ import time
 import numpy as np
 import torch
 
-ROUNDS = 7
+ROUNDS = 25
 # Compiled, so that the baseline does not pay for Python.
 LOOP = """
 typedef int (*Copy)(long dst, long src, long bytes, void* stream);

@@ -1,6 +1,7 @@
 """Scattered swaps beside one large pinned copy, and beside a memcpy for each run of blocks."""
 
 import statistics
+import time
 
 import numpy as np
 import pytest
@@ -19,6 +20,10 @@ TOTAL_BYTES = 256 << 20
 NUM_TENSORS = 64
 
 
+def in_layers(tensors):
+    return [tuple(tensors[i : i + 2]) for i in range(0, NUM_TENSORS, 2)]
+
+
 class Swaps:
     """Ways to move a random half of the blocks of 32 layers. Mode 0 is out, and 1 is in."""
 
@@ -33,8 +38,7 @@ class Swaps:
         self.scratch = torch.empty(TOTAL_BYTES, dtype=torch.uint8, device=DEVICE)
         self.host = fd_ops.cuda_host_alloc(self.cache.nbytes)
         self.pointers = [self.host + i * self.tensors[0].nbytes for i in range(NUM_TENSORS)]
-        layers = [self.tensors[i : i + 2] for i in range(0, NUM_TENSORS, 2)]
-        self.swapper = fd_ops.BlockSwapper(layers, self.blocks)
+        self.swapper = fd_ops.BlockSwapper(in_layers(self.tensors), self.blocks)
 
     def swap_cache_all_layers(self, mode):
         arguments = (self.tensors, self.pointers, self.blocks, *self.ids, 0, mode)
@@ -92,16 +96,18 @@ def test_decode_beside_a_swap(benchmark, record, name, direction):
     step = Step(DECODE[name])
     decode = Graph(step.ours(), step.layers)
     tensors = torch.zeros(NUM_TENSORS, 128, 128 << 10, dtype=torch.uint8, device=DEVICE)
-    swapper, ids = fd_ops.BlockSwapper([list(tensors)], 128), np.arange(128)
-    alone, beside = [], []
+    swapper, ids = fd_ops.BlockSwapper(in_layers(tensors), 128), np.arange(128)
+    alone, beside, swap_seconds = [], [], []
 
     def one_round():
         alone.extend(decode.replay() for _ in range(3))
-        swap = getattr(swapper, direction)(ids, ids)
+        start, swap = time.perf_counter(), getattr(swapper, direction)(ids, ids)
         while (seconds := decode.replay()) and not swap.done():  # counts only if wholly overlapped
             beside.append(seconds)
+        swap_seconds.append(time.perf_counter() - start)  # too long by up to one replay
 
     benchmark.pedantic(one_round, rounds=ROUNDS)
     us, alone_us = (statistics.median(times) * 1e6 for times in (beside, alone))
     row = dict(section="decode beside a running swap", workload=f"{name} {direction}")
-    record(us=us, peer="alone", peer_us=alone_us, **row)
+    gbps = tensors.nbytes / statistics.median(swap_seconds) / 1e9
+    record(us=us, peer="alone", peer_us=alone_us, gbps=gbps, **row)
