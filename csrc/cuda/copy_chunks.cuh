@@ -20,8 +20,8 @@ constexpr int kChunkBytes = kWarpLanes * kLoadsInFlight * sizeof(uint4);
 template <FdRoute Route>
 struct CopyShape {
   static constexpr bool kOverHostLink = Route != FD_DEVICE_TO_DEVICE;
-  static constexpr int kHostLinkGrid = Route == FD_HOST_TO_DEVICE ? 6 : 3;
-  static constexpr int kThreads = Route == FD_HOST_TO_DEVICE ? 384 : 256;
+  static constexpr int kHostLinkGrid = Route == FD_HOST_TO_DEVICE ? 6 : 2;
+  static constexpr int kThreads = Route == FD_HOST_TO_DEVICE ? 384 : kOverHostLink ? 320 : 256;
   static constexpr int kBlocksPerSm = kOverHostLink ? 2 : 4;
   static constexpr int kWarps = kThreads / kWarpLanes;
 

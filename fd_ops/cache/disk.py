@@ -7,10 +7,10 @@ import os
 import struct
 import time
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal, TypeVar
 
 from filelock import FileLock
 
@@ -22,8 +22,10 @@ _MAGIC = b"FDOPSKV\n"
 _HEADER = struct.Struct("<8sI32sQI")  # magic, version, key, payload bytes, payload CRC-32
 _USED = struct.Struct("<Q")
 _SUFFIX = ".kv"
-_READERS = 4
+_THREADS = 8  # one thread checksums and copies 1.5 GB/s, less than an SSD takes
+_TURN_BYTES = 64 << 20  # the most that a writer writes before others get the lock
 _LOCK_TIMEOUT_S = 30
+_Result = TypeVar("_Result")
 
 
 def _header(key: bytes, payload: Buffer) -> bytes:
@@ -32,6 +34,15 @@ def _header(key: bytes, payload: Buffer) -> bytes:
 
 def _private(path: str, flags: int) -> int:
     return os.open(path, flags, 0o600)  # the blocks give away the prompts
+
+
+def _map_in_threads(function: Callable[..., _Result], *columns: Sequence[Any]) -> list[_Result]:
+    """No call outlasts this one, even if it raises: the buffers are only lent."""
+    if len(columns[0]) > 1:
+        # An interpreter that is exiting starts no more threads, but its last saves still count.
+        with ThreadPoolExecutor(_THREADS, "fd-ops-disk") as pool, contextlib.suppress(RuntimeError):
+            return list(pool.map(function, *columns))
+    return list(map(function, *columns))
 
 
 class DiskStore:
@@ -48,14 +59,12 @@ class DiskStore:
         check_integer(max_bytes, "max_bytes", 1)
         self.max_bytes = max_bytes
         self._folder = Path(path).expanduser().absolute() / f"fd-ops-blocks-v{_VERSION}"
-        self._incoming = self._folder / "incoming"
         self._used = self._folder / "used"
         self._lock = FileLock(self._folder / "lock", timeout=_LOCK_TIMEOUT_S, mode=0o600)
         self._make_folder()
         with self._lock:
-            self._incoming.unlink(missing_ok=True)  # left by a writer that was killed
+            self._drop_unfinished()
             self._make_room(0)
-        self._readers = ThreadPoolExecutor(_READERS, thread_name_prefix="fd-ops-disk")
 
     def _path(self, key: bytes) -> str:
         name = key.hex()
@@ -74,7 +83,7 @@ class DiskStore:
         return True
 
     def get(self, keys: Sequence[bytes], buffers: Sequence[Buffer]) -> int:
-        intact = [*self._readers.map(self._read, keys, buffers), False]
+        intact = [*_map_in_threads(self._read, keys, buffers), False]
         return intact.index(False)
 
     def _read(self, key: bytes, buffer: Buffer) -> bool:
@@ -91,30 +100,38 @@ class DiskStore:
         return False
 
     def put(self, keys: Sequence[bytes], buffers: Sequence[Buffer]) -> None:
-        for key, buffer in zip(keys, buffers, strict=True):
-            header = _header(key, buffer)
-            size = len(header) + buffer.nbytes
-            if size > self.max_bytes:
-                raise OSError(f"a block takes {size} bytes, but max_bytes is {self.max_bytes}")
+        sizes = [_HEADER.size + buffer.nbytes for _, buffer in zip(keys, buffers, strict=True)]
+        largest = max(sizes, default=1)
+        if largest > self.max_bytes:
+            raise OSError(f"a block takes {largest} bytes, but max_bytes is {self.max_bytes}")
+        count = max(1, min(_TURN_BYTES, self.max_bytes // 10) // largest)
+        for start in range(0, len(keys), count):
+            turn = slice(start, start + count)
             self._make_folder()
             with self._lock:
-                self._make_room(size)
-                self._write(self._path(key), header, buffer)
+                self._make_room(sum(sizes[turn]))
+                _map_in_threads(self._write, keys[turn], buffers[turn], range(count))
 
     def _make_folder(self) -> None:
         """Also before each write, since deleting the folder is how users empty the tier."""
         self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
 
-    def _write(self, path: str, header: bytes, payload: Buffer) -> None:
+    def _write(self, key: bytes, payload: Buffer, number: int) -> None:
+        path, incoming = self._path(key), self._folder / f"incoming{number}"
         try:
-            with open(self._incoming, "wb", opener=_private) as file:
-                file.write(header)
+            with open(incoming, "wb", opener=_private) as file:
+                file.write(_header(key, payload))
                 file.write(payload.data)
             os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
-            os.replace(self._incoming, path)
+            os.replace(incoming, path)
         except OSError:
-            self._incoming.unlink(missing_ok=True)
+            incoming.unlink(missing_ok=True)
             raise
+
+    def _drop_unfinished(self) -> None:
+        """What a writer that was killed has left."""
+        for path in self._folder.glob("incoming*"):
+            path.unlink(missing_ok=True)
 
     def _make_room(self, size: int) -> None:
         """Counts `size` more bytes as used, first deleting blocks if they would pass the cap."""
@@ -128,6 +145,7 @@ class DiskStore:
 
     def _sweep(self, size: int) -> int:
         """Frees a tenth of the cap at once, so that sweeps are rare. Returns the bytes left."""
+        self._drop_unfinished()
         files = []
         for path in self._folder.glob(f"??/*{_SUFFIX}"):
             with contextlib.suppress(FileNotFoundError):
@@ -143,4 +161,4 @@ class DiskStore:
         return used
 
     def close(self) -> None:
-        self._readers.shutdown()
+        """Nothing is held between calls."""

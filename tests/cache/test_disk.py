@@ -4,12 +4,16 @@ import os
 import shutil
 import subprocess
 import sys
+import threading
+import time
 import zlib
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from fd_ops.cache import DiskStore, Lookup, StopReason, disk
+from tests.transfer.helpers import Children
 
 from .engine import Engine, prompt, small_layout
 
@@ -103,6 +107,34 @@ def test_the_cap_drops_the_least_recently_used(tmp_path):
     assert (tmp_path / "notes.kv.txt").exists()
 
 
+@pytest.mark.parametrize("room", [1, 7, 35, 200])
+def test_many_blocks_at_once_keep_to_the_cap(tmp_path, room):
+    store = DiskStore(tmp_path, room * FILE)
+    store.put([key(n) for n in range(100)], [block(n) for n in range(100)])
+    kept = intact(store, range(100))
+    assert len(kept) == len(files(tmp_path))
+    assert min(100, 0.8 * room) <= len(kept) <= room
+
+
+def test_a_failed_put_returns_only_when_its_buffers_are_free(tmp_path, monkeypatch):
+    replace, writing, finished = os.replace, threading.Event(), []
+
+    def first_fails(source, target):
+        if key(0).hex() in target:
+            writing.wait(10)
+            raise OSError(errno.EIO, "injected")
+        writing.set()
+        time.sleep(0.1)
+        finished.append(replace(source, target))
+
+    store = DiskStore(tmp_path, 1 << 30)
+    monkeypatch.setattr(disk.os, "replace", first_fails)
+    with pytest.raises(OSError, match="injected"):
+        store.put([key(0), key(1)], [block(0), block(1)])
+    assert len(finished) == 1
+    assert intact(store, [0, 1]) == [1]
+
+
 def test_a_prefix_that_hits_on_the_device_stays_on_disk(tmp_path):
     layout = small_layout(8)
     with Engine(layout, tiers=on_disk(tmp_path, 10 * (layout.block_bytes + 56))) as engine:
@@ -132,6 +164,52 @@ def test_a_full_disk_costs_only_hits(tmp_path, monkeypatch, caplog):
         assert engine.run(prompt(1, 13)).disk_tokens == 12
 
 
+def fill_the_disk(folder):
+    """In a child, for which `folder` is a small file system of its own."""
+    ballast = Path(folder, "ballast")
+    with Engine(small_layout(4), tiers=on_disk(folder)) as engine:
+        with pytest.raises(OSError, match="No space left"):
+            ballast.write_bytes(bytes(2 << 20))
+        for _ in ("full", "with room again"):
+            for _ in range(2):
+                hit = engine.run(prompt(1, 13)).disk_tokens
+                engine.evict_all()
+                engine.tiers.flush()
+            yield hit, engine.manager.stats().save_errors
+            ballast.unlink(missing_ok=True)
+
+
+def test_a_file_system_that_is_really_full(tmp_path):
+    mount = ["unshare", "--map-root-user", "--mount", "sh", "-c"]
+    mount += ['mount -t tmpfs -o size=1m tmpfs "$0" && exec "$@"', tmp_path]
+    if not shutil.which("unshare") or subprocess.run([*mount, "true"], check=False).returncode:
+        pytest.skip("needs unshare, and the right to mount a tmpfs")
+    with Children() as children:
+        child = children.spawn(fill_the_disk, tmp_path, prefix=mount)
+        hit, errors = child.read()
+        assert (hit, errors) == (0, 14)
+        assert child.ask() == [12, errors]
+
+
+SAVES_AT_EXIT = """
+import sys, threading
+import numpy as np
+from fd_ops.cache import DiskStore
+
+def save():
+    threading.main_thread().join()
+    store.put([bytes([n]) * 32 for n in range(3)], [np.zeros(8, np.uint8)] * 3)
+
+store = DiskStore(sys.argv[1], 1 << 20)
+threading.Thread(target=save).start()
+"""
+
+
+def test_blocks_are_saved_while_the_interpreter_exits(tmp_path):
+    subprocess.run([sys.executable, "-c", SAVES_AT_EXIT, tmp_path], check=True)
+    assert len(files(tmp_path)) == 3
+
+
 def test_the_folder_may_be_deleted_at_any_time(tmp_path):
     store = DiskStore(tmp_path / "cache", 1 << 20)
     store.put([key(1)], [block(1)])
@@ -147,8 +225,8 @@ from fd_ops.cache import DiskStore
 
 store = DiskStore(sys.argv[1], int(sys.argv[2]))
 for count, number in enumerate(itertools.cycle(range(int(sys.argv[3]), 40))):
-    key = hashlib.sha256(b"%d" % number).digest()
-    store.put([key], [np.frombuffer(key * 2048, np.uint8)])
+    keys = [hashlib.sha256(b"%d" % n).digest() for n in (number, 39 - number)]
+    store.put(keys, [np.frombuffer(key * 2048, np.uint8) for key in keys])
     if count == 30:
         print("writing", flush=True)
 """
@@ -167,4 +245,4 @@ def test_writers_share_a_folder_and_may_be_killed(tmp_path):
                 writer.communicate()
         assert len(files(tmp_path)) <= 20
         assert len(intact(DiskStore(tmp_path, 20 * FILE), range(40))) == len(files(tmp_path)) > 0
-        assert not list(tmp_path.rglob("incoming"))
+        assert not list(tmp_path.rglob("incoming*"))
