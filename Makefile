@@ -21,7 +21,7 @@ test: build .venv/.test
 # For DEVICE=xpu or iluvatar. The extra `test` would put Paddle's CPU wheel over the vendor's build.
 test-card: build
 	$(BIN)/python -m pip install --quiet pytest
-	$(BIN)/python -m pytest --device=$(DEVICE) tests/ops tests/transfer/test_swap.py $(ARGS)
+	$(BIN)/python -m pytest --device=$(DEVICE) tests/ops tests/transfer/test_swap*.py $(ARGS)
 
 # The first run saves the baseline, and later ones fail where they are slower.
 bench: build .venv/.test

@@ -1,6 +1,6 @@
-// A copy from the host whose stages can be waited for while it runs. Each warp counts itself out of
-// a stage, and a second stream waits for the full count and records an event. A launch for each
-// stage would drain the host link every time, and on a busy card wait for an SM again.
+// A copy to or from the host whose stages can be waited for while it runs. Each warp counts itself
+// out of a stage, and a second stream waits for the full count and records an event. A launch for
+// each stage would drain the host link every time, and on a busy card wait for an SM again.
 #include <cuda.h>
 
 #include <vector>
@@ -13,14 +13,13 @@
 namespace fd::cuda {
 namespace {
 
-using Shape = CopyShape<FD_HOST_TO_DEVICE>;
-
 struct Stage {
   uint32_t end_chunk;
   uint32_t warps_done;
 };
 
-__global__ void __launch_bounds__(Shape::kThreads, Shape::kBlocksPerSm)
+template <FdRoute Route>
+__global__ void __launch_bounds__(CopyShape<Route>::kThreads, CopyShape<Route>::kBlocksPerSm)
     copy_in_stages_kernel(const CopyJob job, Stage* stage, const Stage* end) {
   uint32_t end_chunk = stage->end_chunk;
   const auto leave_stages_before = [&](uint32_t chunk) {
@@ -33,7 +32,7 @@ __global__ void __launch_bounds__(Shape::kThreads, Shape::kBlocksPerSm)
       end_chunk = ++stage < end ? stage->end_chunk : UINT_MAX;
     }
   };
-  copy_chunks<FD_HOST_TO_DEVICE>(job, leave_stages_before);
+  copy_chunks<Route>(job, leave_stages_before);
   leave_stages_before(job.num_chunks);
 }
 
@@ -70,26 +69,30 @@ bool driver_has_launch_events() {
   return has;
 }
 
-// CUDA does not see that a wait for a counter depends on the kernel, and could deadlock by putting
-// the wait first. So the watcher is held back until the kernel has begun.
-void launch(const CopyJob& job, Stage* counters, const FdCopyStages& stages, cudaStream_t stream) {
+// Returns the number of warps. CUDA does not see that a wait for a counter depends on the kernel,
+// and could deadlock by putting the wait first. So the watcher is held until the kernel has begun.
+template <FdRoute Route>
+uint32_t launch(const CopyJob& job, Stage* counters, const FdCopyStages& stages,
+                cudaStream_t stream) {
+  using Shape = CopyShape<Route>;
+  const unsigned grid = Shape::grid(job.num_chunks);
   Events begun;
   cudaLaunchAttribute attribute{cudaLaunchAttributeLaunchCompletionEvent};
   const cudaEvent_t event = attribute.val.launchCompletionEvent.event = begun.add();
-  const cudaLaunchConfig_t config{
-      unsigned(Shape::grid(job.num_chunks)), Shape::kThreads, 0, stream, &attribute, 1};
-  check(cudaLaunchKernelEx(&config, copy_in_stages_kernel, job, counters, counters + stages.count),
+  const cudaLaunchConfig_t config{grid, Shape::kThreads, 0, stream, &attribute, 1};
+  check(cudaLaunchKernelEx(&config, copy_in_stages_kernel<Route>, job, counters,
+                           counters + stages.count),
         "launch the block copy");
   check(cudaStreamWaitEvent(cudaStream_t(stages.watcher), event), "make a stream wait");
+  return grid * Shape::kWarps;
 }
 
 // `stream` then waits for the watcher, so that the counters are not reused under it.
-void watch(const CopyJob& job, Stage* counters, const FdCopyStages& stages, cudaStream_t stream,
+void watch(uint32_t warps, Stage* counters, const FdCopyStages& stages, cudaStream_t stream,
            Events& events) {
   using WaitValue = CUresult (*)(CUstream, CUdeviceptr, cuuint32_t, unsigned);
   static const auto wait_value = driver_function<WaitValue>("cuStreamWaitValue32");
   const auto watcher = cudaStream_t(stages.watcher);
-  const uint32_t warps = Shape::grid(job.num_chunks) * Shape::kWarps;
   cudaEvent_t event = nullptr;
   for (int i = 0; i < stages.count; ++i) {
     const CUresult status =
@@ -121,8 +124,9 @@ bool copy_in_stages(const FdCopyParams& params, const FdCopyStages& stages) {
     const CopyJob job{staged, table.num_spans, table.num_chunks()};
     Stage* counters = reinterpret_cast<Stage*>(staged + offset);
     try {
-      launch(job, counters, stages, stream);
-      watch(job, counters, stages, stream, events);
+      const auto start =
+          params.route == FD_DEVICE_TO_HOST ? launch<FD_DEVICE_TO_HOST> : launch<FD_HOST_TO_DEVICE>;
+      watch(start(job, counters, stages, stream), counters, stages, stream, events);
     } catch (...) {
       // The caller gets no event, and will take the table and the blocks to be idle.
       cudaStreamSynchronize(stream);

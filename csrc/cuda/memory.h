@@ -10,7 +10,7 @@ const FdMemoryApi* memory_api();
 // Queues one kernel for the whole of `params`. Throws Error.
 void copy_blocks(const FdCopyParams& params);
 
-// The same from the host, with an event for each stage. Returns whether it was started.
+// The same to or from the host, with an event for each stage. Returns whether it was started.
 bool copy_in_stages(const FdCopyParams& params, const FdCopyStages& stages);
 
 }  // namespace fd::cuda

@@ -49,14 +49,14 @@ void copy_blocks(Self self, int32_t device, uintptr_t stream, int route,
   self.call<&Api::copy_blocks>(&params);
 }
 
-// Returns an event for each stage. Where the device cannot give them it only checks the ids.
+// Returns an event for each stage, or does nothing and returns none.
 std::vector<uintptr_t> copy_in_stages(Self self, int32_t device, uintptr_t stream,
                                       uintptr_t watcher, const std::vector<int32_t>& ends,
-                                      const std::vector<Group>& groups, const std::string& src_name,
-                                      const std::string& dst_name) {
-  const CheckedCopy copy(groups, src_name, dst_name);
+                                      int route, const std::vector<Group>& groups,
+                                      const std::string& src_name, const std::string& dst_name) {
   if (!self.api().copy_in_stages) return {};
-  const FdCopyParams params = copy.params(device, stream, FD_HOST_TO_DEVICE);
+  const CheckedCopy copy(groups, src_name, dst_name);
+  const FdCopyParams params = copy.params(device, stream, route);
   std::vector<void*> events(ends.size());
   const FdCopyStages stages{ends.data(), int32_t(ends.size()), pointer(watcher), events.data()};
   int32_t started = 0;
@@ -143,6 +143,9 @@ void bind_memory(py::module_& module) {
   memory.def("host_free", [](Self self, int32_t device, uintptr_t address, int64_t bytes) {
     self.call<&Api::host_free>(device, pointer(address), bytes);
   });
+  memory.def("check_copy",
+             [](Self, const std::vector<Group>& groups, const std::string& src_name,
+                const std::string& dst_name) { CheckedCopy(groups, src_name, dst_name); });
   memory.def("copy_blocks", copy_blocks);
   memory.def("copy_in_stages", copy_in_stages);
   bind_streams(memory);

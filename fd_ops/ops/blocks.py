@@ -96,16 +96,6 @@ def copy_table(sources: Iterable[BlockArray], targets: Iterable[BlockArray]) -> 
     return np.array(rows, np.int64).reshape(-1, 7)
 
 
-def slice_tensors(groups: Iterable[CopyGroup], start: int, end: int) -> list[CopyGroup]:
-    """The part of a copy for the tensors from `start` to `end`, counted through all groups."""
-    parts = []
-    for table, src_ids, dst_ids in groups:
-        if len(rows := table[max(start, 0) : max(end, 0)]):
-            parts.append((rows, src_ids, dst_ids))
-        start, end = start - len(table), end - len(table)
-    return parts
-
-
 def side_by_side(arrays: Sequence[BlockArray], address: int, num_blocks: int) -> list[BlockArray]:
     """Arrays like `arrays` in one buffer, so that all the parts of a block are contiguous."""
     stride = sum(array.block_bytes for array in arrays)

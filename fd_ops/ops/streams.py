@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import os
 import weakref
 from collections.abc import Sequence
@@ -11,7 +10,7 @@ from typing import Any
 
 from fd_ops.devices import Device
 from fd_ops.frameworks import Framework
-from fd_ops.ops.blocks import CopyGroup, slice_tensors
+from fd_ops.ops.blocks import CopyGroup
 from fd_ops.ops.memory import Route, memory_of
 
 
@@ -44,27 +43,6 @@ class Stream:
     def copy(self, route: Route, groups: Sequence[CopyGroup], names: tuple[str, str]) -> None:
         """One launch. Errors call the source and destination ids by `names`."""
         self.memory.copy_blocks(self.device.index, self.handle, route, groups, *names)
-
-    def copy_in_stages(
-        self, groups: Sequence[CopyGroup], names: tuple[str, str], ends: list[int], watcher: Stream
-    ) -> list[Event]:
-        """Copies from the host, and returns an event for each stage.
-
-        `ends` says where the stages end among the tensors of all the groups. If the device can
-        report on a running copy, this is one launch that `watcher` follows. A bad id moves nothing.
-        """
-        route = Route.HOST_TO_DEVICE
-        if not self.asynchronous:
-            self.copy(route, groups, names)
-            return [self.record()] * len(ends)
-        queues = self.device.index, self.handle, watcher.handle
-        if handles := self.memory.copy_in_stages(*queues, ends, groups, *names):
-            return [Event(self, handle) for handle in handles]
-        events = []
-        for start, end in itertools.pairwise([0, *ends]):
-            self.copy(route, slice_tensors(groups, start, end), names)
-            events.append(self.record())
-        return events
 
     def record(self) -> Event:
         """An event that completes with the work queued so far."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import threading
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -14,9 +13,10 @@ from numpy.typing import NDArray
 from fd_ops import frameworks
 from fd_ops.devices import Device
 from fd_ops.ops import blocks
-from fd_ops.ops.blocks import Dense, Ids
+from fd_ops.ops.blocks import CopyGroup, Dense, Ids
 from fd_ops.ops.memory import HostBuffer, Route
 from fd_ops.ops.scalars import check_integer
+from fd_ops.ops.stages import Direction, Layers
 from fd_ops.ops.streams import Event, Stream
 
 __all__ = ["BlockSwapper", "Swap"]
@@ -28,7 +28,10 @@ _BlockIds = Sequence[int] | NDArray[np.integer]
 class Swap:
     """A swap that may still be running. `BlockSwapper` makes these."""
 
-    def __init__(self, swapper: BlockSwapper, events: list[Event], ids: list[Ids]) -> None:
+    def __init__(
+        self, swapper: BlockSwapper, events: list[Event], ids: list[Ids], direction: Direction
+    ) -> None:
+        self._direction = direction
         self._current_stream = swapper._current_stream
         self._events = events  # by layer
         self._ids = ids  # device, host, draft device, draft host
@@ -92,8 +95,9 @@ class BlockSwapper:
         framework = frameworks.of(self._tensors[0])
         self._current_stream = functools.partial(Stream.current, framework, device)
         self._num_layers = len(model) + len(draft)
-        self._layer_ends = list(itertools.accumulate(map(len, model + draft)))
-        self._out, self._in, self._watcher = (Stream.create(device) for _ in range(3))
+        sizes = Layers([model, draft])
+        self._out = Direction(sizes, device, Route.DEVICE_TO_HOST, ("device_ids", "host_ids"))
+        self._in = Direction(sizes, device, Route.HOST_TO_DEVICE, ("host_ids", "device_ids"))
         self._pools = [
             _Pool(model, num_host_blocks, device),
             _Pool(draft, num_host_draft_blocks, device),
@@ -110,14 +114,12 @@ class BlockSwapper:
         draft_device_ids: _BlockIds = (),
         draft_host_ids: _BlockIds = (),
     ) -> Swap:
-        """Copies blocks to the host, all layers in one launch."""
+        """Copies blocks to the host layer by layer, so that the first can be overwritten early."""
         ids = _as_ids(device_ids, host_ids, draft_device_ids, draft_host_ids)
         with self._lock:
             model, draft = self._open_pools()
-            self._order(self._out, ids)
             groups = [(model.to_host, ids[0], ids[1]), (draft.to_host, ids[2], ids[3])]
-            self._out.copy(Route.DEVICE_TO_HOST, groups, ("device_ids", "host_ids"))
-            return self._track([self._out.record()] * self._num_layers, ids)
+            return self._start(self._out, groups, ids)
 
     def swap_in(
         self,
@@ -129,13 +131,10 @@ class BlockSwapper:
     ) -> Swap:
         """Copies blocks to the device layer by layer, so that the first can be used early."""
         ids = _as_ids(device_ids, host_ids, draft_device_ids, draft_host_ids)
-        names = ("host_ids", "device_ids")
         with self._lock:
             model, draft = self._open_pools()
-            self._order(self._in, ids)
             groups = [(model.to_device, ids[1], ids[0]), (draft.to_device, ids[3], ids[2])]
-            events = self._in.copy_in_stages(groups, names, self._layer_ends, self._watcher)
-            return self._track(events, ids)
+            return self._start(self._in, groups, ids)
 
     def wait(self, layer: int | None = None) -> None:
         """`Swap.wait` for every swap that is still running."""
@@ -162,8 +161,8 @@ class BlockSwapper:
 
     def synchronize(self) -> None:
         """Returns when every swap is done."""
-        self._out.synchronize()
-        self._in.synchronize()
+        self._out.stream.synchronize()
+        self._in.stream.synchronize()
 
     def close(self) -> None:
         """Waits for every swap, then lets go of the host memory and the tensors."""
@@ -190,14 +189,11 @@ class BlockSwapper:
         self._pending = [swap for swap in self._pending if not swap.done()]
         return self._pending.copy()
 
-    def _order(self, stream: Stream, ids: list[Ids]) -> None:
-        stream.wait(self._current_stream().record())
-        for swap in self._running():
-            if swap._touches(ids):
-                stream.wait(swap._events[-1])
-
-    def _track(self, events: list[Event], ids: list[Ids]) -> Swap:
-        self._pending.append(Swap(self, events, ids))
+    def _start(self, direction: Direction, groups: list[CopyGroup], ids: list[Ids]) -> Swap:
+        direction.stream.wait(self._current_stream().record())
+        opposed = (swap for swap in self._running() if swap._direction is not direction)
+        events = direction.copy(groups, [swap._events for swap in opposed if swap._touches(ids)])
+        self._pending.append(Swap(self, events, ids, direction))
         return self._pending[-1]
 
 

@@ -7,6 +7,7 @@ import pytest
 import fd_ops
 from fd_ops import frameworks
 from fd_ops.cache import CacheLayout, KVCache
+from fd_ops.ops import stages
 
 from .helpers import bits, delay, noise, overwrite
 
@@ -155,6 +156,12 @@ def test_host_memory_is_freed_once(framework, device):
         fd_ops.cuda_host_alloc(1 << 60)
 
 
+@pytest.fixture(params=["whole", "by layer"])
+def staging(request, monkeypatch):
+    if request.param == "by layer":
+        monkeypatch.setattr(stages, "_MIN_STAGE_BYTES", 1)
+
+
 def filled_swapper(framework, device):
     cache = KVCache(FP8_WITH_DRAFT, framework=framework.name, device=device)
     for seed, (spec, tensor) in enumerate(cache.tensors()):
@@ -165,7 +172,7 @@ def filled_swapper(framework, device):
     )
 
 
-def test_scales_and_draft_layers_come_back(framework, device):
+def test_scales_and_draft_layers_come_back(framework, device, staging):
     cache, swapper = filled_swapper(framework, device)
     before = [bits(tensor) for _, tensor in cache.tensors()]
     swapper.swap_out([11, 2], [4, 0], draft_device_ids=[5], draft_host_ids=[1]).wait()
@@ -183,54 +190,7 @@ def test_scales_and_draft_layers_come_back(framework, device):
     assert swapper.draft_block_bytes == FP8_WITH_DRAFT.draft_block_bytes
 
 
-@pytest.mark.parametrize(("model", "draft"), [(1, 1), (1, 0), (0, 1), (0, 0)])
-def test_a_swap_in_may_leave_layers_out(framework, device, model, draft):
-    data = [noise((2, size), "uint8", size) for size in (5, 4096, 9001, 32)]
-    a, b, c, d = tensors = [framework.from_numpy(array, device) for array in data]
-    layers = [[None], [a, b], [], [c]]
-    swapper = fd_ops.BlockSwapper(layers, 1, draft_layers=[[d], []], num_host_draft_blocks=1)
-    swapper.swap_out([0], [0], draft_device_ids=[0], draft_host_ids=[0])
-    swap = swapper.swap_in(
-        [1] * model, [0] * model, draft_device_ids=[1] * draft, draft_host_ids=[0] * draft
-    )
-    for layer, tensor, old in zip((1, 1, 3, 4), tensors, data, strict=True):
-        swap.wait(layer)
-        moved = draft if tensor is d else model
-        np.testing.assert_array_equal(bits(tensor), old[[0, 0 if moved else 1]])
-    swap.synchronize()
-
-
-@pytest.mark.cuda
-@pytest.mark.parametrize("block_bytes", [48, 5000, 1 << 16])
-def test_a_layer_is_whole_once_it_has_been_waited_for(framework, device, block_bytes):
-    cache = framework.zeros((16, 64, block_bytes), "uint8", device)
-    seen, ids = cache.clone(), np.arange(64)
-    swapper = fd_ops.BlockSwapper([[layer] for layer in cache], 64)
-    for value in range(1, 21):  # later rounds reuse the memory in which the kernel counts
-        for host_id in ids:
-            swapper.host_block(host_id)[:] = value
-        delay(device, 0.005)  # so that each read is queued before its layer arrives
-        swap = swapper.swap_in(ids, ids)
-        for layer in range(len(cache)):
-            swap.wait(layer)
-            seen[layer] = cache[layer]
-        assert (seen == value).all()
-
-
-@pytest.mark.cuda
-def test_the_first_layer_does_not_wait_for_the_last(framework, device):
-    first, last = (framework.zeros((1, size), "uint8", device) for size in (16, 1 << 29))
-    seen = first.new_zeros(2, 16)
-    with fd_ops.BlockSwapper([[first], [last]], 1) as swapper:
-        for value in (1, 2):  # the first round loads the kernels
-            swapper.host_block(0)[:] = value
-            delay(device, 0.5)
-            swapper.swap_in([0], [0]).wait(0)
-            seen[0], seen[1] = first[0], last[0, -16:]
-    assert seen.tolist() == [[2] * 16, [1] * 16]
-
-
-def test_a_host_block_is_its_layers_in_turn_and_outlives_the_swapper(framework, device):
+def test_a_host_block_is_its_layers_in_turn_and_outlives_the_swapper(framework, device, staging):
     cache, swapper = filled_swapper(framework, device)
     want = np.concatenate([bits(t)[6] for spec, t in cache.tensors() if spec.layer < 3])
     delay(device)
@@ -243,7 +203,7 @@ def test_a_host_block_is_its_layers_in_turn_and_outlives_the_swapper(framework, 
         swapper.swap_in([0], [0])
 
 
-def test_a_bad_draft_id_moves_no_layer(framework, device):
+def test_a_bad_draft_id_moves_no_layer(framework, device, staging):
     cache, swapper = filled_swapper(framework, device)
     before = bits(cache[0].k_cache)
     with pytest.raises(ValueError, match=r"device_ids\[0\] is 6, but there are 6 blocks"):
@@ -277,7 +237,7 @@ def test_swaps_of_the_same_block_keep_their_order(framework, device):
 
 
 @pytest.mark.cuda
-def test_swaps_do_not_hold_up_the_caller(framework, device):
+def test_swaps_do_not_hold_up_the_caller(framework, device, staging):
     _, swapper = filled_swapper(framework, device)
     swapper.swap_out([0], [0]).synchronize()  # loads the kernel
     delay(device, 1.0)

@@ -66,7 +66,7 @@ typedef struct FdMemoryApi {
   /* One launch, whatever the number of groups, tensors and blocks. */
   FdStatus (*copy_blocks)(const FdCopyParams* params);
 
-  /* The same from the host to the device, with an event for each stage. It does nothing, and says
+  /* The same to or from the host, with an event for each stage. It does nothing, and says
    * so in `started`, if the driver or the queue's state does not allow that. */
   FdStatus (*copy_in_stages)(const FdCopyParams* params, const FdCopyStages* stages,
                              int32_t* started);
