@@ -111,3 +111,27 @@ def test_decode_beside_a_swap(benchmark, record, name, direction):
     row = dict(section="decode beside a running swap", workload=f"{name} {direction}")
     gbps = tensors.nbytes / statistics.median(swap_seconds) / 1e9
     record(us=us, peer="alone", peer_us=alone_us, gbps=gbps, **row)
+
+
+@pytest.mark.parametrize("then", ["a swap in", "matrix products"])
+def test_work_behind_an_eviction(benchmark, record, then):
+    """Blocks are swapped out, and each layer is used again as soon as it can be, or after all."""
+    tensors = torch.zeros(NUM_TENSORS, 128, 128 << 10, dtype=torch.uint8, device=DEVICE)
+    layers, ids = in_layers(tensors), np.arange(128)
+    swapper = fd_ops.BlockSwapper(layers, 256)
+    matrix = torch.randn(8192, 8192, dtype=torch.bfloat16, device=DEVICE)
+
+    def run(by_layer):
+        swap = swapper.swap_out(ids, ids)
+        if not by_layer:
+            swap.synchronize()
+        if then == "a swap in":
+            swapper.swap_in(ids, 128 + ids)
+            return
+        for layer in range(len(layers)):
+            swap.wait(layer)
+            matrix @ matrix
+
+    us, peer_us = take_turns(benchmark, lambda: run(True), lambda: run(False))
+    row = dict(section="work behind a swap out of 1 GiB", workload=then)
+    record(us=us, peer="after all layers", peer_us=peer_us, **row)
