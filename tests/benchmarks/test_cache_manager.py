@@ -76,9 +76,11 @@ def test_smollm2_first_token(benchmark, device, cache, tmp_path):
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("cache", ["bf16", "block_wise_fp8"])
-def test_llama_replay_first_token(benchmark, cache, tmp_path):
+def test_llama_replay_first_token(benchmark, cache, tmp_path_factory):
     """Replay has no weights, so `off` is only attention: read the tiers against `device`."""
     options = ["model=llama-3.1-8b", "device=cuda", "framework=torch", f"cache={cache}"]
     options += ["workload.max_new_tokens=1", "task.check_layers=1", "task.check_every=3"]
-    _, times = first_tokens(benchmark, options, [1] * 8190, [*range(8190)], 128, tmp_path)
+    run = options, [1] * 8190, [*range(8190)], 128
+    from_each_tier(*run, tmp_path_factory.mktemp("warm-up"))  # a kernel is loaded at its first use
+    _, times = first_tokens(benchmark, *run, tmp_path_factory.mktemp("timed"))
     assert benchmark.disabled or times["device"] < times["off"]
