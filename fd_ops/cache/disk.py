@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
 import struct
 import time
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Literal
 
 from filelock import FileLock
 
 from fd_ops.cache.store import Buffer
+from fd_ops.cache.threads import map_in_threads
 from fd_ops.ops.scalars import check_integer
 
 _VERSION = 1
@@ -25,7 +27,6 @@ _SUFFIX = ".kv"
 _THREADS = 8  # one thread checksums and copies 1.5 GB/s, less than an SSD takes
 _TURN_BYTES = 64 << 20  # the most that a writer writes before others get the lock
 _LOCK_TIMEOUT_S = 30
-_Result = TypeVar("_Result")
 
 
 def _header(key: bytes, payload: Buffer) -> bytes:
@@ -34,15 +35,6 @@ def _header(key: bytes, payload: Buffer) -> bytes:
 
 def _private(path: str, flags: int) -> int:
     return os.open(path, flags, 0o600)  # the blocks give away the prompts
-
-
-def _map_in_threads(function: Callable[..., _Result], *columns: Sequence[Any]) -> list[_Result]:
-    """No call outlasts this one, even if it raises: the buffers are only lent."""
-    if len(columns[0]) > 1:
-        # An interpreter that is exiting starts no more threads, but its last saves still count.
-        with ThreadPoolExecutor(_THREADS, "fd-ops-disk") as pool, contextlib.suppress(RuntimeError):
-            return list(pool.map(function, *columns))
-    return list(map(function, *columns))
 
 
 class DiskStore:
@@ -61,10 +53,17 @@ class DiskStore:
         self._folder = Path(path).expanduser().absolute() / f"fd-ops-blocks-v{_VERSION}"
         self._used = self._folder / "used"
         self._lock = FileLock(self._folder / "lock", timeout=_LOCK_TIMEOUT_S, mode=0o600)
-        self._make_folder()
-        with self._lock:
-            self._drop_unfinished()
-            self._make_room(0)
+        # Apart, so that a request's reads do not queue behind writes.
+        self._readers = ThreadPoolExecutor(_THREADS, "fd-ops-disk")
+        self._writers = ThreadPoolExecutor(_THREADS, "fd-ops-disk")
+        try:
+            self._make_folder()
+            with self._lock:
+                self._drop_unfinished()
+                self._make_room(0)
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):  # `put` tries again, and reports
+                raise
 
     def _path(self, key: bytes) -> str:
         name = key.hex()
@@ -83,7 +82,7 @@ class DiskStore:
         return True
 
     def get(self, keys: Sequence[bytes], buffers: Sequence[Buffer]) -> int:
-        intact = [*_map_in_threads(self._read, keys, buffers), False]
+        intact = [*map_in_threads(self._readers, self._read, keys, buffers), False]
         return intact.index(False)
 
     def _read(self, key: bytes, buffer: Buffer) -> bool:
@@ -110,7 +109,7 @@ class DiskStore:
             self._make_folder()
             with self._lock:
                 self._make_room(sum(sizes[turn]))
-                _map_in_threads(self._write, keys[turn], buffers[turn], range(count))
+                map_in_threads(self._writers, self._write, keys[turn], buffers[turn], range(count))
 
     def _make_folder(self) -> None:
         """Also before each write, since deleting the folder is how users empty the tier."""
@@ -161,4 +160,5 @@ class DiskStore:
         return used
 
     def close(self) -> None:
-        """Nothing is held between calls."""
+        self._readers.shutdown()
+        self._writers.shutdown()

@@ -164,12 +164,13 @@ def test_a_full_disk_costs_only_hits(tmp_path, monkeypatch, caplog):
         assert engine.run(prompt(1, 13)).disk_tokens == 12
 
 
-def fill_the_disk(folder):
+def fill_the_disk(folder, before_opening):
     """In a child, for which `folder` is a small file system of its own."""
     ballast = Path(folder, "ballast")
-    with Engine(small_layout(4), tiers=on_disk(folder)) as engine:
-        with pytest.raises(OSError, match="No space left"):
-            ballast.write_bytes(bytes(2 << 20))
+    tiers = None if before_opening else on_disk(folder)
+    with pytest.raises(OSError, match="No space left"):
+        ballast.write_bytes(bytes(2 << 20))
+    with Engine(small_layout(4), tiers=tiers or on_disk(folder)) as engine:
         for _ in ("full", "with room again"):
             for _ in range(2):
                 hit = engine.run(prompt(1, 13)).disk_tokens
@@ -179,13 +180,14 @@ def fill_the_disk(folder):
             ballast.unlink(missing_ok=True)
 
 
-def test_a_file_system_that_is_really_full(tmp_path):
+@pytest.mark.parametrize("before_opening", [False, True])
+def test_a_file_system_that_is_really_full(tmp_path, before_opening):
     mount = ["unshare", "--map-root-user", "--mount", "sh", "-c"]
     mount += ['mount -t tmpfs -o size=1m tmpfs "$0" && exec "$@"', tmp_path]
     if not shutil.which("unshare") or subprocess.run([*mount, "true"], check=False).returncode:
         pytest.skip("needs unshare, and the right to mount a tmpfs")
     with Children() as children:
-        child = children.spawn(fill_the_disk, tmp_path, prefix=mount)
+        child = children.spawn(fill_the_disk, tmp_path, before_opening, prefix=mount)
         hit, errors = child.read()
         assert (hit, errors) == (0, 14)
         assert child.ask() == [12, errors]
