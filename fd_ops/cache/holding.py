@@ -58,11 +58,11 @@ class Holding:
         if self._absent:
             self._hold_resident()
         needed = len(self._absent) + self._blocks_short_of(num_tokens)
-        if self._partial and self.blocks[-1] != _ABSENT:
-            if needed == device.available and device.references(self.blocks[-1]) == 1:
+        if self._partial and (shared := self.blocks[len(self.written) - 1]) != _ABSENT:
+            if needed == device.available and device.references(shared) == 1:
                 # No room for a copy, and no other reader: take the block out of the cache.
-                self.pool.mover.claim(self.blocks[-1:])
-                device.unpublish(self.blocks[-1])
+                self.pool.mover.claim([shared])
+                device.unpublish(shared)
                 self._own_last_block()
             else:
                 needed += 1
@@ -75,21 +75,24 @@ class Holding:
         self._partial = False
         self.written.pop()
 
-    def load(self) -> int | None:
-        """Starts bringing the match to the device.
+    def load(self, num_tokens: int) -> int | None:
+        """Starts bringing the match to the device, with room for `num_tokens` tokens.
 
         Returns the position of a stored block that could not be read; the caller cuts there.
         """
         if not self._absent and not self._host_blocks:
             return None
         pool, absent = self.pool, self._absent
-        for position, block in zip(absent, pool.take(len(absent)), strict=True):
+        # In one eviction: a second one's first layer would queue behind this one's last.
+        taken = pool.take(len(absent) + self._blocks_short_of(num_tokens))
+        for position, block in zip(absent, taken, strict=False):
             self.blocks[position] = block
+        self.blocks += taken[len(absent) :]
         self._absent = []
         failed = self._load_stored([p for p in absent if p not in self._host_blocks])
         loaded = [position for position in absent if failed is None or position < failed]
         self._swap_in([position for position in loaded if position in self._host_blocks])
-        if self._partial and loaded and loaded[-1] == len(self.blocks) - 1:
+        if self._partial and loaded and loaded[-1] == len(self.written) - 1:
             loaded.pop()  # already a copy of our own
             self._own_last_block()
         pool.publish([self.written[p] for p in loaded], [self.blocks[p] for p in loaded])
@@ -115,7 +118,8 @@ class Holding:
     def grow(self, num_tokens: int) -> tuple[BlockCopy, ...]:
         """Makes room for `num_tokens` tokens; returns the copy that the engine has to make."""
         if self._partial:
-            self._copy_source, self.blocks[-1] = self.blocks[-1], self.pool.take(1)[0]
+            last = len(self.written) - 1
+            self._copy_source, self.blocks[last] = self.blocks[last], self.pool.take(1)[0]
             self._own_last_block()
         if count := self._blocks_short_of(num_tokens):
             self.blocks += self.pool.take(count)

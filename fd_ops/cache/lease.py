@@ -88,7 +88,7 @@ class LeaseState:
             return False
         for holding in self.holdings:
             try:
-                failed = holding.load()
+                failed = holding.load(num_tokens)
             except BaseException:
                 self.cut(0, StopReason.LOAD_FAILED)  # some blocks were never filled
                 raise

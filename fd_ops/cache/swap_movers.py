@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from hashlib import sha256
 from itertools import groupby
 
@@ -14,7 +15,7 @@ from fd_ops.cache.saver import Saver
 from fd_ops.cache.storage import KVCache
 from fd_ops.cache.store import BlockStore, Buffer
 from fd_ops.ops.streams import Stream
-from fd_ops.ops.swap import BlockSwapper
+from fd_ops.ops.swap import BlockSwapper, Swap
 
 # Pinned memory between the device and the stores, in each direction; at least two blocks.
 _STAGING_BYTES = 64 << 20
@@ -25,15 +26,6 @@ def staging_blocks(layout: CacheLayout) -> int:
     return max(2, min(fitting, layout.num_blocks))
 
 
-def _swap_out(
-    swapper: BlockSwapper, draft: bool, blocks: Sequence[int], host_blocks: Sequence[int]
-) -> None:
-    if draft:
-        swapper.swap_out((), (), draft_device_ids=blocks, draft_host_ids=host_blocks)
-    else:
-        swapper.swap_out(blocks, host_blocks)
-
-
 class HostMover(BlockMover):
     def __init__(self, swapper: BlockSwapper, num_host_blocks: int, draft: bool) -> None:
         super().__init__(num_host_blocks)
@@ -41,13 +33,18 @@ class HostMover(BlockMover):
         self._draft = draft
 
     def swap_out(self, blocks: Sequence[int], host_blocks: Sequence[int]) -> None:
-        _swap_out(self._swapper, self._draft, blocks, host_blocks)
+        self._start(partial(self._swapper.swap_out, by_layer=True), blocks, host_blocks)
 
     def swap_in(self, host_blocks: Sequence[int], blocks: Sequence[int]) -> None:
+        self._start(self._swapper.swap_in, blocks, host_blocks)
+
+    def _start(
+        self, swap: Callable[..., Swap], blocks: Sequence[int], host_blocks: Sequence[int]
+    ) -> None:
         if self._draft:
-            self._swapper.swap_in((), (), draft_device_ids=blocks, draft_host_ids=host_blocks)
+            swap((), (), draft_device_ids=blocks, draft_host_ids=host_blocks)
         else:
-            self._swapper.swap_in(blocks, host_blocks)
+            swap(blocks, host_blocks)
 
     def wait(self) -> None:
         self._swapper.wait()
@@ -147,7 +144,7 @@ class StoreMover(HostMover):
 
     def _fetch(self, blocks: list[int]) -> list[Buffer]:
         slots = list(range(len(blocks)))
-        _swap_out(self._outgoing, self._draft, blocks, slots)
+        self._start(self._outgoing.swap_out, blocks, slots)
         return [self._outgoing.host_block(slot, draft=self._draft) for slot in slots]
 
     def refresh(self, keys: Sequence[bytes]) -> None:

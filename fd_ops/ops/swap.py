@@ -113,13 +113,17 @@ class BlockSwapper:
         *,
         draft_device_ids: _BlockIds = (),
         draft_host_ids: _BlockIds = (),
+        by_layer: bool = False,
     ) -> Swap:
-        """Copies blocks to the host layer by layer, so that the first can be overwritten early."""
+        """Copies blocks to the host.
+
+        Waiting for any layer waits for all, unless `by_layer` lets the first be overwritten early.
+        """
         ids = _as_ids(device_ids, host_ids, draft_device_ids, draft_host_ids)
         with self._lock:
             model, draft = self._open_pools()
             groups = [(model.to_host, ids[0], ids[1]), (draft.to_host, ids[2], ids[3])]
-            return self._start(self._out, groups, ids)
+            return self._start(self._out, groups, ids, by_layer)
 
     def swap_in(
         self,
@@ -134,7 +138,7 @@ class BlockSwapper:
         with self._lock:
             model, draft = self._open_pools()
             groups = [(model.to_device, ids[1], ids[0]), (draft.to_device, ids[3], ids[2])]
-            return self._start(self._in, groups, ids)
+            return self._start(self._in, groups, ids, by_layer=True)
 
     def wait(self, layer: int | None = None) -> None:
         """`Swap.wait` for every swap that is still running."""
@@ -189,11 +193,14 @@ class BlockSwapper:
         self._pending = [swap for swap in self._pending if not swap.done()]
         return self._pending.copy()
 
-    def _start(self, direction: Direction, groups: list[CopyGroup], ids: list[Ids]) -> Swap:
+    def _start(
+        self, direction: Direction, groups: list[CopyGroup], ids: list[Ids], by_layer: bool
+    ) -> Swap:
         direction.stream.wait(self._current_stream().record())
         opposed = (swap for swap in self._running() if swap._direction is not direction)
-        events = direction.copy(groups, [swap._events for swap in opposed if swap._touches(ids)])
-        self._pending.append(Swap(self, events, ids, direction))
+        after = [swap._events for swap in opposed if swap._touches(ids)]
+        copy = direction.copy_by_layer if by_layer else direction.copy
+        self._pending.append(Swap(self, copy(groups, after), ids, direction))
         return self._pending[-1]
 
 

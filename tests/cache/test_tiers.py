@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from fd_ops.cache import CacheManager, CacheTiers, DiskStore, KVCache, Lookup, StopReason, saver
+from fd_ops.cache.swap_movers import HostMover
 
 from .engine import Engine, prompt, small_layout
 
@@ -103,6 +104,25 @@ def test_one_match_spans_every_tier(device, tmp_path):
             remote_tokens=4,
             stop=StopReason.LAST_TOKEN,
         )
+
+
+@pytest.mark.parametrize("tier", ["host", "disk"])
+def test_a_hit_and_the_rest_of_its_prompt_share_one_eviction(device, tier, tmp_path, monkeypatch):
+    tiers = settings(tier, tmp_path) | {"num_host_blocks": 32 if tier == "host" else 4}
+    with Engine(small_layout(4), device, tiers=tiers) as engine:
+        engine.run(prompt(1, 9))
+        for name in (2, 3):
+            engine.evict_all(name)
+        engine.tiers.flush()
+        swap_out, sizes = HostMover.swap_out, []
+
+        def counting(mover, blocks, host_blocks):
+            sizes.append(len(blocks))
+            swap_out(mover, blocks, host_blocks)
+
+        monkeypatch.setattr(HostMover, "swap_out", counting)
+        assert getattr(engine.run(prompt(1, 16)), f"{tier}_tokens") == 8
+        assert sizes == [4]
 
 
 def test_the_host_adds_to_the_capacity(device):

@@ -43,13 +43,25 @@ def test_layers_that_share_memory_are_one_stage():
     assert stages.Layers([layers_of([a, b, a[1:]])]).stage_ends([1]) == [3]
 
 
+def test_a_swap_of_draft_blocks_leaves_the_model_alone_unless_they_share_memory():
+    a, b, c = np.empty((3, 1, 8), np.uint8)
+    apart = stages.Layers([layers_of([a, b]), layers_of([c])])
+    assert [apart.first_moved(counts) for counts in [(0, 1), (1, 1), (1, 0), (0, 0)]] == [
+        2,
+        0,
+        0,
+        0,
+    ]
+    assert stages.Layers([layers_of([a, b]), layers_of([b])]).first_moved((0, 1)) == 0
+
+
 @pytest.mark.parametrize(("model", "draft"), [(1, 1), (1, 0), (0, 1), (0, 0)])
 def test_a_swap_may_leave_layers_out(framework, device, by_layer, model, draft):
     data = [noise((2, size), "uint8", size) for size in (5, 4096, 9001, 32)]
     a, b, c, d = tensors = [framework.from_numpy(array, device) for array in data]
     layers = [[None], [a, b], [], [c]]
     swapper = fd_ops.BlockSwapper(layers, 1, draft_layers=[[d], []], num_host_draft_blocks=1)
-    swapper.swap_out([0], [0], draft_device_ids=[0], draft_host_ids=[0])
+    swapper.swap_out([0], [0], draft_device_ids=[0], draft_host_ids=[0], by_layer=True)
     swap = swapper.swap_in(
         [1] * model, [0] * model, draft_device_ids=[1] * draft, draft_host_ids=[0] * draft
     )
@@ -103,7 +115,7 @@ def test_a_layer_may_be_overwritten_once_it_has_been_waited_for(cache, device):
     for value in ROUNDS:
         delay(device, QUEUEING_S)
         cache.layers[:] = value
-        swap = cache.swapper.swap_out(cache.ids, cache.ids)
+        swap = cache.swapper.swap_out(cache.ids, cache.ids, by_layer=True)
         for layer, tensor in enumerate(cache.layers):
             swap.wait(layer)
             tensor[:] = 0
@@ -111,30 +123,45 @@ def test_a_layer_may_be_overwritten_once_it_has_been_waited_for(cache, device):
 
 
 @pytest.mark.cuda
-def test_opposed_swaps_of_a_block_keep_their_order_in_every_layer(cache, device):
+def test_a_plain_swap_out_is_waited_for_as_a_whole(cache, device):
+    for value in ROUNDS:
+        delay(device, QUEUEING_S)
+        cache.layers[:] = value
+        cache.swapper.swap_out(cache.ids, cache.ids).wait(0)
+        cache.layers[:] = 0
+        assert cache.host_holds(cache.ids, value)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("staged", [False, True])
+def test_opposed_swaps_of_a_block_keep_their_order_in_every_layer(cache, device, staged):
     ids, swapper = cache.ids, cache.swapper
     for value in ROUNDS:
         cache.fill_host(100 + value)
         delay(device, QUEUEING_S)
         cache.layers[:] = value
-        swapper.swap_out(ids, 64 + ids)
+        swapper.swap_out(ids, 64 + ids, by_layer=staged)
         swapper.swap_in(ids, ids)
-        swapper.swap_out(ids[::-1], ids)
+        swapper.swap_out(ids[::-1], ids, by_layer=staged)
         assert (cache.read(swapper.swap_in(ids, 64 + ids)) == value).all()
         assert cache.host_holds(ids, 100 + value)
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("eviction", [False, True])
-def test_the_first_layer_does_not_wait_for_the_last(framework, device, eviction):
-    first, last = (framework.zeros((1, mib * MIB), "uint8", device) for mib in (8, 512))
+@pytest.mark.parametrize("beside", [None, "eviction", "draft"])
+def test_the_first_layer_does_not_wait_for_the_last(framework, device, beside):
+    first, last, draft = (framework.zeros((1, mib * MIB), "uint8", device) for mib in (8, 512, 1))
     seen = first.new_zeros(2, 16)
-    with fd_ops.BlockSwapper([[first], [last]], 2) as swapper:
+    drafts = dict(draft_layers=[[draft]], num_host_draft_blocks=1)
+    with fd_ops.BlockSwapper([[first], [last]], 2, **drafts) as swapper:
         for value in (1, 2):  # the first round loads the kernels
             swapper.host_block(0)[:] = value
             delay(device, 0.5)
-            if eviction:
-                swapper.swap_out([0], [1])
-            swapper.swap_in([0], [0]).wait(0)
+            if beside == "eviction":
+                swapper.swap_out([0], [1], by_layer=True)
+            swapper.swap_in([0], [0])
+            if beside == "draft":
+                swapper.swap_in([], [], draft_device_ids=[0], draft_host_ids=[0])
+            swapper.wait(0)
             seen[0], seen[1] = first[0, -16:], last[0, -16:]
     assert seen.tolist() == [[2] * 16, [1] * 16]

@@ -45,7 +45,9 @@ class Swaps:
         return lambda: fd_ops.swap_cache_all_layers(*arguments)
 
     def block_swapper(self, mode):
-        return lambda: (self.swapper.swap_in if mode else self.swapper.swap_out)(*self.ids)
+        if mode:
+            return lambda: self.swapper.swap_in(*self.ids)
+        return lambda: self.swapper.swap_out(*self.ids, by_layer=True)  # as the host tier does
 
     def one_pinned_copy(self, mode):
         ends = [self.scratch.data_ptr(), self.host]
@@ -122,9 +124,7 @@ def test_work_behind_an_eviction(benchmark, record, then):
     matrix = torch.randn(8192, 8192, dtype=torch.bfloat16, device=DEVICE)
 
     def run(by_layer):
-        swap = swapper.swap_out(ids, ids)
-        if not by_layer:
-            swap.synchronize()
+        swap = swapper.swap_out(ids, ids, by_layer=by_layer)
         if then == "a swap in":
             swapper.swap_in(ids, 128 + ids)
             return
