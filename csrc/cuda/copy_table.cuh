@@ -1,6 +1,7 @@
 // The table of a CopyJob, as the host builds it.
 #pragma once
 
+#include <algorithm>
 #include <climits>
 #include <vector>
 
@@ -23,7 +24,9 @@ struct CopyTable {
         chunks_before.push_back(end);
         if (end > first) spans.push_back({tensor, first, uint32_t(end), uint32_t(pairs.size())});
       }
-      for (int i = 0; i < group.num_ids; ++i) pairs.push_back({group.src_ids[i], group.dst_ids[i]});
+      pairs.resize(pairs.size() + group.num_ids);
+      std::transform(group.src_ids, group.src_ids + group.num_ids, group.dst_ids,
+                     pairs.end() - group.num_ids, [](int src, int dst) { return int2{src, dst}; });
     }
     num_spans = spans.size();
     append(spans);
