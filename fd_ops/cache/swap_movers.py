@@ -18,7 +18,8 @@ from fd_ops.ops.streams import Stream
 from fd_ops.ops.swap import BlockSwapper, Swap
 
 # Pinned memory between the device and the stores, in each direction; at least two blocks.
-_STAGING_BYTES = 64 << 20
+# Half of it holds a block of Llama-3.1-8B for each of the disk's threads.
+_STAGING_BYTES = 128 << 20
 
 
 def staging_blocks(layout: CacheLayout) -> int:

@@ -239,10 +239,11 @@ def test_swaps_of_the_same_block_keep_their_order(framework, device):
 @pytest.mark.cuda
 def test_swaps_do_not_hold_up_the_caller(framework, device, staging):
     _, swapper = filled_swapper(framework, device)
-    swapper.swap_out([0], [0]).synchronize()  # loads the kernel
-    delay(device, 1.0)
-    swaps = swapper.swap_out([0], [0]), swapper.swap_in([1], [0])
-    swapper.wait(0)
+    for seconds in (0.01, 1.0):  # CUDA may wait for the device to load a kernel at its first use
+        swapper.synchronize()
+        delay(device, seconds)
+        swaps = swapper.swap_out([0], [0]), swapper.swap_in([1], [0])
+        swapper.wait(0)
     assert not any(swap.done() for swap in swaps)
     swapper.synchronize()
     assert all(swap.done() for swap in swaps)
