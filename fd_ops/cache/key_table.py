@@ -24,6 +24,14 @@ class KeyTable:
         slots = min(max(_SLOTS_PER_BLOCK * capacity, _MIN_SLOTS), _MAX_SLOTS)
         slots = max(slots, _MIN_SLOTS_PER_BLOCK * capacity) if capacity else 1
         self._slots = np.zeros((slots, 2), np.int64)
+        self._touched = 0
+
+    def touch(self, share: float) -> None:
+        """Maps the pages of this share of the table, which the first puts would map all at once."""
+        end = int(share * len(self._slots))
+        if end > self._touched:
+            self._slots[self._touched : end] += 0
+            self._touched = end
 
     def _locate(self, keys: Sequence[bytes]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         words = np.frombuffer(b"".join(keys), "<i8")

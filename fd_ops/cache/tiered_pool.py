@@ -65,6 +65,8 @@ class TieredPool:
                 self._evicted.put(evicted, 1)
                 if self.host.capacity:
                     self._swap_out(evicted, blocks[-len(evicted) :])
+            elif blocks:
+                self._evicted.touch(1 - self.device.usage().free / self.capacity)
         except BaseException:
             self.device.release(blocks)
             raise

@@ -1,0 +1,14 @@
+import hashlib
+
+import numpy as np
+
+from fd_ops.cache.key_table import KeyTable
+
+
+def test_touching_pages_forgets_nothing():
+    table, values = KeyTable(8), np.arange(1, 101)
+    keys = [hashlib.sha256(bytes([number])).digest() for number in range(100)]
+    table.put(keys, values)
+    for share in (0, 0.5, 0.25, 1):
+        table.touch(share)
+        assert table.get(keys).tolist() == values.tolist()
