@@ -9,14 +9,13 @@ import struct
 import time
 import zlib
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Literal
 
 from filelock import FileLock
 
 from fd_ops.cache.store import Buffer
-from fd_ops.cache.threads import map_in_threads
+from fd_ops.cache.threads import Threads, map_in_threads
 from fd_ops.ops.scalars import check_integer
 
 _VERSION = 1
@@ -54,8 +53,8 @@ class DiskStore:
         self._used = self._folder / "used"
         self._lock = FileLock(self._folder / "lock", timeout=_LOCK_TIMEOUT_S, mode=0o600)
         # Apart, so that a request's reads do not queue behind writes.
-        self._readers = ThreadPoolExecutor(_THREADS, "fd-ops-disk")
-        self._writers = ThreadPoolExecutor(_THREADS, "fd-ops-disk")
+        self._readers = Threads(_THREADS, "fd-ops-disk")
+        self._writers = Threads(_THREADS, "fd-ops-disk")
         try:
             self._make_folder()
             with self._lock:
@@ -99,6 +98,7 @@ class DiskStore:
         return False
 
     def put(self, keys: Sequence[bytes], buffers: Sequence[Buffer]) -> None:
+        keys, buffers = list(keys), list(buffers)
         sizes = [_HEADER.size + buffer.nbytes for _, buffer in zip(keys, buffers, strict=True)]
         largest = max(sizes, default=1)
         if largest > self.max_bytes:

@@ -2,12 +2,26 @@
 
 from __future__ import annotations
 
+import os
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import Executor
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 _Result = TypeVar("_Result")
+
+
+class Threads(ThreadPoolExecutor):
+    """A pool that refuses work in a forked child, which has none of its threads."""
+
+    def __init__(self, count: int, name: str) -> None:
+        super().__init__(count, name)
+        self._pid = os.getpid()
+
+    def submit(self, fn: Callable[..., _Result], /, *args: Any, **kwargs: Any) -> Future[_Result]:
+        if os.getpid() != self._pid:
+            raise RuntimeError("the threads belong to the parent process")
+        return super().submit(fn, *args, **kwargs)
 
 
 def map_in_threads(
@@ -15,7 +29,7 @@ def map_in_threads(
 ) -> list[_Result]:
     """No call outlasts this one, even after an error or Ctrl-C. A call may be made twice."""
 
-    def call(permit: threading.Lock, *arguments: Any) -> _Result:
+    def call(permit: threading.RLock, *arguments: Any) -> _Result:
         if not permit.acquire(blocking=False):
             raise RuntimeError("the caller has left")
         try:
@@ -23,13 +37,22 @@ def map_in_threads(
         finally:
             permit.release()
 
-    permits = [threading.Lock() for _ in columns[0]]
+    permits = [threading.RLock() for _ in columns[0]]
     try:
         if len(permits) > 1:
             return list(threads.map(call, permits, *columns))
     except RuntimeError:
-        pass  # an interpreter that is exiting starts no more threads, but its last saves count
+        pass  # a forked child or an exiting interpreter has no threads, but its work counts
     finally:
+        _take_back(permits)
+    return list(map(function, *columns))
+
+
+def _take_back(permits: Sequence[threading.RLock]) -> None:
+    """Acquires them all, and only then lets an interruption through."""
+    try:
         for permit in permits:
             permit.acquire()
-    return list(map(function, *columns))
+    except BaseException:
+        _take_back(permits)
+        raise

@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 import zlib
+from collections import deque
 from pathlib import Path
 
 import numpy as np
@@ -210,6 +211,32 @@ threading.Thread(target=save).start()
 def test_blocks_are_saved_while_the_interpreter_exits(tmp_path):
     subprocess.run([sys.executable, "-c", SAVES_AT_EXIT, tmp_path], check=True)
     assert len(files(tmp_path)) == 3
+
+
+READS_AFTER_A_FORK = """
+import os, signal, sys
+import numpy as np
+from fd_ops.cache import DiskStore
+
+store, keys = DiskStore(sys.argv[1], 1 << 20), [bytes([n]) * 32 for n in range(64)]
+buffers = list(np.zeros((64, 8), np.uint8))
+store.put(keys, buffers)
+store.get(keys, buffers)
+if not os.fork():
+    signal.alarm(10)
+    os._exit(store.get(keys[:2], buffers[:2]))
+print(os.waitstatus_to_exitcode(os.wait()[1]))
+"""
+
+
+def test_a_forked_child_does_not_wait_for_its_parents_threads(tmp_path):
+    assert subprocess.check_output([sys.executable, "-c", READS_AFTER_A_FORK, tmp_path]) == b"2\n"
+
+
+def test_a_batch_need_not_be_a_list(tmp_path):
+    store = DiskStore(tmp_path, 1 << 20)
+    store.put(deque(map(key, range(3))), deque(map(block, range(3))))
+    assert intact(store, range(3)) == [0, 1, 2]
 
 
 def test_the_folder_may_be_deleted_at_any_time(tmp_path):

@@ -1,3 +1,4 @@
+import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -29,3 +30,21 @@ def test_ctrl_c_waits_for_the_running_call_and_starts_no_other():
         on_return = finished.copy()
     assert on_return[0] == 0
     assert finished == on_return
+
+
+def test_a_second_ctrl_c_waits_too(request):
+    finished = []
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job has none
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, handler))
+
+    def work(number):
+        for _ in range(number):
+            time.sleep(0.05)
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        time.sleep(0.1)
+        finished.append(number)
+
+    with ThreadPoolExecutor(2) as threads:
+        with pytest.raises(KeyboardInterrupt):
+            map_in_threads(threads, work, [0, 2])
+        assert 2 in finished
