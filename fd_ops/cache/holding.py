@@ -8,6 +8,7 @@ from fd_ops.cache.results import BlockCopy, Tier
 from fd_ops.cache.tiered_pool import TieredPool
 
 _ABSENT = -1  # in a block table: matched in a lower tier, and not loaded yet
+_HOST_SLACK = 1 / 32  # of the host's blocks, which may be dropped early to make a hit faster
 
 
 class Holding:
@@ -23,7 +24,7 @@ class Holding:
         self._block_size = block_size
         self._partial = False  # the last matched block is kept in part, and will be written to
         self._copy_source: int | None = None  # held until the engine has copied it
-        self._copy_reported = False
+        self.copy_reported = False
         self._absent = list(range(len(tiers)))
         self._hold_resident()
         on_host = [position for position in self._absent if tiers[position] == "host"]
@@ -42,7 +43,7 @@ class Holding:
     def cut(self, num_tokens: int) -> None:
         """Lets go of everything after the first `num_tokens` tokens, in every tier."""
         keep = -(-num_tokens // self._block_size)
-        self._copy_reported = False  # the engine drops the allocations made before a cut
+        self.copy_reported = False  # the engine drops the allocations made before a cut
         self.pool.device.release([block for block in self.blocks[keep:] if block != _ABSENT])
         given_up = [position for position in self._host_blocks if position >= keep]
         self.pool.host.release([self._host_blocks.pop(position) for position in given_up])
@@ -76,15 +77,14 @@ class Holding:
         self.written.pop()
 
     def load(self, num_tokens: int) -> int | None:
-        """Starts bringing the match to the device, with room for `num_tokens` tokens.
+        """Starts bringing the match to the device, for a sequence of `num_tokens` tokens.
 
         Returns the position of a stored block that could not be read; the caller cuts there.
         """
         if not self._absent and not self._host_blocks:
             return None
         pool, absent = self.pool, self._absent
-        # In one eviction: a second one's first layer would queue behind this one's last.
-        taken = pool.take(len(absent) + self._blocks_short_of(num_tokens))
+        taken = pool.take(len(absent) + self._early_tail(num_tokens))
         for position, block in zip(absent, taken, strict=False):
             self.blocks[position] = block
         self.blocks += taken[len(absent) :]
@@ -99,6 +99,16 @@ class Holding:
         pool.host.release(list(self._host_blocks.values()))
         self._host_blocks = {}
         return failed
+
+    def _early_tail(self, num_tokens: int) -> int:
+        """How many blocks after the match to take in the same eviction as the match's own.
+
+        A second eviction's first layer would queue behind the first one's last. But only a
+        second one can move its blocks into the room that the match leaves on the host.
+        """
+        tail, host = self._blocks_short_of(num_tokens), self.pool.host.usage()
+        dropped_early = min(tail, len(self._host_blocks), len(self._absent) + tail - host.free)
+        return tail if dropped_early <= _HOST_SLACK * host.capacity else 0
 
     def _load_stored(self, positions: list[int]) -> int | None:
         if not positions:
@@ -123,9 +133,8 @@ class Holding:
             self._own_last_block()
         if count := self._blocks_short_of(num_tokens):
             self.blocks += self.pool.take(count)
-        if self._copy_source is None or self._copy_reported:
+        if self._copy_source is None or self.copy_reported:
             return ()
-        self._copy_reported = True
         # The engine copies all layers at once, and either block may be part of a running swap.
         self.pool.mover.wait()
         return (BlockCopy(self._copy_source, self.blocks[len(self.written)]),)

@@ -63,14 +63,15 @@ class LeaseState:
         if not self._reserve(num_tokens):
             return None
         copies = self.model.grow(num_tokens)
+        draft_copies = () if self.draft is None else self.draft.grow(num_tokens)
+        # Only now, so that an allocation that was interrupted can be made again.
         self.room = len(self.model.blocks) * self._block_size
-        if self.draft is None:
-            return Allocation(block_ids=tuple(self.model.blocks), copies=copies)
-        draft_copies = self.draft.grow(num_tokens)
+        for holding in self.holdings:
+            holding.copy_reported = True
         return Allocation(
             block_ids=tuple(self.model.blocks),
             copies=copies,
-            draft_block_ids=tuple(self.draft.blocks),
+            draft_block_ids=None if self.draft is None else tuple(self.draft.blocks),
             draft_copies=draft_copies,
         )
 

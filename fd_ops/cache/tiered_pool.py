@@ -65,8 +65,6 @@ class TieredPool:
                 self._evicted.put(evicted, 1)
                 if self.host.capacity:
                     self._swap_out(evicted, blocks[-len(evicted) :])
-            elif blocks:
-                self._evicted.touch(1 - self.device.usage().free / self.capacity)
         except BaseException:
             self.device.release(blocks)
             raise
@@ -90,6 +88,7 @@ class TieredPool:
     def publish(self, keys: Sequence[bytes], blocks: Sequence[int]) -> None:
         """Makes device blocks findable, and frees the host's copies of them."""
         self.device.publish(keys, blocks)
+        self._evicted.touch(len(self.device.index) / self.capacity)
         if self.host.index:
             self.host.discard(keys)
 

@@ -1,9 +1,11 @@
 """A toy engine: each token's cache entry is a hash of all that came before it."""
 
 import hashlib
+import itertools
 from dataclasses import dataclass
 
 import numpy as np
+import pytest
 
 from fd_ops.cache import CacheLayout, CacheManager, CacheTiers, KVCache, Lease
 from fd_ops.devices import Device
@@ -87,6 +89,28 @@ class Engine:
         for copy in allocation.draft_copies:
             self.cache.copy_block(*copy, draft=True)
         return True
+
+    def allocate_with_ctrl_c(self, request, calls):
+        """Lets that many calls to the tiers pass. Returns whether there was one to interrupt."""
+        numbers = itertools.count()
+
+        def interrupting(method):
+            def call(*arguments):
+                if next(numbers) == calls:
+                    raise KeyboardInterrupt
+                return method(*arguments)
+
+            return call
+
+        with pytest.MonkeyPatch.context() as patch:
+            for mover in (self.manager._model.mover, self.manager._draft.mover):
+                for name in ("claim", "swap_out", "swap_in", "load", "wait"):
+                    patch.setattr(mover, name, interrupting(getattr(mover, name)))
+            try:
+                self.allocate(request, len(request.tokens))
+            except KeyboardInterrupt:
+                return True
+        return False
 
     def forward(self, request, end):
         """Writes the tokens up to `end`, checks every entry of the sequence, and commits."""

@@ -1,10 +1,20 @@
 import dataclasses
+import itertools
 import threading
 
 import numpy as np
 import pytest
 
-from fd_ops.cache import CacheManager, CacheTiers, DiskStore, KVCache, Lookup, StopReason, saver
+from fd_ops.cache import (
+    CacheManager,
+    CacheTiers,
+    DiskStore,
+    Image,
+    KVCache,
+    Lookup,
+    StopReason,
+    saver,
+)
 from fd_ops.cache.swap_movers import HostMover
 
 from .engine import Engine, prompt, small_layout
@@ -123,6 +133,34 @@ def test_a_hit_and_the_rest_of_its_prompt_share_one_eviction(device, tier, tmp_p
         monkeypatch.setattr(HostMover, "swap_out", counting)
         assert getattr(engine.run(prompt(1, 16)), f"{tier}_tokens") == 8
         assert sizes == [4]
+
+
+def test_the_rest_of_a_prompt_evicts_into_the_room_that_its_hit_leaves(device):
+    with Engine(small_layout(8), device, tiers={"num_host_blocks": 8}) as engine:
+        runs = [(1, 16), (2, 32), (1, 32), (2, 32)]
+        assert [engine.run(prompt(*run)).cached_tokens for run in runs] == [0, 0, 16, 28]
+
+
+@pytest.mark.parametrize("tier", TIERS)
+def test_an_interrupted_allocation_can_be_made_again(device, tier, tmp_path):
+    layout = small_layout(6, num_draft_layers=1, draft_block_ratio=1)
+    images = [Image(6, 7, "ends the match inside a block")]
+    for calls in itertools.count():
+        tiers = (
+            {"num_host_blocks": 8} if tier == "device" else settings(tier, tmp_path / str(calls))
+        )
+        with Engine(layout, device, tiers=tiers, disable_chunked_mm_input=True) as engine:
+            engine.run(prompt(1, 13), images)
+            engine.run(prompt(2, 8))
+            push_down(engine, tier)
+            request = engine.match(prompt(1, 13), images)
+            assert request.lease.cached_tokens == 6
+            interrupted = engine.allocate_with_ctrl_c(request, calls)
+            engine.finish(request)
+            assert engine.manager.usage().held == engine.manager.usage("draft").held == 0
+        if not interrupted:
+            break
+    assert calls >= 4
 
 
 def test_the_host_adds_to_the_capacity(device):
