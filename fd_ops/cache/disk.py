@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
-from filelock import FileLock
+from filelock import BaseFileLock, FileLock
 
 from fd_ops.cache.store import Buffer
 from fd_ops.cache.threads import Threads, map_in_threads
@@ -51,13 +51,11 @@ class DiskStore:
         self.max_bytes = max_bytes
         self._folder = Path(path).expanduser().absolute() / f"fd-ops-blocks-v{_VERSION}"
         self._used = self._folder / "used"
-        self._lock = FileLock(self._folder / "lock", timeout=_LOCK_TIMEOUT_S, mode=0o600)
         # Apart, so that a request's reads do not queue behind writes.
         self._readers = Threads(_THREADS, "fd-ops-disk")
         self._writers = Threads(_THREADS, "fd-ops-disk")
         try:
-            self._make_folder()
-            with self._lock:
+            with self._turn():
                 self._drop_unfinished()
                 self._make_room(0)
         except OSError as error:
@@ -106,14 +104,14 @@ class DiskStore:
         count = max(1, min(_TURN_BYTES, self.max_bytes // 10) // largest)
         for start in range(0, len(keys), count):
             turn = slice(start, start + count)
-            self._make_folder()
-            with self._lock:
+            with self._turn():
                 self._make_room(sum(sizes[turn]))
                 map_in_threads(self._writers, self._write, keys[turn], buffers[turn], range(count))
 
-    def _make_folder(self) -> None:
-        """Also before each write, since deleting the folder is how users empty the tier."""
-        self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    def _turn(self) -> BaseFileLock:
+        """The writers' lock. It is made anew, because one from before a fork cannot be used."""
+        self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # users may have deleted it
+        return FileLock(self._folder / "lock", timeout=_LOCK_TIMEOUT_S, mode=0o600)
 
     def _write(self, key: bytes, payload: Buffer, number: int) -> None:
         path, incoming = self._path(key), self._folder / f"incoming{number}"

@@ -31,6 +31,11 @@ class Holding:
         held = pool.host.hold([keys[position] for position in on_host])
         self._host_blocks = dict(zip(on_host, held, strict=True))
 
+    @property
+    def first_absent(self) -> int | None:
+        """The position of the first matched block that is not on the device."""
+        return self._absent[0] if self._absent else None
+
     def _hold_resident(self) -> None:
         """Holds the absent blocks that are on the device, where another lease may have put them."""
         device = self.pool.device
@@ -107,7 +112,9 @@ class Holding:
         second one can move its blocks into the room that the match leaves on the host.
         """
         tail, host = self._blocks_short_of(num_tokens), self.pool.host.usage()
-        dropped_early = min(tail, len(self._host_blocks), len(self._absent) + tail - host.free)
+        overflow = len(self._absent) + tail - host.free
+        room_left_by_match = len(self._host_blocks)
+        dropped_early = min(tail, overflow, room_left_by_match)
         return tail if dropped_early <= _HOST_SLACK * host.capacity else 0
 
     def _load_stored(self, positions: list[int]) -> int | None:

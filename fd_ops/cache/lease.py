@@ -64,7 +64,7 @@ class LeaseState:
             return None
         copies = self.model.grow(num_tokens)
         draft_copies = () if self.draft is None else self.draft.grow(num_tokens)
-        # Only now, so that an allocation that was interrupted can be made again.
+        # Only now, so that an allocation that raised can be made again.
         self.room = len(self.model.blocks) * self._block_size
         for holding in self.holdings:
             holding.copy_reported = True
@@ -88,13 +88,12 @@ class LeaseState:
         if not self._reserve(num_tokens):
             return False
         for holding in self.holdings:
+            unfilled = holding.first_absent  # stands if the load raises
             try:
-                failed = holding.load(num_tokens)
-            except BaseException:
-                self.cut(0, StopReason.LOAD_FAILED)  # some blocks were never filled
-                raise
-            if failed is not None:
-                self.cut(failed * self._block_size, StopReason.LOAD_FAILED)
+                unfilled = holding.load(num_tokens)
+            finally:
+                if unfilled is not None:
+                    self.cut(unfilled * self._block_size, StopReason.LOAD_FAILED)
         self._describe(self.lookup.cached_tokens, self.lookup.stop)
         return True
 

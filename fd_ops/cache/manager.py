@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import asdict
@@ -10,6 +9,7 @@ from typing import Literal, get_args
 
 from fd_ops.cache import display
 from fd_ops.cache.eviction import PolicyFactory, policy_factory
+from fd_ops.cache.guard import Guarded, exclusive
 from fd_ops.cache.holding import Holding
 from fd_ops.cache.keys import Image, KeyChain, TokenIds, root_key
 from fd_ops.cache.lease import Lease, LeaseState
@@ -21,7 +21,7 @@ from fd_ops.ops.scalars import check_integer
 PoolName = Literal["device", "host", "draft", "draft_host"]
 
 
-class CacheManager:
+class CacheManager(Guarded):
     """Hands out block ids, and finds the blocks that already hold a prompt's beginning.
 
     Every method may be called from any thread.
@@ -49,6 +49,7 @@ class CacheManager:
         identity: str = "",
         tiers: Tiers | None = None,
     ) -> None:
+        super().__init__()
         check_integer(num_blocks, "num_blocks", 1)
         check_integer(block_size, "block_size", 1)
         check_integer(num_draft_blocks, "num_draft_blocks")
@@ -72,7 +73,6 @@ class CacheManager:
         self._leases: dict[Lease, LeaseState] = {}
         self._tokens: Counter[str] = Counter(prompt_tokens=0)
         self._stops = {reason.value: 0 for reason in StopReason}
-        self._lock = threading.Lock()
 
     def _root_of(self, identity: str) -> bytes:
         if self._tiers is not None and self._tiers.persistent and identity == "":
@@ -91,12 +91,15 @@ class CacheManager:
             raise ValueError("token_ids must hold at least one token")
         chain.start(self._root)
         self._keys(chain)  # hash outside the lock
-        with self._lock:
-            if chain.root != self._root:
-                chain.start(self._root)
-            state = self._match(chain)
-            lease = Lease(state)
-            self._leases[lease] = state
+        return self._admit(chain)
+
+    @exclusive
+    def _admit(self, chain: KeyChain) -> Lease:
+        if chain.root != self._root:
+            chain.start(self._root)
+        state = self._match(chain)
+        lease = Lease(state)
+        self._leases[lease] = state
         return lease
 
     def _keys(self, chain: KeyChain) -> list[bytes]:
@@ -127,25 +130,26 @@ class CacheManager:
         draft.cut(0)
         return None
 
+    @exclusive
     def cut(self, lease: Lease, num_tokens: int) -> Lookup:
         """Shortens a match to at most `num_tokens`, such as the shortest among an engine's ranks.
 
         Possible until the first `commit`. A cut that shortens the match voids earlier allocations.
         """
         check_integer(num_tokens, "num_tokens")
-        with self._lock:
-            state = self._state(lease)
-            if state.committed:
-                raise ValueError("a match cannot be cut after its first commit")
-            if num_tokens < state.lookup.cached_tokens:
-                self._cut(state, num_tokens, StopReason.CUT)
-            return state.lookup
+        state = self._state(lease)
+        if state.committed:
+            raise ValueError("a match cannot be cut after its first commit")
+        if num_tokens < state.lookup.cached_tokens:
+            self._cut(state, num_tokens, StopReason.CUT)
+        return state.lookup
 
     def _cut(self, state: LeaseState, num_tokens: int, reason: StopReason) -> None:
         if state.counted:
             self._count(state, -1)
         state.cut(num_tokens, reason)
 
+    @exclusive
     def allocate(self, lease: Lease, num_tokens: int) -> Allocation | None:
         """Makes room for the sequence's first `num_tokens` tokens, the cached ones included.
 
@@ -153,12 +157,11 @@ class CacheManager:
         match from lower tiers, and shortens `lease.cached_tokens` if a stored block is bad.
         """
         check_integer(num_tokens, "num_tokens", 1)
-        with self._lock:
-            state = self._state(lease)
-            allocation = state.allocate(num_tokens)
-            if allocation is not None and not state.counted:
-                self._count(state, 1)
-            return allocation
+        state = self._state(lease)
+        allocation = state.allocate(num_tokens)
+        if allocation is not None and not state.counted:
+            self._count(state, 1)
+        return allocation
 
     def _count(self, state: LeaseState, sign: int) -> None:
         state.counted = sign > 0
@@ -168,30 +171,30 @@ class CacheManager:
         for name, tokens in fields.items():
             self._tokens[name] += sign * tokens
 
+    @exclusive
     def append(self, lease: Lease, token_ids: TokenIds) -> None:
         """Adds generated tokens to the sequence. Never pass drafts that may yet be rejected."""
-        with self._lock:
-            self._state(lease).chain.append(token_ids)
+        self._state(lease).chain.append(token_ids)
 
+    @exclusive
     def commit(self, lease: Lease, num_tokens: int, *, num_draft_tokens: int = 0) -> None:
         """Says that the first `num_tokens` tokens are written in every layer, for good.
 
         Their full blocks can be matched from now on. The writes may still be queued on the
         current stream. `num_draft_tokens` says the same of the draft layers.
         """
-        with self._lock:
-            state = self._state(lease)
-            self._check_written(state, "num_tokens", num_tokens)
-            self._check_written(state, "num_draft_tokens", num_draft_tokens)
-            state.committed = True
-            if num_tokens > state.lookup.cached_tokens:
-                state.model.drop_copy_source()
-            if state.draft is not None and num_draft_tokens > state.lookup.cached_tokens:
-                state.draft.drop_copy_source()
-            if self._caching and not state.stale:
-                state.model.publish(state.chain.keys(num_tokens))
-                if state.draft is not None:
-                    state.draft.publish(state.chain.draft_keys(num_draft_tokens))
+        state = self._state(lease)
+        self._check_written(state, "num_tokens", num_tokens)
+        self._check_written(state, "num_draft_tokens", num_draft_tokens)
+        state.committed = True
+        if num_tokens > state.lookup.cached_tokens:
+            state.model.drop_copy_source()
+        if state.draft is not None and num_draft_tokens > state.lookup.cached_tokens:
+            state.draft.drop_copy_source()
+        if self._caching and not state.stale:
+            state.model.publish(state.chain.keys(num_tokens))
+            if state.draft is not None:
+                state.draft.publish(state.chain.draft_keys(num_draft_tokens))
 
     @staticmethod
     def _check_written(state: LeaseState, name: str, count: int) -> None:
@@ -206,27 +209,30 @@ class CacheManager:
 
     def release(self, lease: Lease) -> None:
         """Ends a lease: finished, aborted or preempted. Committed full blocks stay cached."""
-        with self._lock:
-            self._state(lease).release()
-            del self._leases[lease]
+        if not self._torn_by:  # an error from a `finally` would hide the interruption
+            self._release(lease)
 
+    @exclusive
+    def _release(self, lease: Lease) -> None:
+        self._state(lease).release()
+        del self._leases[lease]
+
+    @exclusive
     def reset(self, identity: str) -> None:
         """Empties the device and host tiers, and from now on matches only `identity`'s blocks.
 
         Running sequences keep their blocks and publish no more. Matches that have no
         allocation yet become misses.
         """
-        root = self._root_of(identity)
-        with self._lock:
-            self._root = root
-            for state in self._leases.values():
-                if state.room:
-                    state.stale = True
-                else:
-                    self._cut(state, 0, StopReason.NEVER_SEEN)
-                    state.chain.start(root)
-            self._model.clear()
-            self._draft.clear()
+        self._root = self._root_of(identity)
+        for state in self._leases.values():
+            if state.room:
+                state.stale = True
+            else:
+                self._cut(state, 0, StopReason.NEVER_SEEN)
+                state.chain.start(self._root)
+        self._model.clear()
+        self._draft.clear()
 
     def usage(self, pool: PoolName = "device") -> Usage:
         pools = {

@@ -6,10 +6,12 @@ import logging
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from itertools import compress
 
+from fd_ops.cache.guard import waiting_for_a_store
 from fd_ops.cache.store import BlockStore, Buffer
+from fd_ops.cache.threads import Threads
 from fd_ops.ops.streams import Event
 
 _log = logging.getLogger(__name__)
@@ -36,7 +38,7 @@ class Saver:
         self._fetching: set[int] = set()
         self._stuck = False  # a wait has timed out, and no batch has been started since
         self._changed = threading.Condition()
-        self._thread = ThreadPoolExecutor(1, thread_name_prefix="fd-ops-saver")
+        self._thread = Threads(1, "fd-ops-saver")
 
     def save(self, keys: Sequence[bytes], blocks: Sequence[int], written: Event) -> None:
         with self._changed:
@@ -57,7 +59,8 @@ class Saver:
                 self._backlog.move_to_end(block, last=False)
             if not self._stuck:
                 backlog = self._backlog.keys()
-                self._changed.wait_for(lambda: backlog.isdisjoint(waiting), _PATIENCE_S)
+                with waiting_for_a_store():
+                    self._changed.wait_for(lambda: backlog.isdisjoint(waiting), _PATIENCE_S)
             if late := [block for block in waiting if self._backlog.pop(block, None)]:
                 self._stuck = True
                 self._fail(len(late), f"the stores took more than {_PATIENCE_S:g} s")
@@ -67,6 +70,8 @@ class Saver:
         self._thread.submit(int).result()
 
     def close(self) -> None:
+        with suppress(RuntimeError):  # closed before, or the thread is another process's
+            self.flush()  # unlike the join in `shutdown`, it can be repeated after Ctrl-C
         self._thread.shutdown()
 
     def _save_batch(self) -> None:

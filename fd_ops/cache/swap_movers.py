@@ -7,6 +7,7 @@ from functools import partial
 from hashlib import sha256
 from itertools import groupby
 
+from fd_ops.cache.guard import waiting_for_a_store
 from fd_ops.cache.keys import field
 from fd_ops.cache.layout import CacheLayout
 from fd_ops.cache.mover import BlockMover
@@ -90,6 +91,7 @@ class StoreMover(HostMover):
     def _store_keys(self, keys: Sequence[bytes]) -> list[bytes]:
         return [sha256(self._shape + field(b"K", key)).digest() for key in keys]
 
+    @waiting_for_a_store()
     def _locate(self, store_keys: list[bytes]) -> list[BlockStore | None]:
         homes: list[BlockStore | None] = [None] * len(store_keys)
         for store in self._stores:
@@ -128,7 +130,8 @@ class StoreMover(HostMover):
             slots = self._halves[0][: len(keys) - done]
             buffers = [self._swapper.host_block(slot, draft=self._draft) for slot in slots]
             try:
-                count = store.get(keys[done : done + len(slots)], buffers)
+                with waiting_for_a_store():
+                    count = store.get(keys[done : done + len(slots)], buffers)
             except OSError:
                 break
             if count:

@@ -12,15 +12,16 @@ _Result = TypeVar("_Result")
 
 
 class Threads(ThreadPoolExecutor):
-    """A pool that refuses work in a forked child, which has none of its threads."""
+    """A pool that refuses work in a child forked after its first use, which lacks its threads."""
 
     def __init__(self, count: int, name: str) -> None:
         super().__init__(count, name)
-        self._pid = os.getpid()
+        self._pid: int | None = None
 
     def submit(self, fn: Callable[..., _Result], /, *args: Any, **kwargs: Any) -> Future[_Result]:
+        self._pid = self._pid or os.getpid()
         if os.getpid() != self._pid:
-            raise RuntimeError("the threads belong to the parent process")
+            raise RuntimeError("these tiers were used before a fork: make new ones in the child")
         return super().submit(fn, *args, **kwargs)
 
 
@@ -30,20 +31,23 @@ def map_in_threads(
     """No call outlasts this one, even after an error or Ctrl-C. A call may be made twice."""
 
     def call(permit: threading.RLock, *arguments: Any) -> _Result:
-        if not permit.acquire(blocking=False):
-            raise RuntimeError("the caller has left")
-        try:
-            return function(*arguments)
-        finally:
-            permit.release()
+        if not leaving and permit.acquire(blocking=False):
+            try:
+                return function(*arguments)
+            finally:
+                permit.release()
+        raise RuntimeError("the caller has left")
 
-    permits = [threading.RLock() for _ in columns[0]]
+    # Re-entrant, so that taking them back can start again. A later thread may get the caller's
+    # id and so own them, which is why `leaving` is needed too.
+    permits, leaving = [threading.RLock() for _ in columns[0]], False
     try:
         if len(permits) > 1:
             return list(threads.map(call, permits, *columns))
     except RuntimeError:
         pass  # a forked child or an exiting interpreter has no threads, but its work counts
     finally:
+        leaving = True
         _take_back(permits)
     return list(map(function, *columns))
 

@@ -88,11 +88,12 @@ class CacheTiers:
 
     def close(self) -> None:
         """Flushes, then lets go of the host memory, the stores and the cache's tensors."""
-        movers, stores, self._movers, self._stores = self._movers, self._stores, [], []
-        for mover in movers:
+        for mover in self._movers:
             mover.close()
+        self._movers = []
         for swapper in self._swappers:
             swapper.close()
+        stores, self._stores = self._stores, []
         for store in stores:
             store.close()
 

@@ -90,14 +90,14 @@ class Engine:
             self.cache.copy_block(*copy, draft=True)
         return True
 
-    def allocate_with_ctrl_c(self, request, calls):
-        """Lets that many calls to the tiers pass. Returns whether there was one to interrupt."""
+    def allocate_with_error(self, request, calls):
+        """Lets that many calls to the tiers pass. Returns whether there was one more, to fail."""
         numbers = itertools.count()
 
-        def interrupting(method):
+        def failing(method):
             def call(*arguments):
                 if next(numbers) == calls:
-                    raise KeyboardInterrupt
+                    raise MemoryError
                 return method(*arguments)
 
             return call
@@ -105,10 +105,10 @@ class Engine:
         with pytest.MonkeyPatch.context() as patch:
             for mover in (self.manager._model.mover, self.manager._draft.mover):
                 for name in ("claim", "swap_out", "swap_in", "load", "wait"):
-                    patch.setattr(mover, name, interrupting(getattr(mover, name)))
+                    patch.setattr(mover, name, failing(getattr(mover, name)))
             try:
                 self.allocate(request, len(request.tokens))
-            except KeyboardInterrupt:
+            except MemoryError:
                 return True
         return False
 

@@ -213,7 +213,7 @@ def test_blocks_are_saved_while_the_interpreter_exits(tmp_path):
     assert len(files(tmp_path)) == 3
 
 
-READS_AFTER_A_FORK = """
+STORE_AFTER_A_FORK = """
 import os, signal, sys
 import numpy as np
 from fd_ops.cache import DiskStore
@@ -224,13 +224,41 @@ store.put(keys, buffers)
 store.get(keys, buffers)
 if not os.fork():
     signal.alarm(10)
-    os._exit(store.get(keys[:2], buffers[:2]))
+    store.put([b"a" * 32, b"b" * 32], buffers[:2])
+    os._exit(store.get([keys[0], b"a" * 32, b"b" * 32], buffers[:3]))
 print(os.waitstatus_to_exitcode(os.wait()[1]))
 """
 
 
 def test_a_forked_child_does_not_wait_for_its_parents_threads(tmp_path):
-    assert subprocess.check_output([sys.executable, "-c", READS_AFTER_A_FORK, tmp_path]) == b"2\n"
+    assert subprocess.check_output([sys.executable, "-c", STORE_AFTER_A_FORK, tmp_path]) == b"3\n"
+
+
+TIERS_AFTER_A_FORK = """
+import os, signal, sys
+from fd_ops.cache import DiskStore
+from tests.cache.engine import Engine, prompt, small_layout
+
+with Engine(small_layout(4), tiers={"stores": [DiskStore(sys.argv[1], 1 << 20)]}) as engine:
+    for name in (1, 2):
+        if not os.fork():
+            signal.alarm(10)
+            try:
+                engine.run(prompt(name, 9))
+                engine.tiers.flush()
+            except RuntimeError as error:
+                print(error, flush=True)
+            os._exit(0)
+        os.wait()
+        print(engine.run(prompt(name, 9)).disk_tokens, flush=True)
+        engine.tiers.flush()
+"""
+
+
+def test_tiers_work_in_a_forked_child_unless_the_parent_has_used_them(tmp_path):
+    command = [sys.executable, "-c", TIERS_AFTER_A_FORK, tmp_path]
+    lines = subprocess.check_output(command, cwd=Path(__file__).parents[2], text=True).splitlines()
+    assert lines == ["8", "these tiers were used before a fork: make new ones in the child", "0"]
 
 
 def test_a_batch_need_not_be_a_list(tmp_path):

@@ -61,9 +61,9 @@ class Machine(RuleBasedStateMachine):
             self.engine.allocate(request, max(1, request.computed + extra))
 
     @rule(seed=NUMBERS, calls=st.integers(0, 7))
-    def interrupt_and_retry(self, seed, calls):
+    def fail_and_retry(self, seed, calls):
         self.live.append(self.engine.match(*random_prompt(random.Random(seed))))
-        self.engine.allocate_with_ctrl_c(self.live[-1], calls)
+        self.engine.allocate_with_error(self.live[-1], calls)
         self.compute(-1, 100)
         self.abort(-1)
 

@@ -32,10 +32,25 @@ def test_ctrl_c_waits_for_the_running_call_and_starts_no_other():
     assert finished == on_return
 
 
-def test_a_second_ctrl_c_waits_too(request):
+def test_a_call_that_was_left_in_the_queue_does_nothing_in_the_callers_thread():
+    """Which is how it looks to a lock when a new thread gets the id of one that has ended."""
+    queued, calls = [], []
+
+    class NoThreads(ThreadPoolExecutor):
+        def submit(self, *call):
+            queued.append(call)
+            raise RuntimeError("can't start new thread")
+
+    map_in_threads(NoThreads(), calls.append, range(2))
+    ((function, *arguments),) = queued
+    with pytest.raises(RuntimeError, match="the caller has left"):
+        function(*arguments)
+    assert calls == [0, 1]
+
+
+@pytest.mark.usefixtures("ctrl_c_raises")
+def test_a_second_ctrl_c_waits_too():
     finished = []
-    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job has none
-    request.addfinalizer(lambda: signal.signal(signal.SIGINT, handler))
 
     def work(number):
         for _ in range(number):

@@ -1,15 +1,12 @@
 import dataclasses
-import itertools
 import threading
 
-import numpy as np
 import pytest
 
 from fd_ops.cache import (
     CacheManager,
     CacheTiers,
     DiskStore,
-    Image,
     KVCache,
     Lookup,
     StopReason,
@@ -18,44 +15,7 @@ from fd_ops.cache import (
 from fd_ops.cache.swap_movers import HostMover
 
 from .engine import Engine, prompt, small_layout
-
-TIERS = ["device", "host", "disk"]
-
-
-def settings(tier, path):
-    if tier == "disk":
-        return {"stores": [DiskStore(path, 1 << 24)]}
-    return {"num_host_blocks": 32 if tier == "host" else 0}
-
-
-def push_down(engine, tier):
-    if tier != "device":
-        engine.evict_all()
-        engine.tiers.flush()
-
-
-class MemoryStore:
-    tier = "remote"
-
-    def __init__(self):
-        self.blocks = {}
-        self.gate = threading.Event()
-        self.gate.set()
-
-    def contains(self, keys):
-        return [key in self.blocks for key in keys]
-
-    def get(self, keys, buffers):
-        for key, buffer in zip(keys, buffers, strict=True):
-            buffer[:] = self.blocks[key]
-        return len(keys)
-
-    def put(self, keys, buffers):
-        self.gate.wait()
-        self.blocks.update(zip(keys, map(np.copy, buffers), strict=True))
-
-    def close(self):
-        pass
+from .tier_setups import TIERS, MemoryStore, push_down, settings
 
 
 @pytest.mark.parametrize("tier", TIERS)
@@ -116,6 +76,17 @@ def test_one_match_spans_every_tier(device, tmp_path):
         )
 
 
+def count_swaps_out(monkeypatch):
+    swap_out, sizes = HostMover.swap_out, []
+
+    def counting(mover, blocks, host_blocks):
+        sizes.append(len(blocks))
+        swap_out(mover, blocks, host_blocks)
+
+    monkeypatch.setattr(HostMover, "swap_out", counting)
+    return sizes
+
+
 @pytest.mark.parametrize("tier", ["host", "disk"])
 def test_a_hit_and_the_rest_of_its_prompt_share_one_eviction(device, tier, tmp_path, monkeypatch):
     tiers = settings(tier, tmp_path) | {"num_host_blocks": 32 if tier == "host" else 4}
@@ -124,13 +95,7 @@ def test_a_hit_and_the_rest_of_its_prompt_share_one_eviction(device, tier, tmp_p
         for name in (2, 3):
             engine.evict_all(name)
         engine.tiers.flush()
-        swap_out, sizes = HostMover.swap_out, []
-
-        def counting(mover, blocks, host_blocks):
-            sizes.append(len(blocks))
-            swap_out(mover, blocks, host_blocks)
-
-        monkeypatch.setattr(HostMover, "swap_out", counting)
+        sizes = count_swaps_out(monkeypatch)
         assert getattr(engine.run(prompt(1, 16)), f"{tier}_tokens") == 8
         assert sizes == [4]
 
@@ -141,26 +106,16 @@ def test_the_rest_of_a_prompt_evicts_into_the_room_that_its_hit_leaves(device):
         assert [engine.run(prompt(*run)).cached_tokens for run in runs] == [0, 0, 16, 28]
 
 
-@pytest.mark.parametrize("tier", TIERS)
-def test_an_interrupted_allocation_can_be_made_again(device, tier, tmp_path):
-    layout = small_layout(6, num_draft_layers=1, draft_block_ratio=1)
-    images = [Image(6, 7, "ends the match inside a block")]
-    for calls in itertools.count():
-        tiers = (
-            {"num_host_blocks": 8} if tier == "device" else settings(tier, tmp_path / str(calls))
-        )
-        with Engine(layout, device, tiers=tiers, disable_chunked_mm_input=True) as engine:
-            engine.run(prompt(1, 13), images)
-            engine.run(prompt(2, 8))
-            push_down(engine, tier)
-            request = engine.match(prompt(1, 13), images)
-            assert request.lease.cached_tokens == 6
-            interrupted = engine.allocate_with_ctrl_c(request, calls)
-            engine.finish(request)
-            assert engine.manager.usage().held == engine.manager.usage("draft").held == 0
-        if not interrupted:
-            break
-    assert calls >= 4
+@pytest.mark.parametrize(("blocks", "evictions"), [(2, [4]), (3, [3, 3])])
+def test_a_full_host_drops_at_most_a_32nd_early(blocks, evictions, monkeypatch):
+    with Engine(small_layout(8), tiers={"num_host_blocks": 64}) as engine:
+        for name in range(2, 12):
+            engine.evict_all(name)
+        engine.run(prompt(1, 4 * blocks))
+        engine.evict_all()
+        sizes = count_swaps_out(monkeypatch)
+        assert engine.run(prompt(1, 8 * blocks)).host_tokens == 4 * blocks
+        assert sizes == evictions
 
 
 def test_the_host_adds_to_the_capacity(device):

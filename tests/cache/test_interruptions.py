@@ -1,0 +1,138 @@
+"""Errors and Ctrl-C in the middle of a call: it can be made again, or the manager says why not."""
+
+import itertools
+import signal
+import sys
+import threading
+
+import pytest
+
+from fd_ops.cache import Image, Lookup, StopReason
+
+from .engine import Engine, prompt, small_layout
+from .tier_setups import TIERS, MemoryStore, push_down, settings
+
+
+@pytest.mark.parametrize("tier", TIERS)
+def test_an_allocation_that_raised_can_be_made_again(device, tier, tmp_path):
+    layout = small_layout(6, num_draft_layers=1, draft_block_ratio=1)
+    images = [Image(6, 7, "ends the match inside a block")]
+    for calls in itertools.count():
+        tiers = (
+            {"num_host_blocks": 8} if tier == "device" else settings(tier, tmp_path / str(calls))
+        )
+        with Engine(layout, device, tiers=tiers, disable_chunked_mm_input=True) as engine:
+            engine.run(prompt(1, 13), images)
+            engine.run(prompt(2, 8))
+            push_down(engine, tier)
+            request = engine.match(prompt(1, 13), images)
+            assert request.lease.cached_tokens == 6
+            raised = engine.allocate_with_error(request, calls)
+            engine.finish(request)
+            assert engine.manager.usage().held == engine.manager.usage("draft").held == 0
+        if not raised:
+            break
+    assert calls >= 4
+
+
+class CtrlC:
+    """Raises once in `fd_ops.cache`, after `count` of the places where Python looks for signals."""
+
+    def __init__(self, count):
+        self.count = count
+
+    def __call__(self, frame, event, _):
+        if event in ("call", "c_return") and "fd_ops/cache/" in frame.f_code.co_filename:
+            self.count -= 1
+            if self.count == -1:
+                raise KeyboardInterrupt
+
+    def retrying(self, method):
+        def call(*args, **kwargs):
+            sys.setprofile(self)
+            try:
+                return method(*args, **kwargs)
+            except KeyboardInterrupt:
+                return method(*args, **kwargs)
+            finally:
+                sys.setprofile(None)
+
+        return call
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # in generators
+@pytest.mark.parametrize("method", ["match", "cut", "allocate", "commit", "release"])
+@pytest.mark.parametrize("tier", ["device", "host", "remote"])
+def test_ctrl_c_at_any_place_never_gives_a_wrong_block(method, tier):
+    refused = 0
+    for count in itertools.count():
+        tiers = {"stores": [MemoryStore()]} if tier == "remote" else {"num_host_blocks": 8}
+        with Engine(small_layout(4, num_layers=1), tiers=tiers) as engine:
+            manager, ctrl_c = engine.manager, CtrlC(count)
+            engine.run(prompt(1, 9))
+            push_down(engine, tier)
+            setattr(manager, method, ctrl_c.retrying(getattr(manager, method)))
+            try:
+                request = engine.match(prompt(1, 13))
+                manager.cut(request.lease, 6)
+                engine.finish(request)
+                lease = manager.match([0])
+                assert manager.allocate(lease, 16), "blocks have leaked"
+                manager.release(lease)
+                engine.run(prompt(1, 13))
+            except RuntimeError as error:
+                assert "KeyboardInterrupt stopped an earlier call" in str(error)
+                refused += 1
+        if ctrl_c.count >= 0:
+            break
+    assert 0 < refused < count
+
+
+def test_an_interrupted_manager_can_still_be_wound_up():
+    with Engine(small_layout(4), tiers={"stores": [store := MemoryStore()]}) as engine:
+        engine.run(prompt(1, 9))
+        manager, lease = engine.manager, engine.match(prompt(2, 9)).lease
+        with pytest.raises(RuntimeError, match="make a new CacheManager"):
+            CtrlC(10).retrying(manager.allocate)(lease, 9)
+        manager.release(lease)
+        assert (manager.stats().lookups, manager.usage().capacity) == (1, 4)
+    assert len(store.blocks) == 2
+
+
+def test_ctrl_c_in_a_load_keeps_the_blocks_on_the_device(device, monkeypatch):
+    def interrupted(*arguments):
+        raise KeyboardInterrupt
+
+    with Engine(small_layout(4), device, tiers={"stores": [store := MemoryStore()]}) as engine:
+        engine.run(prompt(1, 13))
+        engine.run(prompt(2, 8))
+        engine.tiers.flush()
+        request = engine.match(prompt(1, 13))
+        assert request.lease.lookup.remote_tokens == 4
+        monkeypatch.setattr(store, "get", interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            engine.allocate(request, 13)
+        engine.finish(request)
+        assert request.lease.lookup == Lookup(device_tokens=8, stop=StopReason.LOAD_FAILED)
+
+
+@pytest.mark.usefixtures("ctrl_c_raises")
+@pytest.mark.parametrize("call", ["allocate", "close"])
+def test_ctrl_c_while_waiting_for_saves_loses_none(call):
+    store, entered = MemoryStore(), threading.Event()
+    put = store.put
+    store.put = lambda *arguments: (entered.set(), put(*arguments))
+    store.gate.clear()
+    with Engine(small_layout(4), tiers={"stores": [store]}) as engine:
+        engine.run(prompt(1, 4))
+        entered.wait()
+        engine.run(prompt(2, 12))
+        request = engine.match(prompt(3, 16))
+        wait = engine.tiers.close if call == "close" else lambda: engine.finish(request)
+        main = threading.main_thread().ident
+        with pytest.raises(KeyboardInterrupt):
+            threading.Timer(0.3, signal.pthread_kill, (main, signal.SIGINT)).start()
+            wait()
+        threading.Timer(0.1, store.gate.set).start()
+        wait()
+    assert len(store.blocks) == (4 if call == "close" else 8)
