@@ -36,12 +36,14 @@ def exclusive(
 
     @functools.wraps(method)
     def call(self: _Owner, /, *args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+        entered = False
         try:
             with self._lock:
+                entered = True
                 if self._torn_by:
                     raise RuntimeError(
                         f"{self._torn_by} stopped an earlier call halfway, so blocks could be "
-                        "wrong: make a new CacheManager, and new tiers"
+                        "wrong: close the tiers, then make new ones and a new CacheManager"
                     )
                 try:
                     return method(self, *args, **kwargs)
@@ -49,7 +51,8 @@ def exclusive(
                     self._note(error)  # before another thread gets the lock
                     raise
         except BaseException as error:
-            self._note(error)  # the change may be made, and its result lost
+            if entered:  # the change may be made, and its result lost
+                self._note(error)
             raise
 
     return call

@@ -209,8 +209,11 @@ class CacheManager(Guarded):
 
     def release(self, lease: Lease) -> None:
         """Ends a lease: finished, aborted or preempted. Committed full blocks stay cached."""
-        if not self._torn_by:  # an error from a `finally` would hide the interruption
+        try:
             self._release(lease)
+        except RuntimeError:
+            if not self._torn_by:  # an error from a `finally` would hide the interruption
+                raise
 
     @exclusive
     def _release(self, lease: Lease) -> None:

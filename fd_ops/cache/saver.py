@@ -37,11 +37,13 @@ class Saver:
         self._backlog: OrderedDict[int, tuple[bytes, Event]] = OrderedDict()
         self._fetching: set[int] = set()
         self._stuck = False  # a wait has timed out, and no batch has been started since
-        self._changed = threading.Condition()
+        self._lock = threading.RLock()  # Ctrl-C in `with self._changed` could leave it locked
+        self._changed = threading.Condition(self._lock)
         self._thread = Threads(1, "fd-ops-saver")
 
     def save(self, keys: Sequence[bytes], blocks: Sequence[int], written: Event) -> None:
-        with self._changed:
+        self._thread.check_process()
+        with self._lock:
             for key, block in zip(keys, blocks, strict=True):
                 self._backlog[block] = (key, written)
         for _ in range(0, len(blocks), self._batch):
@@ -53,7 +55,8 @@ class Saver:
 
     def claim(self, blocks: Sequence[int]) -> None:
         """Returns when these blocks will not be read any more."""
-        with self._changed:
+        self._thread.check_process()
+        with self._lock:
             waiting = [block for block in blocks if block in self._backlog]
             for block in waiting:
                 self._backlog.move_to_end(block, last=False)
@@ -75,7 +78,7 @@ class Saver:
         self._thread.shutdown()
 
     def _save_batch(self) -> None:
-        with self._changed:
+        with self._lock:
             count = min(self._batch, len(self._backlog))
             batch = dict(self._backlog.popitem(last=False) for _ in range(count))
             self._fetching, self._stuck = set(batch), False
@@ -89,7 +92,7 @@ class Saver:
             self._fail(len(batch), error)
             return
         finally:
-            with self._changed:
+            with self._lock:
                 self._fetching = set()
                 self._changed.notify_all()
         for store in self._stores:
@@ -104,7 +107,7 @@ class Saver:
             self._fail(len(keys), error)
 
     def _fail(self, count: int, cause: object) -> None:
-        with self._changed:
+        with self._lock:
             if not self.errors:
                 _log.warning("blocks were not stored (see save_errors from now on): %s", cause)
             self.errors += count

@@ -19,10 +19,13 @@ class Threads(ThreadPoolExecutor):
         self._pid: int | None = None
 
     def submit(self, fn: Callable[..., _Result], /, *args: Any, **kwargs: Any) -> Future[_Result]:
-        self._pid = self._pid or os.getpid()
-        if os.getpid() != self._pid:
-            raise RuntimeError("these tiers were used before a fork: make new ones in the child")
+        self.check_process()
+        self._pid = os.getpid()
         return super().submit(fn, *args, **kwargs)
+
+    def check_process(self) -> None:
+        if self._pid not in (None, os.getpid()):
+            raise RuntimeError("these tiers were used before a fork: make new ones in the child")
 
 
 def map_in_threads(

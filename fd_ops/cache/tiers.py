@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Sequence
+from contextlib import suppress
 
 from fd_ops.cache.layout import CacheLayout
 from fd_ops.cache.mover import BlockMover
@@ -12,6 +13,10 @@ from fd_ops.cache.store import BlockStore
 from fd_ops.cache.swap_movers import HostMover, StoreMover, staging_blocks
 from fd_ops.ops.scalars import check_integer
 from fd_ops.ops.swap import BlockSwapper
+
+# The movers that may still be reading each cache, even if their tiers were dropped unclosed.
+_readers: weakref.WeakKeyDictionary[KVCache, weakref.WeakSet[HostMover]]
+_readers = weakref.WeakKeyDictionary()
 
 
 class CacheTiers:
@@ -58,6 +63,7 @@ class CacheTiers:
             else HostMover(self._swappers[0], self.num_host_blocks, draft)
             for draft in ((False, True) if layout.num_draft_blocks else (False,))
         ]
+        _take_over(cache, self._movers)
 
     def _attach(
         self, num_blocks: int, block_size: int, num_draft_blocks: int
@@ -102,6 +108,15 @@ class CacheTiers:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+def _take_over(cache: KVCache, movers: list[HostMover]) -> None:
+    """Waits for earlier tiers, which would store a new manager's blocks under their old keys."""
+    readers = _readers.setdefault(cache, weakref.WeakSet())
+    for earlier in list(readers):
+        with suppress(RuntimeError):  # closed, or its thread is another process's
+            earlier.flush()
+    readers.update(movers)
 
 
 def _check_store(store: BlockStore, name: str) -> None:

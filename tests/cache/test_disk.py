@@ -244,7 +244,10 @@ with Engine(small_layout(4), tiers={"stores": [DiskStore(sys.argv[1], 1 << 20)]}
         if not os.fork():
             signal.alarm(10)
             try:
-                engine.run(prompt(name, 9))
+                request = engine.match(prompt(name, 9))
+                engine.allocate(request, 9)  # which could wait for a save that nobody makes
+                print("allocated", flush=True)
+                engine.finish(request)
                 engine.tiers.flush()
             except RuntimeError as error:
                 print(error, flush=True)
@@ -258,7 +261,8 @@ with Engine(small_layout(4), tiers={"stores": [DiskStore(sys.argv[1], 1 << 20)]}
 def test_tiers_work_in_a_forked_child_unless_the_parent_has_used_them(tmp_path):
     command = [sys.executable, "-c", TIERS_AFTER_A_FORK, tmp_path]
     lines = subprocess.check_output(command, cwd=Path(__file__).parents[2], text=True).splitlines()
-    assert lines == ["8", "these tiers were used before a fork: make new ones in the child", "0"]
+    refusal = "these tiers were used before a fork: make new ones in the child"
+    assert lines == ["allocated", "8", refusal, "0"]
 
 
 def test_a_batch_need_not_be_a_list(tmp_path):

@@ -4,10 +4,11 @@ import itertools
 import signal
 import sys
 import threading
+import time
 
 import pytest
 
-from fd_ops.cache import Image, Lookup, StopReason
+from fd_ops.cache import CacheManager, CacheTiers, Image, Lookup, StopReason
 
 from .engine import Engine, prompt, small_layout
 from .tier_setups import TIERS, MemoryStore, push_down, settings
@@ -92,7 +93,7 @@ def test_an_interrupted_manager_can_still_be_wound_up():
     with Engine(small_layout(4), tiers={"stores": [store := MemoryStore()]}) as engine:
         engine.run(prompt(1, 9))
         manager, lease = engine.manager, engine.match(prompt(2, 9)).lease
-        with pytest.raises(RuntimeError, match="make a new CacheManager"):
+        with pytest.raises(RuntimeError, match="close the tiers, then make new ones"):
             CtrlC(10).retrying(manager.allocate)(lease, 9)
         manager.release(lease)
         assert (manager.stats().lookups, manager.usage().capacity) == (1, 4)
@@ -116,6 +117,42 @@ def test_ctrl_c_in_a_load_keeps_the_blocks_on_the_device(device, monkeypatch):
         assert request.lease.lookup == Lookup(device_tokens=8, stop=StopReason.LOAD_FAILED)
 
 
+def press_ctrl_c_soon():
+    main = threading.main_thread().ident
+    threading.Timer(0.3, signal.pthread_kill, (main, signal.SIGINT)).start()
+
+
+@pytest.mark.usefixtures("ctrl_c_raises")
+def test_ctrl_c_while_another_thread_has_the_lock_does_no_harm():
+    store, entered = MemoryStore(), threading.Event()
+    store.gate.clear()
+    with Engine(small_layout(4), tiers={"stores": [store]}) as engine:
+        request = engine.match(prompt(1, 3))
+        store.contains = lambda keys: (entered.set(), store.gate.wait(), [False] * len(keys))[-1]
+        threading.Thread(target=engine.match, args=[prompt(2, 9)]).start()
+        entered.wait()
+        with pytest.raises(KeyboardInterrupt):
+            press_ctrl_c_soon()
+            engine.allocate(request, 3)
+        store.gate.set()
+        engine.finish(request)
+
+
+def test_new_tiers_wait_for_the_saves_of_those_that_were_left_open():
+    store = MemoryStore()
+    store.gate.clear()
+    with Engine(small_layout(4), tiers={"stores": [store]}) as engine:
+        engine.run(prompt(1, 4))
+        time.sleep(0.1)  # the saver is held up with that block, and has not read the next
+        engine.run(prompt(2, 9))
+        threading.Timer(0.2, store.gate.set).start()
+        old, engine.tiers = engine.tiers, CacheTiers(engine.cache, stores=[store])
+        engine.manager = CacheManager(4, 4, identity=engine.identity, tiers=engine.tiers)
+        engine.evict_all()
+        old.close()
+        assert engine.run(prompt(2, 9)).remote_tokens == 8
+
+
 @pytest.mark.usefixtures("ctrl_c_raises")
 @pytest.mark.parametrize("call", ["allocate", "close"])
 def test_ctrl_c_while_waiting_for_saves_loses_none(call):
@@ -129,9 +166,8 @@ def test_ctrl_c_while_waiting_for_saves_loses_none(call):
         engine.run(prompt(2, 12))
         request = engine.match(prompt(3, 16))
         wait = engine.tiers.close if call == "close" else lambda: engine.finish(request)
-        main = threading.main_thread().ident
         with pytest.raises(KeyboardInterrupt):
-            threading.Timer(0.3, signal.pthread_kill, (main, signal.SIGINT)).start()
+            press_ctrl_c_soon()
             wait()
         threading.Timer(0.1, store.gate.set).start()
         wait()
