@@ -3,15 +3,7 @@ import threading
 
 import pytest
 
-from fd_ops.cache import (
-    CacheManager,
-    CacheTiers,
-    DiskStore,
-    KVCache,
-    Lookup,
-    StopReason,
-    saver,
-)
+from fd_ops.cache import CacheManager, CacheTiers, DiskStore, KVCache, Lookup, StopReason, saver
 from fd_ops.cache.swap_movers import HostMover
 
 from .engine import Engine, prompt, small_layout
