@@ -50,7 +50,9 @@ class Channel:
         self._listening = listening
         self._lock = threading.Lock()  # ZeroMQ's sockets serve one thread at a time
         self._lost: str | None = None
-        self._connections: set[int] = set()  # descriptors: strangers may connect too
+        # Descriptors serve as names only: ZeroMQ's thread may close one at any moment.
+        self._connections: set[int] = set()  # the open ones: strangers may connect too
+        self._endpoints: dict[int, str] = {}  # the listener's address in each, open or not
         self._peer: int | None = None
         self._hung_up = False
         self._unsent: list[bytes] = []
@@ -96,10 +98,10 @@ class Channel:
     def local_host(self) -> str:
         """The address of this host as the peer sees it, once a message has come."""
         with self._lock:
-            if self._peer is None or self._peer not in self._connections:
+            if self._peer is None:
                 raise ConnectionError("the channel has no peer")
-            with socket.socket(fileno=os.dup(self._peer)) as connection:
-                return str(connection.getsockname()[0])
+            host, port = split_address(self._endpoints[self._peer])
+        return host if self._listening else _source_towards(host, port)
 
     def send(self, message: bytes) -> None:
         """Never waits. A message to a peer that is lost is dropped, and one to a peer that has not
@@ -194,6 +196,7 @@ class Channel:
             event, descriptor = report["event"], int(report["value"])
             if event in (zmq.EVENT_ACCEPTED, zmq.EVENT_CONNECTED) and self._peer is None:
                 self._connections.add(descriptor)
+                self._endpoints[descriptor] = report["endpoint"].decode()
             elif event == zmq.EVENT_DISCONNECTED:
                 self._connections.discard(descriptor)
             if event & (_REFUSED | zmq.EVENT_DISCONNECTED) and not self._listening:
@@ -214,6 +217,13 @@ class Channel:
 
 def _events(zmq_socket: zmq.Socket[bytes]) -> int:
     return int(zmq_socket.get(zmq.EVENTS))
+
+
+def _source_towards(ip: str, port: int) -> str:
+    family = socket.AF_INET6 if ":" in ip else socket.AF_INET
+    with socket.socket(family, socket.SOCK_DGRAM) as probe:
+        probe.connect((ip, port))  # chooses a route, and sends nothing
+        return str(probe.getsockname()[0])
 
 
 def check_size(message: bytes) -> None:

@@ -1,7 +1,9 @@
+import contextlib
 import os
 import signal
 import socket
 import threading
+import time
 
 import pytest
 import zmq
@@ -35,6 +37,41 @@ def test_messages_arrive_in_order_and_before_the_close(token):
         assert [server.receive(10) for _ in messages] == messages
         with pytest.raises(ConnectionError, match="the peer has closed"):
             server.receive(10)
+
+
+@pytest.mark.parametrize("leaving", [0, 1], ids=["server", "client"])
+def test_the_local_host_is_known_after_the_connection_has_gone(leaving):
+    with Channel.listen("127.0.0.2:0") as server, Channel.connect(server.address) as client:
+        with pytest.raises(ConnectionError, match="no peer"):
+            server.local_host  # noqa: B018
+        greet(server, client)
+        ends = (server, client)
+        ends[leaving].close()
+        time.sleep(0.1)  # ZeroMQ closes the other descriptor by itself
+        with contextlib.ExitStack() as stack:
+            for _ in range(64):  # take the numbers that are free now
+                stack.enter_context(socket.socket())
+            assert (server.local_host, client.local_host) == ("127.0.0.2", "127.0.0.1")
+
+
+def wildcard_listener():
+    with Channel.listen("0.0.0.0:0", token=TOKEN) as channel:
+        yield channel.address.rpartition(":")[2]
+        channel.send(channel.receive(30))
+        yield channel.local_host
+
+
+def caller(address):
+    with Channel.connect(address, token=TOKEN) as channel:
+        channel.send(b"echo")
+        channel.receive(30)
+        yield channel.local_host
+
+
+def test_the_local_host_is_the_address_on_the_way_to_the_peer(hosts, spawn):
+    server = spawn(wildcard_listener, prefix=hosts[0].prefix)
+    client = spawn(caller, f"{hosts[0].ip}:{server.read()}", prefix=hosts[1].prefix)
+    assert (server.ask(), client.read()) == (hosts[0].ip, hosts[1].ip)
 
 
 def test_closing_wakes_a_receiver():

@@ -3,6 +3,7 @@ import gc
 import os
 import signal
 import threading
+import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -100,7 +101,12 @@ def test_both_sides_refuse_to_differ(connect, change, options, message):
             future.result()
 
 
-def test_a_private_cache_is_refused_on_both_sides(connect):
+@pytest.mark.parametrize("slow", [False, True])
+def test_a_private_cache_is_refused_on_both_sides(connect, monkeypatch, slow):
+    """Also if the receiver has left by the time the sender makes its offer."""
+    if slow:
+        greet = CacheSender._greet
+        monkeypatch.setattr(CacheSender, "_greet", lambda *args: (greet(*args), time.sleep(0.2)))
     for future in connect(new_cache(PLAIN, "cpu"), KVCache(PLAIN, framework="numpy")):
         with pytest.raises((ValueError, ConnectionError), match="SharedCache"):
             future.result()
