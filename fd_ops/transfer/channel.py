@@ -149,11 +149,13 @@ class Channel:
             zmq.RECONNECT_IVL: _RETRY_MS,
             zmq.HEARTBEAT_IVL: max(1, milliseconds // 4),
             zmq.HEARTBEAT_TIMEOUT: milliseconds,
-            zmq.LINGER: 0,
+            zmq.LINGER: _FLUSH_MS,
         }
         for option, value in options.items():
             self._socket.set(option, value)
         if token is None:
+            # Turns off ZMTP 1.0, which has no greeting and would read an HTTP request as a message.
+            self._socket.zap_domain = b"fd_ops"
             return
         # CURVE never sends the server's public key and admits only those who know it.
         seed = hashlib.scrypt(token.encode(), salt=b"fd_ops channel 1", n=2**14, r=8, p=1, dklen=32)
@@ -186,7 +188,6 @@ class Channel:
         if self._peer is None:
             self._watch()
             self._peer = frame.get(zmq.SRCFD)
-            self._socket.set(zmq.LINGER, _FLUSH_MS)
         return frame.bytes
 
     def _watch(self) -> str | None:

@@ -125,20 +125,29 @@ class Link(ABC, Generic[EventT, TransportT]):
     def _connect(self, name: str, identity: str, wait: float) -> None:
         """Agrees with the peer, opens the transport, and starts the threads."""
         kinds = self._transports
+        opening = False
         try:
             if name not in kinds:
                 raise ValueError(f"transport must be {' or '.join(kinds)}, got {name!r}")
             self._greet(name, identity, wait)
             self._transport = kinds[name](self._cache)
             self._post(Offer(self._transport.offer(self._channel.local_host)))
-            self._transport.open(self._await(Offer, wait).fields, self._post)
+            offer = self._await(Offer, wait)
+            opening = True
+            self._transport.open(offer.fields, self._post)
+            opening = False
             self._post(Ready())
             self._await(Ready, wait)
         except BaseException as error:
             self._post(Goodbye(f"the {self._role} could not start: {error}"))
-            self._channel.close()
-            if hasattr(self, "_transport"):
-                self._transport.close()
+            try:
+                if opening:  # keeps our offer until the peer answers, or it would blame its loss
+                    with contextlib.suppress(ConnectionError):
+                        self._channel.receive(self._channel.timeout)
+            finally:
+                self._channel.close()
+                if hasattr(self, "_transport"):
+                    self._transport.close()
             raise
         atexit.register(self.close)
         for work in (self._listen, self._work):

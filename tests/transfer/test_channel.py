@@ -9,7 +9,7 @@ import pytest
 import zmq
 
 from fd_ops.transfer import Channel
-from fd_ops.transfer.channel import MAX_MESSAGE_BYTES, _resolve
+from fd_ops.transfer.channel import MAX_MESSAGE_BYTES, _resolve, split_address
 
 from .hosts import TOKEN
 
@@ -74,6 +74,15 @@ def test_the_local_host_is_the_address_on_the_way_to_the_peer(hosts, spawn):
     assert (server.ask(), client.read()) == (hosts[0].ip, hosts[1].ip)
 
 
+@pytest.mark.parametrize("token", [None, TOKEN])
+def test_a_message_sent_before_the_connection_stands_survives_the_close(token):
+    for _ in range(5):
+        with Channel.listen(token=token) as server:
+            with Channel.connect(server.address, token=token) as client:
+                client.send(b"a last word")
+            assert server.receive(10) == b"a last word"
+
+
 def test_closing_wakes_a_receiver():
     channel = Channel.listen()
     threading.Timer(0.05, channel.close).start()
@@ -106,6 +115,17 @@ def test_a_wrong_token_is_turned_away_and_the_right_one_still_served(token):
             with pytest.raises(ConnectionError, match="another token"):
                 stranger.receive(10)
         with Channel.connect(server.address, token=TOKEN) as client:
+            greet(server, client)
+
+
+@pytest.mark.parametrize("header_bytes", [0, 300])
+def test_an_http_request_is_not_taken_for_the_peer(header_bytes):
+    with Channel.listen() as server:
+        with socket.create_connection(split_address(server.address)) as stray:
+            stray.sendall(b"GET /metrics HTTP/1.1\r\nAccept: %s\r\n\r\n" % (b"x" * header_bytes))
+            time.sleep(0.1)
+        with Channel.connect(server.address) as client:
+            time.sleep(0.1)  # both have come before the server looks
             greet(server, client)
 
 

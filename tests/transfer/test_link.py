@@ -112,6 +112,27 @@ def test_a_private_cache_is_refused_on_both_sides(connect, monkeypatch, slow):
             future.result()
 
 
+@pytest.mark.parametrize("failing", ["sender", "receiver", "sender and receiver"])
+def test_a_side_that_cannot_open_the_transport_tells_the_other_why(connect, monkeypatch, failing):
+    def opening(role, real):
+        def open_late_or_fail(*args):
+            if role in failing:
+                raise OSError(f"the {role} has no memory to map")
+            time.sleep(0.2)
+            real(*args)
+
+        return open_late_or_fail
+
+    sides = {"sender": ipc.IpcOutgoing, "receiver": ipc.IpcIncoming}
+    for role, kind in sides.items():
+        monkeypatch.setattr(kind, "open", opening(role, kind.open))
+    futures = connect(new_cache(PLAIN, "cpu"), new_cache(PLAIN, "cpu"))
+    for role, future in zip(sides, futures, strict=True):
+        culprit = role if role in failing else failing
+        with pytest.raises(OSError, match=f"the {culprit} has no memory"):
+            future.result()
+
+
 @pytest.mark.parametrize(
     ("data", "message"),
     [
