@@ -127,10 +127,10 @@ class Channel:
             if (self._wake, select.POLLIN) in self._poll.poll(min(remaining, 1.0) * 1000):
                 os.eventfd_read(self._wake)
 
-    def close(self) -> None:
-        """Gives what was sent a moment to leave, and ends the connection."""
+    def close(self, *, flush: bool = True) -> None:
+        """Ends the connection. With `flush`, what was sent has up to a second to leave."""
         with self._lock:
-            self._lose("the channel is closed")
+            self._lose("the channel is closed", flush)
         os.eventfd_write(self._wake, 1)
 
     def __enter__(self) -> Channel:
@@ -182,7 +182,7 @@ class Channel:
         if not self._flush():
             if ended is None:
                 return None
-            self._lose(ended)
+            self._lose(ended, flush=False)
             raise ConnectionError(ended)
         frame = self._socket.recv(zmq.DONTWAIT, copy=False)
         if self._peer is None:
@@ -208,9 +208,9 @@ class Channel:
             return f"{self.address} hung up: it has another token, or another peer, or has ended"
         return None
 
-    def _lose(self, cause: str) -> None:
+    def _lose(self, cause: str, flush: bool) -> None:
         if self._lost is None:
-            if self._watch() is not None:
+            if not flush or self._watch() is not None:
                 self._socket.set(zmq.LINGER, 0)
             self._lost = cause
             self._destroy()

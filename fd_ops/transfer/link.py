@@ -125,33 +125,52 @@ class Link(ABC, Generic[EventT, TransportT]):
     def _connect(self, name: str, identity: str, wait: float) -> None:
         """Agrees with the peer, opens the transport, and starts the threads."""
         kinds = self._transports
-        opening = False
         try:
             if name not in kinds:
                 raise ValueError(f"transport must be {' or '.join(kinds)}, got {name!r}")
             self._greet(name, identity, wait)
             self._transport = kinds[name](self._cache)
             self._post(Offer(self._transport.offer(self._channel.local_host)))
-            offer = self._await(Offer, wait)
-            opening = True
-            self._transport.open(offer.fields, self._post)
-            opening = False
+            self._open(self._await(Offer, wait), min(wait, self._channel.timeout))
             self._post(Ready())
             self._await(Ready, wait)
         except BaseException as error:
-            self._post(Goodbye(f"the {self._role} could not start: {error}"))
+            self._report_failed_start(error)
+            # A listener that starts after we have stopped waiting must not take us for its peer.
+            gave_up_waiting = isinstance(error, TimeoutError) or not isinstance(error, Exception)
             try:
-                if opening:  # keeps our offer until the peer answers, or it would blame its loss
-                    with contextlib.suppress(ConnectionError):
-                        self._channel.receive(self._channel.timeout)
+                self._channel.close(flush=self._channel.has_peer or not gave_up_waiting)
             finally:
-                self._channel.close()
                 if hasattr(self, "_transport"):
                     self._transport.close()
             raise
         atexit.register(self.close)
         for work in (self._listen, self._work):
             threading.Thread(target=work, name=f"fd-ops {self._role}", daemon=True).start()
+
+    def _open(self, offer: Offer, wait: float) -> None:
+        """On failure, waits for the peer's last word. Until then it may need our offer, and its
+        own may have been withdrawn for a cause that only it can name."""
+        try:
+            self._transport.open(offer.fields, self._post)
+        except Exception as error:
+            self._report_failed_start(error)
+            cause = self._last_word(wait)
+            if cause is None or cause.endswith(str(error)):  # our own, sent back or shared
+                raise
+            raise ConnectionError(f"{cause}; and here: {error}") from error
+
+    def _report_failed_start(self, error: BaseException) -> None:
+        cause = str(error) or type(error).__name__
+        self._post(Goodbye(f"the {self._role} could not start: {cause}"))
+
+    def _last_word(self, wait: float) -> str | None:
+        deadline = time.monotonic() + wait
+        with contextlib.suppress(ConnectionError):
+            while (data := self._channel.receive(deadline - time.monotonic())) is not None:
+                if isinstance(message := messages.decode(data), Goodbye):
+                    return message.cause
+        return None
 
     def _greet(self, transport: str, identity: str, wait: float) -> None:
         layout = dataclasses.asdict(self._cache.layout)

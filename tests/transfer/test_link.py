@@ -1,15 +1,12 @@
-import dataclasses
 import gc
 import os
 import signal
 import threading
-import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from fd_ops.cache import KVCache
 from fd_ops.transfer import (
     Arrived,
     AttachedCache,
@@ -21,7 +18,6 @@ from fd_ops.transfer import (
     Failed,
     Released,
     ipc,
-    messages,
 )
 
 from .ends import LAYOUTS, PLAIN, end, events, new_cache, remote_sender, send, sources
@@ -82,72 +78,6 @@ def test_a_cache_from_a_server_can_receive(connect, framework, device, spawn):
     sender.finish(order)
     events(receiver, 1)
     assert [3 in layer for layer in sources(cache)] == [False, False, False, True]
-
-
-@pytest.mark.parametrize(
-    ("change", "options", "message"),
-    [
-        (dict(block_size=32), {}, "block_size is .. here and .. at the"),
-        (dict(dtype="float16"), {}, "dtype is"),
-        (dict(num_draft_layers=1), {}, "num_draft_layers is"),
-        ({}, dict(identity="other weights"), "identity is"),
-        ({}, dict(transport="mooncake"), "transport is"),
-    ],
-)
-def test_both_sides_refuse_to_differ(connect, change, options, message):
-    other = new_cache(dataclasses.replace(PLAIN, num_blocks=5, **change), "cpu")
-    for future in connect(new_cache(PLAIN, "cpu"), other, **options):
-        with pytest.raises(ValueError, match=message):
-            future.result()
-
-
-@pytest.mark.parametrize("slow", [False, True])
-def test_a_private_cache_is_refused_on_both_sides(connect, monkeypatch, slow):
-    """Also if the receiver has left by the time the sender makes its offer."""
-    if slow:
-        greet = CacheSender._greet
-        monkeypatch.setattr(CacheSender, "_greet", lambda *args: (greet(*args), time.sleep(0.2)))
-    for future in connect(new_cache(PLAIN, "cpu"), KVCache(PLAIN, framework="numpy")):
-        with pytest.raises((ValueError, ConnectionError), match="SharedCache"):
-            future.result()
-
-
-@pytest.mark.parametrize("failing", ["sender", "receiver", "sender and receiver"])
-def test_a_side_that_cannot_open_the_transport_tells_the_other_why(connect, monkeypatch, failing):
-    def opening(role, real):
-        def open_late_or_fail(*args):
-            if role in failing:
-                raise OSError(f"the {role} has no memory to map")
-            time.sleep(0.2)
-            real(*args)
-
-        return open_late_or_fail
-
-    sides = {"sender": ipc.IpcOutgoing, "receiver": ipc.IpcIncoming}
-    for role, kind in sides.items():
-        monkeypatch.setattr(kind, "open", opening(role, kind.open))
-    futures = connect(new_cache(PLAIN, "cpu"), new_cache(PLAIN, "cpu"))
-    for role, future in zip(sides, futures, strict=True):
-        culprit = role if role in failing else failing
-        with pytest.raises(OSError, match=f"the {culprit} has no memory"):
-            future.result()
-
-
-@pytest.mark.parametrize(
-    ("data", "message"),
-    [
-        (b"\x80\x04not a message", "malformed"),
-        (messages.encode(messages.Ready()), "out of turn"),
-        (messages.encode(messages.Hello(99, "sender", {})), "version 99"),
-        (None, "no peer has answered"),
-    ],
-)
-def test_a_peer_that_is_no_sender_is_refused(data, message):
-    with Channel.listen() as ours, Channel.connect(ours.address) as theirs:
-        if data:
-            theirs.send(data)
-        with pytest.raises((OSError, ValueError), match=message):
-            CacheReceiver(new_cache(PLAIN, "cpu"), ours, connect_timeout=10 if data else 0.05)
 
 
 def test_bad_requests_are_refused_and_the_link_goes_on(pair):

@@ -1,0 +1,142 @@
+import dataclasses
+import socket
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor, wait
+
+import pytest
+
+from fd_ops.cache import KVCache
+from fd_ops.transfer import CacheReceiver, CacheSender, Channel, ipc, messages
+
+from .ends import PLAIN, new_cache
+
+
+@pytest.mark.parametrize(
+    ("change", "options", "message"),
+    [
+        (dict(block_size=32), {}, "block_size is .. here and .. at the"),
+        (dict(dtype="float16"), {}, "dtype is"),
+        (dict(num_draft_layers=1), {}, "num_draft_layers is"),
+        ({}, dict(identity="other weights"), "identity is"),
+        ({}, dict(transport="mooncake"), "transport is"),
+    ],
+)
+def test_both_sides_refuse_to_differ(connect, change, options, message):
+    other = new_cache(dataclasses.replace(PLAIN, num_blocks=5, **change), "cpu")
+    for future in connect(new_cache(PLAIN, "cpu"), other, **options):
+        with pytest.raises(ValueError, match=message):
+            future.result()
+
+
+@pytest.mark.parametrize("slow", [False, True])
+def test_a_private_cache_is_refused_on_both_sides(connect, monkeypatch, slow):
+    """Also if the receiver has left by the time the sender makes its offer."""
+    if slow:
+        greet = CacheSender._greet
+        monkeypatch.setattr(CacheSender, "_greet", lambda *args: (greet(*args), time.sleep(0.2)))
+    for future in connect(new_cache(PLAIN, "cpu"), KVCache(PLAIN, framework="numpy")):
+        with pytest.raises((ValueError, ConnectionError), match="SharedCache"):
+            future.result()
+
+
+@pytest.mark.parametrize("failing", ["sender", "receiver", "sender and receiver"])
+def test_a_side_that_cannot_open_the_transport_tells_the_other_why(connect, monkeypatch, failing):
+    def opening(role, real):
+        def open_late_or_fail(*args):
+            if role in failing:
+                raise OSError(f"the {role} has no memory to map")
+            time.sleep(0.2)
+            real(*args)
+
+        return open_late_or_fail
+
+    sides = {"sender": ipc.IpcOutgoing, "receiver": ipc.IpcIncoming}
+    for role, kind in sides.items():
+        monkeypatch.setattr(kind, "open", opening(role, kind.open))
+    futures = connect(new_cache(PLAIN, "cpu"), new_cache(PLAIN, "cpu"))
+    for role, future in zip(sides, futures, strict=True):
+        culprit = role if role in failing else failing
+        with pytest.raises(OSError, match=f"the {culprit} has no memory"):
+            future.result()
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (b"\x80\x04not a message", "malformed"),
+        (messages.encode(messages.Ready()), "out of turn"),
+        (messages.encode(messages.Hello(99, "sender", {})), "version 99"),
+        (None, "no peer has answered"),
+    ],
+)
+def test_a_peer_that_is_no_sender_is_refused(data, message):
+    with Channel.listen() as ours, Channel.connect(ours.address) as theirs:
+        if data:
+            theirs.send(data)
+        with pytest.raises((OSError, ValueError), match=message):
+            CacheReceiver(new_cache(PLAIN, "cpu"), ours, connect_timeout=10 if data else 0.05)
+
+
+@pytest.mark.parametrize(
+    ("failure", "cause"),
+    [
+        (KeyboardInterrupt(), "KeyboardInterrupt"),
+        (OSError("no memory to map"), "no memory to map"),
+        (None, "no peer has answered"),
+    ],
+)
+def test_a_side_leaves_a_stuck_peer_which_later_learns_why(monkeypatch, failure, cause):
+    stuck, resume = threading.Event(), threading.Event()
+    sender_open = ipc.IpcOutgoing.open
+
+    def open_when_resumed(*args):
+        stuck.set()
+        resume.wait()
+        sender_open(*args)
+
+    def open_or_fail(*_):
+        assert stuck.wait(60)
+        if failure:
+            raise failure
+
+    monkeypatch.setattr(ipc.IpcOutgoing, "open", open_when_resumed)
+    monkeypatch.setattr(ipc.IpcIncoming, "open", open_or_fail)
+    ours, theirs = new_cache(PLAIN, "cpu"), new_cache(PLAIN, "cpu")
+    patience = 3600 if isinstance(failure, KeyboardInterrupt) else 3
+    with ThreadPoolExecutor(2) as threads, Channel.listen() as listening:
+        sender = threads.submit(CacheSender, ours, listening)
+        connecting = Channel.connect(listening.address, timeout=3600)
+        receiver = threads.submit(CacheReceiver, theirs, connecting, connect_timeout=patience)
+        try:
+            assert type(receiver.exception(30)) is (type(failure) if failure else TimeoutError)
+        finally:
+            resume.set()
+        with pytest.raises(ConnectionError, match=f"the receiver could not start: {cause}"):
+            sender.result()
+
+
+@pytest.mark.parametrize("failure", [TimeoutError, KeyboardInterrupt])
+def test_a_side_that_gives_up_does_not_reach_a_later_listener(monkeypatch, failure):
+    def give_up(_):
+        raise failure
+
+    monkeypatch.setattr("fd_ops.transfer.channel._FLUSH_MS", 60_000)
+    with ThreadPoolExecutor(1) as threads, socket.socket() as reserved:
+        reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reserved.bind(("127.0.0.1", 0))
+        channel = Channel.connect(f"127.0.0.1:{reserved.getsockname()[1]}")
+        monkeypatch.setattr(channel, "receive", give_up)
+        receiver = threads.submit(CacheReceiver, new_cache(PLAIN, "cpu"), channel)
+        wait([receiver], 10)
+        with Channel.listen(channel.address) as later:
+            assert later.receive(0.3) is None
+        assert isinstance(receiver.exception(), failure)
+
+
+def test_a_bad_transport_name_reaches_a_peer_that_has_not_answered_yet(connect):
+    sender, receiver = connect(new_cache(PLAIN, "cpu"), new_cache(PLAIN, "cpu"), transport="pigeon")
+    with pytest.raises(ValueError, match="got 'pigeon'"):
+        receiver.result()
+    with pytest.raises(ConnectionError, match="got 'pigeon'"):
+        sender.result()
