@@ -1,0 +1,1 @@
+"""What earlier releases promised and stored, in a folder for each. See record.py."""
