@@ -1,6 +1,7 @@
 """The paged KV cache of an LLM server, for Paddle, torch and NumPy tensors."""
 
 from fd_ops import devices, frameworks
+from fd_ops.backends.paddle import register_paddle_ops
 from fd_ops.ops.attend import attention, paged_attn, plan_attention
 from fd_ops.ops.current_device import (
     get_all_visible_devices,
@@ -14,7 +15,6 @@ from fd_ops.ops.move import move_tokens
 from fd_ops.ops.plan import AttentionPlan
 from fd_ops.ops.swap import BlockSwapper, Swap
 from fd_ops.ops.write import write_cache
-from fd_ops.paddle_ops import register_paddle_ops
 from fd_ops.transfer.fastdeploy import (
     get_data_ptr_ipc,
     ipc_sent_key_value_cache_by_remote_ptr,

@@ -6,8 +6,9 @@ import logging
 from dataclasses import dataclass
 
 from fd_ops import devices, frameworks
-from fd_ops.devices import Device, choice
+from fd_ops.devices import Device
 from fd_ops.frameworks import Framework
+from fd_ops.runtime.devices import choice
 from runner.config.schema import Config
 from runner.errors import RunnerError
 from runner.interrupts import held_back

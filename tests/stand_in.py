@@ -19,8 +19,8 @@ import numpy as np
 
 from fd_ops import _native, frameworks
 from fd_ops.devices import Device
-from fd_ops.frameworks import registry
-from fd_ops.frameworks.base import Accelerator, Framework
+from fd_ops.runtime.frameworks import registry
+from fd_ops.runtime.frameworks.base import Accelerator, Framework
 
 ROOT = Path(__file__).parents[1]
 BUILD = ROOT / "build" / "stand-ins"
@@ -82,7 +82,7 @@ def pose_paddle_as_xpu():
     frameworks.get("paddle")
     import paddle
 
-    from fd_ops.frameworks import _paddle
+    from fd_ops.runtime.frameworks import _paddle
 
     _paddle._place = lambda device: paddle.CPUPlace()
     _paddle._device = lambda place: Device("xpu")

@@ -17,7 +17,7 @@ namespace {
 using Api = FdMemoryApi;
 using Self = const Memory&;
 
-// The table that fd_ops/ops/blocks.py builds, then the source and the destination ids.
+// The table that fd_ops/runtime/blocks.py builds, then the source and the destination ids.
 using Group = std::tuple<Int64Array, Int64Array, Int64Array>;
 
 class CheckedCopy {

@@ -16,7 +16,7 @@ from filelock import BaseFileLock, FileLock
 
 from fd_ops.cache.store import Buffer
 from fd_ops.cache.threads import Threads, map_in_threads
-from fd_ops.ops.scalars import check_integer
+from fd_ops.runtime.scalars import check_integer
 
 _VERSION = 1
 _MAGIC = b"FDOPSKV\n"

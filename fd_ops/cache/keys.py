@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fd_ops.ops.scalars import check_integer
+from fd_ops.runtime.scalars import check_integer
 
 TokenIds = Sequence[int] | NDArray[np.integer[Any]]
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 
-from fd_ops.frameworks.dtypes import ITEM_SIZES
-from fd_ops.ops.scalars import check_integer
+from fd_ops.runtime.frameworks.dtypes import ITEM_SIZES
+from fd_ops.runtime.scalars import check_integer
 
 __all__ = ["CacheLayout", "TensorSpec", "heads_per_rank"]
 

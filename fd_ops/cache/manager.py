@@ -16,7 +16,7 @@ from fd_ops.cache.lease import Lease, LeaseState
 from fd_ops.cache.mover import BlockMover, Tiers
 from fd_ops.cache.results import Allocation, CacheStats, Lookup, StopReason, Usage
 from fd_ops.cache.tiered_pool import Counters, TieredPool
-from fd_ops.ops.scalars import check_integer
+from fd_ops.runtime.scalars import check_integer
 
 PoolName = Literal["device", "host", "draft", "draft_host"]
 

@@ -12,7 +12,7 @@ from itertools import compress
 from fd_ops.cache.guard import waiting_for_a_store
 from fd_ops.cache.store import BlockStore, Buffer
 from fd_ops.cache.threads import Threads
-from fd_ops.ops.streams import Event
+from fd_ops.runtime.streams import Event
 
 _log = logging.getLogger(__name__)
 

@@ -15,8 +15,8 @@ from fd_ops.cache.results import Tier
 from fd_ops.cache.saver import Saver
 from fd_ops.cache.storage import KVCache
 from fd_ops.cache.store import BlockStore, Buffer
-from fd_ops.ops.streams import Stream
 from fd_ops.ops.swap import BlockSwapper, Swap
+from fd_ops.runtime.streams import Stream
 
 # Pinned memory between the device and the stores, in each direction; at least two blocks.
 # Half of it holds a block of Llama-3.1-8B for each of the disk's threads.

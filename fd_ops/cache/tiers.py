@@ -11,8 +11,8 @@ from fd_ops.cache.mover import BlockMover
 from fd_ops.cache.storage import KVCache
 from fd_ops.cache.store import BlockStore
 from fd_ops.cache.swap_movers import HostMover, StoreMover, staging_blocks
-from fd_ops.ops.scalars import check_integer
 from fd_ops.ops.swap import BlockSwapper
+from fd_ops.runtime.scalars import check_integer
 
 # The movers that may still be reading each cache, even if their tiers were dropped unclosed.
 _readers: weakref.WeakKeyDictionary[KVCache, weakref.WeakSet[HostMover]]

@@ -4,11 +4,11 @@ import functools
 import numbers
 from typing import Any
 
-from fd_ops.frameworks import Tensor, of
-from fd_ops.frameworks.calls import Options, PlanState, Tensors
+from fd_ops.backends.direct import Options, PlanState, Tensors
+from fd_ops.backends.paddle.marker import inlined, unified
 from fd_ops.ops.plan import AttentionPlan
-from fd_ops.ops.scalars import flag, integer, positive_integer, positive_real
-from fd_ops.paddle_ops.marker import inlined, unified
+from fd_ops.runtime.frameworks import Tensor, of
+from fd_ops.runtime.scalars import flag, integer, positive_integer, positive_real
 
 # Such a cap changes no float32 logit below 1e26, and dividing by a larger one would underflow.
 _INEFFECTIVE_SOFTCAP = 1e30

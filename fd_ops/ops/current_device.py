@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 import sys
 
-from fd_ops import devices, frameworks
-from fd_ops.devices import Device
-from fd_ops.ops.memory import memory_for, memory_of
-from fd_ops.ops.scalars import check_integer
+from fd_ops.runtime import devices, frameworks
+from fd_ops.runtime.devices import Device
+from fd_ops.runtime.memory import memory_for, memory_of
+from fd_ops.runtime.scalars import check_integer
 
 __all__ = ["get_all_visible_devices", "get_peer_mem_addr", "memory_allocated", "set_device"]
 

@@ -1,9 +1,9 @@
 """Errors that kernels flag on a device, where a call cannot wait for them."""
 
 from fd_ops import _native
-from fd_ops.devices import Device
-from fd_ops.frameworks import Tensor, of
-from fd_ops.frameworks.registry import in_use
+from fd_ops.runtime.devices import Device
+from fd_ops.runtime.frameworks import Tensor, of
+from fd_ops.runtime.frameworks.registry import in_use
 
 
 def check_errors(like: Tensor | None = None) -> None:

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from fd_ops import _native, frameworks
-from fd_ops.ops.blocks import as_ids
+from fd_ops import _native
 from fd_ops.ops.current_device import current_device
-from fd_ops.ops.memory import HostBuffer
-from fd_ops.ops.scalars import check_integer
+from fd_ops.runtime import frameworks
+from fd_ops.runtime.blocks import as_ids
+from fd_ops.runtime.memory import HostBuffer
+from fd_ops.runtime.scalars import check_integer
 
 __all__ = ["cuda_host_alloc", "cuda_host_free", "swap_cache_all_layers"]
 

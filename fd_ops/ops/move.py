@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from fd_ops.frameworks import Tensor, of
-from fd_ops.paddle_ops.marker import unified
+from fd_ops.backends.paddle.marker import unified
+from fd_ops.runtime.frameworks import Tensor, of
 
 
 @unified

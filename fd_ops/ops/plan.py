@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from fd_ops.frameworks import Tensor
+from fd_ops.runtime.frameworks import Tensor
 
 
 @dataclass(eq=False)

@@ -5,10 +5,10 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 
-from fd_ops.devices import Device
-from fd_ops.ops.blocks import CopyGroup, Dense
-from fd_ops.ops.memory import Route
-from fd_ops.ops.streams import Event, Stream
+from fd_ops.runtime.blocks import CopyGroup, Dense
+from fd_ops.runtime.devices import Device
+from fd_ops.runtime.memory import Route
+from fd_ops.runtime.streams import Event, Stream
 
 # A stage costs the caller 6 us, and an H100's link takes 80 us for this much.
 _MIN_STAGE_BYTES = 4 << 20

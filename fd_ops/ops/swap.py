@@ -10,14 +10,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fd_ops import frameworks
-from fd_ops.devices import Device
-from fd_ops.ops import blocks
-from fd_ops.ops.blocks import CopyGroup, Dense, Ids
-from fd_ops.ops.memory import HostBuffer, Route
-from fd_ops.ops.scalars import check_integer
 from fd_ops.ops.stages import Direction, Layers
-from fd_ops.ops.streams import Event, Stream
+from fd_ops.runtime import blocks, frameworks
+from fd_ops.runtime.blocks import CopyGroup, Dense, Ids
+from fd_ops.runtime.devices import Device
+from fd_ops.runtime.memory import HostBuffer, Route
+from fd_ops.runtime.scalars import check_integer
+from fd_ops.runtime.streams import Event, Stream
 
 __all__ = ["BlockSwapper", "Swap"]
 

@@ -1,7 +1,7 @@
 """Writing new keys and values into a paged cache."""
 
-from fd_ops.frameworks import Tensor, of
-from fd_ops.paddle_ops.marker import unified
+from fd_ops.backends.paddle.marker import unified
+from fd_ops.runtime.frameworks import Tensor, of
 
 
 @unified

@@ -10,14 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from fd_ops import frameworks
-from fd_ops.devices import Device
-from fd_ops.frameworks import Tensor, TensorInfo
-from fd_ops.ops import blocks
 from fd_ops.ops.current_device import chosen_device
-from fd_ops.ops.memory import Route, memory_for
-from fd_ops.ops.scalars import check_integer
-from fd_ops.ops.streams import Stream
+from fd_ops.runtime import blocks, frameworks
+from fd_ops.runtime.devices import Device
+from fd_ops.runtime.frameworks import Tensor, TensorInfo
+from fd_ops.runtime.memory import Route, memory_for
+from fd_ops.runtime.scalars import check_integer
+from fd_ops.runtime.streams import Stream
 from fd_ops.transfer import names, sharing
 
 __all__ = [

@@ -11,9 +11,9 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import psutil
 
-from fd_ops.ops.blocks import copy_table
-from fd_ops.ops.memory import Route
-from fd_ops.ops.streams import Event
+from fd_ops.runtime.blocks import copy_table
+from fd_ops.runtime.memory import Route
+from fd_ops.runtime.streams import Event
 from fd_ops.transfer import names, sharing
 from fd_ops.transfer.messages import Message
 from fd_ops.transfer.owners import Owner, OwnerWatch

@@ -17,7 +17,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, Generic, TypeVar
 
 from fd_ops.cache.storage import KVCache
-from fd_ops.ops.streams import Stream
+from fd_ops.runtime.streams import Stream
 from fd_ops.transfer import messages
 from fd_ops.transfer.channel import Channel
 from fd_ops.transfer.messages import Goodbye, Hello, Message, Offer, Ready

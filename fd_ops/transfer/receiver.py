@@ -10,8 +10,8 @@ from types import MappingProxyType
 
 import numpy as np
 
-from fd_ops.ops.blocks import Ids, as_ids
-from fd_ops.ops.scalars import check_integer
+from fd_ops.runtime.blocks import Ids, as_ids
+from fd_ops.runtime.scalars import check_integer
 from fd_ops.transfer.ipc import IpcIncoming
 from fd_ops.transfer.link import Link
 from fd_ops.transfer.messages import Abort, Closed, Expect, Message, Piece, Wanted

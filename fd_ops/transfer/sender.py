@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from types import MappingProxyType
 
 from fd_ops.cache.storage import KVCache
-from fd_ops.ops.blocks import Ids, as_ids
-from fd_ops.ops.scalars import check_integer
-from fd_ops.ops.streams import Event
+from fd_ops.runtime.blocks import Ids, as_ids
+from fd_ops.runtime.scalars import check_integer
+from fd_ops.runtime.streams import Event
 from fd_ops.transfer.channel import check_size
 from fd_ops.transfer.ipc import IpcOutgoing
 from fd_ops.transfer.link import Link

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from fd_ops import frameworks
 from fd_ops.cache.layout import CacheLayout, TensorSpec
 from fd_ops.cache.storage import KVCache
-from fd_ops.devices import Device
-from fd_ops.frameworks import Tensor
+from fd_ops.runtime import frameworks
+from fd_ops.runtime.devices import Device
+from fd_ops.runtime.frameworks import Tensor
 from fd_ops.transfer import names, sharing
 
 __all__ = ["AttachedCache", "SharedCache"]

@@ -11,12 +11,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fd_ops import frameworks
-from fd_ops.devices import Device
-from fd_ops.frameworks import Tensor, numpy_dtype
-from fd_ops.ops.blocks import Dense, dense
-from fd_ops.ops.memory import memory_for, memory_of
-from fd_ops.ops.scalars import check_integer
+from fd_ops.runtime import frameworks
+from fd_ops.runtime.blocks import Dense, dense
+from fd_ops.runtime.devices import Device
+from fd_ops.runtime.frameworks import Tensor, numpy_dtype
+from fd_ops.runtime.memory import memory_for, memory_of
+from fd_ops.runtime.scalars import check_integer
 from fd_ops.transfer import names
 from fd_ops.transfer.names import OwnerGoneError
 from fd_ops.transfer.owners import OwnerWatch

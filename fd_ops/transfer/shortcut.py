@@ -14,7 +14,7 @@ import struct
 import weakref
 from collections.abc import Iterator
 
-from fd_ops.ops.streams import Event
+from fd_ops.runtime.streams import Event
 from fd_ops.transfer.owners import SHARED_MEMORY, Owner, open_private
 
 _LENGTH = struct.Struct("H")

@@ -19,11 +19,11 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import numpy as np
 from numpy.typing import NDArray
 
-from fd_ops import frameworks
-from fd_ops.frameworks import Tensor
-from fd_ops.ops.blocks import dense
-from fd_ops.ops.scalars import check_integer
-from fd_ops.ops.streams import Event, Stream
+from fd_ops.runtime import frameworks
+from fd_ops.runtime.blocks import dense
+from fd_ops.runtime.frameworks import Tensor
+from fd_ops.runtime.scalars import check_integer
+from fd_ops.runtime.streams import Event, Stream
 from fd_ops.transfer import names
 from fd_ops.transfer.names import OwnerGoneError
 from fd_ops.transfer.owners import SHARED_MEMORY, open_private

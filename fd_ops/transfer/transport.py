@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from fd_ops.cache.storage import KVCache
-from fd_ops.ops.blocks import BlockArray, Ids, dense
-from fd_ops.ops.streams import Event, Stream
+from fd_ops.runtime.blocks import BlockArray, Ids, dense
+from fd_ops.runtime.streams import Event, Stream
 from fd_ops.transfer.messages import Message
 from fd_ops.transfer.shortcut import Shortcut
 

@@ -3,7 +3,7 @@
 import pytest
 
 from fd_ops import devices
-from fd_ops.ops.streams import Stream
+from fd_ops.runtime.streams import Stream
 from tests.ops.backend import Backend
 from tests.ops.cases import BF16, decode
 from tests.ops.test_paged_attn import check_paged_attn

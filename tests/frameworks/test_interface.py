@@ -10,7 +10,7 @@ import pytest
 
 import fd_ops
 from fd_ops import frameworks
-from fd_ops.frameworks import host
+from fd_ops.runtime import host
 
 every_dtype = pytest.mark.parametrize("dtype", frameworks.DTYPES)
 MIB = 2**20

@@ -10,12 +10,12 @@ import pytest
 
 pytest.importorskip("paddle")
 
-from fd_ops.paddle_ops import build
+from fd_ops.backends.paddle import build
 
 SHIM = build.Shim.for_installed_paddle()
 FIRST_USE = """
 import fd_ops, paddle
-from fd_ops.paddle_ops import build
+from fd_ops.backends.paddle import build
 build.Shim.ensure_built = lambda shim: shim.build_in(build.cache_folder())  # ignore ahead-of-time
 k = paddle.ones([1, 1, 64])
 k_cache, v_cache = paddle.zeros([2, 1, 1, 16, 64])

@@ -3,7 +3,7 @@
 import pytest
 
 from fd_ops import devices
-from fd_ops.devices import choice, library
+from fd_ops.runtime.devices import choice, library
 from runner.config.load import load_config
 from runner.errors import RunnerError
 from runner.job import prepare_job

@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from fd_ops import frameworks
-from fd_ops.ops.streams import Event, Stream
+from fd_ops.runtime.streams import Event, Stream
 from fd_ops.transfer import Arrived, Chunk, Failed, Released, ipc, names
 from fd_ops.transfer.owners import SHARED_MEMORY, Owner
 from fd_ops.transfer.shortcut import Shortcut

@@ -6,7 +6,7 @@ import pytest
 
 import fd_ops
 from fd_ops import frameworks
-from fd_ops.ops.streams import Event
+from fd_ops.runtime.streams import Event
 from fd_ops.transfer import LayerSignals, OwnerGoneError
 
 from .helpers import delay, shared_files

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import fd_ops
-from fd_ops.ops import blocks, stages
+from fd_ops.ops import stages
+from fd_ops.runtime import blocks
 
 from .helpers import bits, delay, noise
 

@@ -1,0 +1,107 @@
+"""The route from the public ops to the kernels through Paddle's custom ops."""
+
+import functools
+import operator
+from typing import Any
+
+import paddle
+from paddle._C_ops import _run_custom_op
+
+from fd_ops.backends.direct import DirectCalls, Options, PagedOptions, PlanState, Tensors
+from fd_ops.backends.paddle.register import register_paddle_ops
+
+_EXACT_TYPES = frozenset((paddle.Tensor, type(None)))
+_CACHE = slice(1, 5)  # the caches and their scales among attention's tensors
+_EAGER_ATTENTION = ("fd_ops_eager_attention",)
+_is_given = functools.partial(operator.is_not, None)
+_is_contiguous = paddle.Tensor.is_contiguous
+
+
+def _suits_an_op(tensors: Tensors, never_copied: Tensors) -> bool:
+    """Whether a custom op would take these tensors as they are.
+
+    Paddle gives an op a copy of a strided view: its writes would be lost, and a cache copied whole.
+    Such calls go the direct route, which follows the strides or says why it cannot, and also names
+    an argument that is no Paddle tensor.
+    """
+    if not paddle.in_dynamic_mode():
+        return True  # append_op makes the checks
+    if not _EXACT_TYPES.issuperset(map(type, tensors)) and not all(
+        tensor is None or isinstance(tensor, paddle.Tensor) for tensor in tensors
+    ):
+        return False
+    for tensor in never_copied:  # noqa: SIM110 (a generator would double the time)
+        if tensor is not None and not tensor.is_contiguous():
+            return False
+    return True
+
+
+def _run(name: str, tensors: Tensors, *attributes: object) -> list[Any]:
+    if paddle.in_dynamic_mode():
+        return _run_custom_op(name, *tensors, *attributes)
+    # It reaches into Paddle's tracer, and dynamic mode should not depend on that.
+    from fd_ops.backends.paddle.static import append_op
+
+    return append_op(name, tensors, *attributes)
+
+
+class CustomOpCalls(DirectCalls):
+    """Calls the custom ops, in dynamic and in static mode."""
+
+    def __init__(self, framework: object) -> None:
+        super().__init__(framework, getattr(paddle.Tensor, "__dlpack_c_exchange_api__", None))
+        register_paddle_ops()
+
+    def write_cache(self, tensors: Tensors, interleaved: bool) -> None:
+        _, _, k_cache, v_cache, k_scale, v_scale, _, q, _, _ = tensors
+        if _suits_an_op(tensors, (k_cache, v_cache, k_scale, v_scale, q)):
+            _run("fd_ops_write_cache", tensors, interleaved)
+        else:
+            super().write_cache(tensors, interleaved)
+
+    def move_tokens(self, slots: Tensors, caches: Tensors, counts: tuple[int, ...]) -> None:
+        if not paddle.in_dynamic_mode():
+            from fd_ops.backends.paddle.static import append_move_tokens
+
+            append_move_tokens(slots, caches, counts)
+        elif all(map(_is_given, caches)) and _suits_an_op(slots + caches, caches):
+            _run_custom_op("fd_ops_move_tokens", *slots, list(caches), counts)
+        else:
+            super().move_tokens(slots, caches, counts)  # which refuses
+
+    def plan_attention(self, tensors: Tensors, options: Options, plan: PlanState) -> PlanState:
+        if not _suits_an_op(tensors + plan, tensors[_CACHE]):
+            return super().plan_attention(tensors, options, plan)  # which refuses
+        results = _run("fd_ops_plan_attention", tensors + plan, *options)
+        return results[0], results[1]
+
+    def attention(
+        self, tensors: Tensors, options: Options, plan: PlanState, out: Any, return_lse: bool
+    ) -> tuple[Any, Any]:
+        if out is None and not return_lse and paddle.in_dynamic_mode():
+            # The usual call. It leaves the type checks to Paddle, as time is short.
+            _, k_cache, v_cache, k_scale, v_scale, _, _, _, _, _ = tensors
+            try:
+                if (
+                    _is_contiguous(k_cache)
+                    and (v_cache is None or _is_contiguous(v_cache))
+                    and (k_scale is None or _is_contiguous(k_scale))
+                    and (v_scale is None or _is_contiguous(v_scale))
+                ):
+                    (new,) = _run_custom_op(*(_EAGER_ATTENTION + tensors + plan + options))
+                    return new, None
+            except (TypeError, ValueError):
+                pass  # the general route says which argument is wrong
+        inputs = (*tensors, *plan, out)
+        if not _suits_an_op(inputs, (*tensors[_CACHE], out)):
+            buffer, signature = plan
+            if isinstance(signature, paddle.Tensor):
+                signature = bytearray(signature.numpy())
+            return super().attention(tensors, options, (buffer, signature), out, return_lse)
+        results = _run("fd_ops_attention", inputs, *options, return_lse)
+        return results[0], results[1]
+
+    def paged_attn(self, tensors: Tensors, options: Options, paged: PagedOptions) -> Any:
+        if _suits_an_op(tensors, tensors[_CACHE]):
+            return _run("fd_ops_paged_attn", tensors, *options, *paged)[0]
+        return super().paged_attn(tensors, options, paged)

@@ -1,0 +1,74 @@
+"""Adding a custom op to a static program."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import paddle
+from paddle._C_ops import _run_custom_op
+from paddle.jit.dy2static.convert_operators import convert_load
+
+from fd_ops.backends.direct import Tensors
+
+try:
+    from paddle.jit.dy2static.parameter_recorder import _global_inplace_map
+except ImportError:  # Paddle 3.2
+    from paddle.jit.pir_dy2static.parameter_recorder import _global_inplace_map
+
+_CACHE = ("k_cache", "v_cache", "k_scale", "v_scale")
+_ATTENTION = ("q", *_CACHE, "block_table", "seq_lens", "cu_seqlens_q", "alibi_slopes", "tree_mask")
+_LISTED = "each cache and scale"
+_PLAN = ("plan.buffer", "plan.signature")
+# Each op's inputs, and for each output the input whose new state it is.
+_OPS: dict[str, tuple[tuple[str, ...], tuple[str | None, ...]]] = {
+    "fd_ops_write_cache": (
+        ("k", "v", *_CACHE, "slots", "q", "positions", "cos_sin"),
+        (*_CACHE, "q"),
+    ),
+    "fd_ops_plan_attention": ((*_ATTENTION, *_PLAN), (None, None, *_PLAN)),
+    "fd_ops_attention": ((*_ATTENTION, *_PLAN, "out"), (None, None, None, "out")),
+    "fd_ops_paged_attn": ((*_ATTENTION, "k", "v"), (None, "k_cache", "v_cache")),
+}
+
+
+def append_op(op: str, tensors: Tensors, *attributes: object) -> list[Any]:
+    """The op's outputs. Whatever reads a tensor that it writes will depend on it.
+
+    `jit.save` keeps only the ops that the results depend on. Paddle has the same need for
+    `x[i] = y`, and meets it with a map from each value to its latest state, which this joins.
+    """
+    names, states = _OPS[op]
+    inputs = {name: _value(name, t, name in states) for name, t in zip(names, tensors, strict=True)}
+    outputs = _run_custom_op(op, *inputs.values(), *attributes)
+    _note_writes((inputs[name], new) for name, new in zip(states, outputs, strict=True) if name)
+    return outputs
+
+
+def append_move_tokens(slots: Tensors, caches: Tensors, counts: tuple[int, ...]) -> None:
+    """Like `append_op`, for the op that takes a list."""
+    source, target = (
+        _value("source_slots", slots[0], False),
+        _value("target_slots", slots[1], False),
+    )
+    values = [_value(_LISTED, tensor, True) for tensor in caches]
+    outputs = _run_custom_op("fd_ops_move_tokens", source, target, values, counts)
+    _note_writes(zip(values, outputs, strict=True))
+
+
+def _note_writes(states: Iterable[tuple[Any, Any]]) -> None:
+    """Each pair is an input, or None, and its new state."""
+    program = paddle.static.default_main_program()
+    # A value that is made in a loop or a branch cannot be read after it.
+    if paddle.pir.get_current_insertion_point().block() == program.global_block():
+        for old, new in states:
+            if old is not None:
+                _global_inplace_map.add(program, old, new)
+
+
+def _value(name: str, tensor: Any, written: bool) -> Any:
+    if tensor is None and name not in ("k_cache", _LISTED):  # the kernel refuses the others
+        return None
+    if not isinstance(tensor, paddle.Tensor | paddle.pir.Value):
+        raise TypeError(f"{name} must be a paddle tensor, got {type(tensor).__name__}")
+    if written and not isinstance(tensor, paddle.pir.Value) and not tensor.is_contiguous():
+        raise ValueError(f"{name} must be contiguous to be written in a static graph")
+    return convert_load(tensor)

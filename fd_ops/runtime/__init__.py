@@ -1,0 +1,1 @@
+"""What everything else stands on: devices, frameworks, streams and host memory."""

@@ -1,0 +1,173 @@
+"""Paddle tensors."""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import paddle
+from numpy.typing import NDArray
+
+from fd_ops import _native
+from fd_ops.backends.direct import DirectCalls
+from fd_ops.backends.paddle.calls import CustomOpCalls
+from fd_ops.backends.paddle.register import register_paddle_ops
+from fd_ops.runtime.devices.device import CPU, Device
+from fd_ops.runtime.frameworks.base import Accelerator, Framework, Tensor, TensorInfo
+from fd_ops.runtime.frameworks.dtypes import numpy_dtype
+
+_ILUVATAR = "iluvatar_gpu"
+
+
+def _place(device: Device) -> Any:
+    if device.kind == "cpu":
+        return paddle.CPUPlace()
+    if device.kind == "iluvatar":
+        return paddle.CustomPlace(_ILUVATAR, device.index)
+    return (paddle.CUDAPlace if device.kind == "cuda" else paddle.XPUPlace)(device.index)
+
+
+def _device(place: Any) -> Device:
+    if place.is_cpu_place() or place.is_cuda_pinned_place():
+        return CPU
+    if place.is_gpu_place():
+        return Device("cuda", place.gpu_device_id())
+    if place.is_xpu_place():
+        return Device("xpu", place.xpu_device_id())
+    if place.is_custom_place() and place.custom_device_type() == _ILUVATAR:
+        return Device("iluvatar", place.custom_device_id())
+    raise ValueError(f"the tensor is on {place}, for which fd-ops has no kernels")
+
+
+class _Cuda(Accelerator):
+    def current_stream(self) -> int:
+        return paddle.device.current_stream(paddle.CUDAPlace(self.index)).stream_base.raw_stream
+
+    def synchronize(self) -> None:
+        paddle.device.synchronize(paddle.CUDAPlace(self.index))
+
+    def empty_cache(self) -> None:
+        paddle.device.cuda.empty_cache()
+
+    def memory_allocated(self) -> int:
+        return paddle.device.cuda.memory_allocated(self.index)
+
+    def free_memory(self) -> int:
+        cached = paddle.device.cuda.memory_reserved(self.index) - self.memory_allocated()
+        return paddle.cuda.mem_get_info(self.index)[0] + cached
+
+
+class _Xpu(Accelerator):
+    def current_stream(self) -> int:
+        return paddle.device.current_stream(paddle.XPUPlace(self.index)).stream_base.raw_stream
+
+    def synchronize(self) -> None:
+        paddle.device.synchronize(paddle.XPUPlace(self.index))
+
+    def empty_cache(self) -> None:
+        paddle.device.xpu.empty_cache()
+
+    def memory_allocated(self) -> int:
+        return paddle.device.xpu.memory_allocated(self.index)
+
+    def free_memory(self) -> int:
+        xpu = paddle.device.xpu
+        cached = xpu.memory_reserved(self.index) - self.memory_allocated()
+        return xpu.memory_total(self.index) - xpu.memory_used(self.index) + cached
+
+
+class _Iluvatar(Accelerator):
+    """Uses neither Paddle's events nor its pinned tensors, which do not work there."""
+
+    def current_stream(self) -> int:
+        place = paddle.CustomPlace(_ILUVATAR, self.index)
+        return paddle.device.current_stream(place).stream_base.raw_stream
+
+    def synchronize(self) -> None:
+        paddle.device.synchronize(paddle.CustomPlace(_ILUVATAR, self.index))
+
+    def empty_cache(self) -> None:
+        paddle.device.empty_cache()
+
+    def memory_allocated(self) -> int:
+        return paddle.device.memory_allocated(self.index)
+
+    def free_memory(self) -> int:
+        # Paddle does not tell what other processes hold.
+        total = paddle.device.get_device_properties(self.index).total_memory
+        return total - self.memory_allocated()
+
+
+_ACCELERATORS: dict[str, Callable[[int], Accelerator]] = {
+    "cuda": _Cuda,
+    "xpu": _Xpu,
+    "iluvatar": _Iluvatar,
+}
+
+
+class _Paddle(Framework):
+    name = "paddle"
+    tensor_type = paddle.Tensor
+
+    @cached_property
+    def _calls(self) -> DirectCalls:
+        # The custom ops, and so static graphs, serve the builds for the CPU and for CUDA.
+        if self._device_count("xpu"):
+            from fd_ops.backends.composed.calls import ComposedCalls
+
+            return ComposedCalls(self)
+        return DirectCalls(self) if self._device_count("iluvatar") else CustomOpCalls(self)
+
+    def owns(self, tensor: object) -> bool:
+        return isinstance(tensor, paddle.Tensor | paddle.pir.Value)
+
+    def to_numpy(self, tensor: Tensor) -> NDArray[Any]:
+        array = np.array(tensor.numpy(), order="C")
+        return array.view(numpy_dtype("bfloat16")) if tensor.dtype == paddle.bfloat16 else array
+
+    def describe(self, tensor: Tensor) -> TensorInfo:
+        shape = tuple(tensor.shape)
+        if 0 not in shape and not tensor._is_initialized():
+            raise ValueError("the tensor has a shape but no memory")
+        return TensorInfo(
+            tensor.data_ptr() or 0,
+            shape,
+            tuple(tensor.get_strides()),
+            str(tensor.dtype).removeprefix("paddle."),
+            _device(tensor.place),
+        )
+
+    def _device_count(self, kind: str) -> int:
+        if kind == "xpu":
+            return paddle.device.xpu.device_count() if paddle.is_compiled_with_xpu() else 0
+        if kind == "iluvatar":
+            present = _ILUVATAR in (paddle.device.get_all_custom_device_type() or ())
+            return paddle.base.core.get_custom_device_count(_ILUVATAR) if present else 0
+        has_cuda = kind == "cuda" and paddle.is_compiled_with_cuda()
+        return paddle.device.cuda.device_count() if has_cuda else 0
+
+    def _accelerator(self, device: Device) -> Accelerator:
+        return _ACCELERATORS[device.kind](device.index)
+
+    def _new(self, shape: tuple[int, ...], dtype: str, device: Device, zero: bool) -> Tensor:
+        new = paddle.zeros if zero else paddle.empty
+        return new(list(shape), dtype, device=_place(device))
+
+    def _adopt(self, array: NDArray[Any], device: Device) -> Tensor:
+        if array.dtype == numpy_dtype("bfloat16"):
+            array = array.view(np.uint16)  # which is bfloat16 to Paddle
+        return paddle.to_tensor(array, place=_place(device))
+
+    def _wrap(
+        self, address: int, shape: tuple[int, ...], dtype: str, device: Device, owner: object
+    ) -> Tensor:
+        if device.kind in ("xpu", "iluvatar"):  # which DLPack does not know
+            register_paddle_ops()
+            like = self._new((1,), dtype, device, zero=False)
+            _native.offer_loan(address, owner)
+            return paddle._C_ops._run_custom_op("fd_ops_wrap", like, list(shape))[0]
+        capsule = _native.to_dlpack(address, shape, dtype, device.kind, device.index, owner)
+        return paddle.from_dlpack(capsule)
+
+
+FRAMEWORK = _Paddle()

@@ -1,0 +1,171 @@
+"""What the package needs of a tensor framework."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from fd_ops.backends.direct import DirectCalls
+from fd_ops.runtime import host
+from fd_ops.runtime.devices import Device
+from fd_ops.runtime.frameworks.dtypes import numpy_dtype
+
+Tensor: TypeAlias = Any  # of Paddle, torch or NumPy
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    """Where a tensor's elements are. Strides count elements."""
+
+    address: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: str
+    device: Device
+    read_only: bool = False
+
+
+class Framework(ABC):
+    """Allocation, conversion and streams of one framework.
+
+    A dtype is one of `DTYPES`, and a device is a `Device` or its text, such as "cuda:1".
+    """
+
+    name: str
+    tensor_type: type
+
+    @cached_property
+    def _calls(self) -> DirectCalls:
+        """How the ops reach the kernels with this framework's tensors."""
+        return DirectCalls(self)
+
+    def owns(self, tensor: object) -> bool:
+        """Whether this is a tensor of this framework."""
+        return isinstance(tensor, self.tensor_type)
+
+    def supports(self, device: Device | str) -> bool:
+        """Whether the installed build of the framework can put tensors on the device."""
+        device = Device.parse(device)
+        return device.kind == "cpu" or device.index < self._device_count(device.kind)
+
+    def empty(self, shape: Sequence[int], dtype: str, device: Device | str = "cpu") -> Tensor:
+        """A contiguous tensor with any contents."""
+        return self._new(tuple(shape), numpy_dtype(dtype).name, self._usable(device), zero=False)
+
+    def zeros(self, shape: Sequence[int], dtype: str, device: Device | str = "cpu") -> Tensor:
+        """A contiguous tensor of zeros."""
+        return self._new(tuple(shape), numpy_dtype(dtype).name, self._usable(device), zero=True)
+
+    def empty_like(self, tensor: Tensor, shape: Sequence[int], dtype: str | None = None) -> Tensor:
+        """`empty` on the device of `tensor`, by default with its dtype."""
+        info = self.describe(tensor)
+        return self.empty(shape, dtype or info.dtype, info.device)
+
+    def from_numpy(
+        self, array: ArrayLike, device: Device | str = "cpu", dtype: str | None = None
+    ) -> Tensor:
+        """A contiguous copy on the device, rounded to `dtype` if that is given."""
+        copy = np.array(array, dtype=numpy_dtype(dtype) if dtype else None, order="C")
+        return self._adopt(copy, self._usable(device))
+
+    @abstractmethod
+    def to_numpy(self, tensor: Tensor) -> NDArray[Any]:
+        """A copy on the host. Its bfloat16 is `ml_dtypes.bfloat16`."""
+
+    @abstractmethod
+    def describe(self, tensor: Tensor) -> TensorInfo:
+        """The tensor's memory, valid while the tensor lives."""
+
+    def wrap(
+        self, address: int, shape: Sequence[int], dtype: str, device: Device | str, owner: object
+    ) -> Tensor:
+        """A contiguous tensor over existing memory. It and its views keep `owner` alive."""
+        return self._wrap(
+            address, tuple(shape), numpy_dtype(dtype).name, self._usable(device), owner
+        )
+
+    def current_stream(self, device: Device | str) -> int:
+        """The raw handle of the stream on which the framework queues work now; 0 on the CPU."""
+        device = self._usable(device)
+        return 0 if device.kind == "cpu" else self._accelerator(device).current_stream()
+
+    def synchronize(self, device: Device | str) -> None:
+        """Wait for all work on the device."""
+        device = self._usable(device)
+        if device.kind != "cpu":
+            self._accelerator(device).synchronize()
+
+    def empty_cache(self, device: Device | str) -> None:
+        """Give back the memory that the allocator holds for tensors that are gone."""
+        device = self._usable(device)
+        if device.kind == "cpu":
+            host.trim()
+        else:
+            self._accelerator(device).empty_cache()
+
+    def memory_allocated(self, device: Device | str) -> int:
+        """Bytes in the framework's tensors; on the CPU, the resident memory of the process."""
+        device = self._usable(device)
+        if device.kind == "cpu":
+            return host.resident_bytes()
+        return self._accelerator(device).memory_allocated()
+
+    def free_memory(self, device: Device | str) -> int:
+        """Bytes that new tensors can take."""
+        device = self._usable(device)
+        return (
+            host.free_bytes() if device.kind == "cpu" else self._accelerator(device).free_memory()
+        )
+
+    def __repr__(self) -> str:
+        return f"<Framework {self.name}>"
+
+    def _usable(self, device: Device | str) -> Device:
+        device = Device.parse(device)
+        if not self.supports(device):
+            raise ValueError(f"the installed {self.name} has no device {device}")
+        return device
+
+    def _device_count(self, kind: str) -> int:
+        return 0
+
+    def _accelerator(self, device: Device) -> "Accelerator":
+        raise ValueError(f"{self.name} has no device {device}")
+
+    @abstractmethod
+    def _new(self, shape: tuple[int, ...], dtype: str, device: Device, zero: bool) -> Tensor: ...
+
+    @abstractmethod
+    def _adopt(self, array: NDArray[Any], device: Device) -> Tensor:
+        """A tensor with the contents of a contiguous array that nobody else holds."""
+
+    @abstractmethod
+    def _wrap(
+        self, address: int, shape: tuple[int, ...], dtype: str, device: Device, owner: object
+    ) -> Tensor: ...
+
+
+@dataclass(frozen=True)
+class Accelerator(ABC):
+    """A framework's streams and allocator on one card. `Framework` documents the methods."""
+
+    index: int
+
+    @abstractmethod
+    def current_stream(self) -> int: ...
+
+    @abstractmethod
+    def synchronize(self) -> None: ...
+
+    @abstractmethod
+    def empty_cache(self) -> None: ...
+
+    @abstractmethod
+    def memory_allocated(self) -> int: ...
+
+    @abstractmethod
+    def free_memory(self) -> int: ...
