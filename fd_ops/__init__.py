@@ -15,7 +15,7 @@ from fd_ops.ops.move import move_tokens
 from fd_ops.ops.plan import AttentionPlan
 from fd_ops.ops.swap import BlockSwapper, Swap
 from fd_ops.ops.write import write_cache
-from fd_ops.transfer.fastdeploy import (
+from fd_ops.transfer.sharing.fastdeploy import (
     get_data_ptr_ipc,
     ipc_sent_key_value_cache_by_remote_ptr,
     ipc_sent_key_value_cache_by_remote_ptr_block_sync,
@@ -23,7 +23,7 @@ from fd_ops.transfer.fastdeploy import (
     share_external_data_,
     unset_data_ipc,
 )
-from fd_ops.transfer.signals import get_output_kv_signal
+from fd_ops.transfer.sharing.signals import get_output_kv_signal
 
 __version__ = "0.1.0"
 

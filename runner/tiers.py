@@ -14,7 +14,7 @@ import psutil
 from fd_ops.cache import BlockStore, CacheLayout, CacheTiers, DiskStore, KVCache
 from fd_ops.cache.display import format_bytes
 from fd_ops.devices import Device
-from fd_ops.transfer.mooncake import import_mooncake
+from fd_ops.transfer.link.mooncake import import_mooncake
 from fd_ops.transfer.mooncake_store import MooncakeStore, reach_master
 from runner.config.schema import CacheConfig, Config
 from runner.errors import RunnerError

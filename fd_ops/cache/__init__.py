@@ -1,15 +1,22 @@
 """The paged KV cache: its layout and tensors, and the manager that decides what they hold."""
 
-from fd_ops.cache.disk import DiskStore
-from fd_ops.cache.eviction import EvictionPolicy
-from fd_ops.cache.keys import Image
-from fd_ops.cache.layout import CacheLayout, TensorSpec, heads_per_rank
-from fd_ops.cache.lease import Lease
-from fd_ops.cache.manager import CacheManager
-from fd_ops.cache.results import Allocation, BlockCopy, CacheStats, Lookup, StopReason, Usage
-from fd_ops.cache.storage import KVCache, LayerCache
-from fd_ops.cache.store import BlockStore
-from fd_ops.cache.tiers import CacheTiers
+from fd_ops.cache.layout.layout import CacheLayout, TensorSpec, heads_per_rank
+from fd_ops.cache.layout.tensors import KVCache, LayerCache
+from fd_ops.cache.manager.eviction import EvictionPolicy
+from fd_ops.cache.manager.keys import Image
+from fd_ops.cache.manager.lease import Lease
+from fd_ops.cache.manager.manager import CacheManager
+from fd_ops.cache.manager.results import (
+    Allocation,
+    BlockCopy,
+    CacheStats,
+    Lookup,
+    StopReason,
+    Usage,
+)
+from fd_ops.cache.tiers.disk import DiskStore
+from fd_ops.cache.tiers.store import BlockStore
+from fd_ops.cache.tiers.tiers import CacheTiers
 
 __all__ = [
     "Allocation",

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from html import escape
 
-from fd_ops.cache.layout import CacheLayout
-from fd_ops.cache.results import Usage
+from fd_ops.cache.layout.layout import CacheLayout
+from fd_ops.cache.manager.results import Usage
 
 Rows = list[tuple[str, str]]
 _COLOURS = {"held": "#e08a00", "cached": "#3b7dd8", "free": "#8883"}

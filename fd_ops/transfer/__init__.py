@@ -3,16 +3,16 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from fd_ops.transfer.names import OwnerGoneError
-from fd_ops.transfer.sharing import shared_zeros
-from fd_ops.transfer.signals import LayerSignals
+from fd_ops.transfer.sharing.names import OwnerGoneError
+from fd_ops.transfer.sharing.signals import LayerSignals
+from fd_ops.transfer.sharing.tensors import shared_zeros
 
 if TYPE_CHECKING:
-    from fd_ops.transfer.channel import Channel
+    from fd_ops.transfer.link.channel import Channel
+    from fd_ops.transfer.link.receiver import Arrived, CacheReceiver, Failed, Released
+    from fd_ops.transfer.link.sender import CacheSender, Cancelled, Chunk, Order, Step
     from fd_ops.transfer.mooncake_store import MooncakeStore
-    from fd_ops.transfer.receiver import Arrived, CacheReceiver, Failed, Released
-    from fd_ops.transfer.sender import CacheSender, Cancelled, Chunk, Order, Step
-    from fd_ops.transfer.shared_cache import AttachedCache, SharedCache
+    from fd_ops.transfer.sharing.shared_cache import AttachedCache, SharedCache
 
 __all__ = [
     "Arrived",
@@ -35,11 +35,11 @@ __all__ = [
 
 # Imported at first use, so that `import fd_ops` loads neither ZeroMQ nor the cache manager.
 _LATER = {
-    "channel": ("Channel",),
+    "link.channel": ("Channel",),
     "mooncake_store": ("MooncakeStore",),
-    "receiver": ("Arrived", "CacheReceiver", "Failed", "Released"),
-    "sender": ("CacheSender", "Cancelled", "Chunk", "Order", "Step"),
-    "shared_cache": ("AttachedCache", "SharedCache"),
+    "link.receiver": ("Arrived", "CacheReceiver", "Failed", "Released"),
+    "link.sender": ("CacheSender", "Cancelled", "Chunk", "Order", "Step"),
+    "sharing.shared_cache": ("AttachedCache", "SharedCache"),
 }
 
 

@@ -10,10 +10,10 @@ from typing import Any, Literal
 
 import numpy as np
 
-from fd_ops.cache.store import Buffer
+from fd_ops.cache.tiers.store import Buffer
 from fd_ops.runtime.scalars import check_integer
-from fd_ops.transfer.channel import split_address
-from fd_ops.transfer.mooncake import choose_protocol, import_mooncake
+from fd_ops.transfer.link.channel import split_address
+from fd_ops.transfer.link.mooncake import choose_protocol, import_mooncake
 
 __all__ = ["MooncakeStore"]
 

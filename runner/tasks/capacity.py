@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 from fd_ops.cache import CacheLayout, CacheManager
 from fd_ops.cache.display import format_bytes
-from fd_ops.cache.mover import SimulatedTiers
+from fd_ops.cache.manager.mover import SimulatedTiers
 from runner.capacity_report import CapacityPoint, CapacityResult
 from runner.config.schema import CapacityTask, Config, DeviceConfig
 from runner.errors import RunnerError

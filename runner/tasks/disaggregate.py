@@ -13,7 +13,7 @@ from dataclasses import replace
 from omegaconf import OmegaConf
 
 from fd_ops.transfer import Channel
-from fd_ops.transfer.mooncake import import_mooncake
+from fd_ops.transfer.link.mooncake import import_mooncake
 from runner.config.load import to_config
 from runner.config.schema import Config, DisaggregateTask
 from runner.disaggregation import wire

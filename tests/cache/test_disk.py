@@ -13,7 +13,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from fd_ops.cache import DiskStore, Lookup, StopReason, disk
+from fd_ops.cache import DiskStore, Lookup, StopReason
+from fd_ops.cache.tiers import disk
 from tests.transfer.helpers import Children
 
 from .engine import Engine, prompt, small_layout

@@ -3,9 +3,9 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from fd_ops.cache.eviction import history
-from fd_ops.cache.eviction.adaptive import AdaptivePolicy
-from fd_ops.cache.mover import SimulatedTiers
+from fd_ops.cache.manager.eviction import history
+from fd_ops.cache.manager.eviction.adaptive import AdaptivePolicy
+from fd_ops.cache.manager.mover import SimulatedTiers
 
 from .traffic import blocks_of, chat, documents, hit_ratio
 

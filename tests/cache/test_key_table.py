@@ -2,7 +2,7 @@ import hashlib
 
 import numpy as np
 
-from fd_ops.cache.key_table import KeyTable
+from fd_ops.cache.manager.key_table import KeyTable
 
 
 def test_touching_pages_forgets_nothing():

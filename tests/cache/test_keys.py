@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from fd_ops.cache import CacheManager, Image
-from fd_ops.cache.keys import KeyChain, root_key
+from fd_ops.cache.manager.keys import KeyChain, root_key
 
 from .engine import prompt, serve
 

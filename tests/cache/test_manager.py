@@ -1,7 +1,7 @@
 import pytest
 
 from fd_ops.cache import CacheManager, Lookup, StopReason, Usage
-from fd_ops.cache.eviction.lru import LruPolicy
+from fd_ops.cache.manager.eviction.lru import LruPolicy
 
 from .engine import prompt, serve
 

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from fd_ops.cache.threads import map_in_threads
+from fd_ops.cache.tiers.threads import map_in_threads
 
 
 def test_ctrl_c_waits_for_the_running_call_and_starts_no_other():

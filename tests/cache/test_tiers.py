@@ -3,8 +3,9 @@ import threading
 
 import pytest
 
-from fd_ops.cache import CacheManager, CacheTiers, DiskStore, KVCache, Lookup, StopReason, saver
-from fd_ops.cache.swap_movers import HostMover
+from fd_ops.cache import CacheManager, CacheTiers, DiskStore, KVCache, Lookup, StopReason
+from fd_ops.cache.tiers import saver
+from fd_ops.cache.tiers.swap_movers import HostMover
 
 from .engine import Engine, prompt, small_layout
 from .tier_setups import TIERS, MemoryStore, push_down, settings

@@ -3,7 +3,7 @@ import secrets
 
 import pytest
 
-from fd_ops.transfer import names
+from fd_ops.transfer.sharing import names
 from runner.config.load import load_config
 from runner.tasks import run_task
 from tests.runner.processes import Runner

@@ -6,7 +6,7 @@ import select
 import subprocess
 import sys
 
-from fd_ops.transfer import names
+from fd_ops.transfer.sharing import names
 from tests.transfer.helpers import ROOT
 
 

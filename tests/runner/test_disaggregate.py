@@ -3,7 +3,7 @@ import json
 import numpy as np
 import pytest
 
-from fd_ops.transfer import ipc
+from fd_ops.transfer.link import ipc
 from runner.config.load import load_config
 from runner.disaggregation import child
 from runner.errors import RunnerError

@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 
 import runner.tasks.disaggregate  # noqa: F401  (or each fork would import it again)
-from fd_ops.transfer import Channel, link
+from fd_ops.transfer import Channel
+from fd_ops.transfer.link import link
 from runner.config.load import load_config
 from runner.tasks import run_task, serving
 from tests.transfer.helpers import Children

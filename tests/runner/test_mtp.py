@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from fd_ops.cache import KVCache
-from fd_ops.transfer import ipc
+from fd_ops.transfer.link import ipc
 from runner.config.load import load_config
 from runner.disaggregation import child
 from runner.engine import loop

@@ -12,7 +12,8 @@ import numpy as np
 
 from fd_ops import frameworks
 from fd_ops.devices import Device
-from fd_ops.transfer import names, shared_zeros
+from fd_ops.transfer import shared_zeros
+from fd_ops.transfer.sharing import names
 from tests import stand_in
 
 ROOT = Path(__file__).parents[2]

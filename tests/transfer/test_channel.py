@@ -9,7 +9,7 @@ import pytest
 import zmq
 
 from fd_ops.transfer import Channel
-from fd_ops.transfer.channel import MAX_MESSAGE_BYTES, _resolve, split_address
+from fd_ops.transfer.link.channel import MAX_MESSAGE_BYTES, _resolve, split_address
 
 from .hosts import TOKEN
 

@@ -7,7 +7,8 @@ from concurrent.futures import ThreadPoolExecutor, wait
 import pytest
 
 from fd_ops.cache import KVCache
-from fd_ops.transfer import CacheReceiver, CacheSender, Channel, ipc, messages
+from fd_ops.transfer import CacheReceiver, CacheSender, Channel
+from fd_ops.transfer.link import ipc, messages
 
 from .ends import PLAIN, new_cache
 
@@ -121,7 +122,7 @@ def test_a_side_that_gives_up_does_not_reach_a_later_listener(monkeypatch, failu
     def give_up(_):
         raise failure
 
-    monkeypatch.setattr("fd_ops.transfer.channel._FLUSH_MS", 60_000)
+    monkeypatch.setattr("fd_ops.transfer.link.channel._FLUSH_MS", 60_000)
     with ThreadPoolExecutor(1) as threads, socket.socket() as reserved:
         reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         reserved.bind(("127.0.0.1", 0))

@@ -17,8 +17,8 @@ from fd_ops.transfer import (
     Chunk,
     Failed,
     Released,
-    ipc,
 )
+from fd_ops.transfer.link import ipc
 
 from .ends import LAYOUTS, PLAIN, end, events, new_cache, remote_sender, send, sources
 from .helpers import bits, delay, eventually, shared_files

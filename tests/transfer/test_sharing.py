@@ -13,7 +13,8 @@ import fd_ops
 from fd_ops import frameworks
 from fd_ops.cache import CacheLayout
 from fd_ops.devices import Device
-from fd_ops.transfer import AttachedCache, OwnerGoneError, SharedCache, names, shared_zeros
+from fd_ops.transfer import AttachedCache, OwnerGoneError, SharedCache, shared_zeros
+from fd_ops.transfer.sharing import names
 
 from .helpers import (
     bits,

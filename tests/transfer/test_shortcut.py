@@ -13,9 +13,11 @@ import pytest
 
 from fd_ops import frameworks
 from fd_ops.runtime.streams import Event, Stream
-from fd_ops.transfer import Arrived, Chunk, Failed, Released, ipc, names
-from fd_ops.transfer.owners import SHARED_MEMORY, Owner
-from fd_ops.transfer.shortcut import Shortcut
+from fd_ops.transfer import Arrived, Chunk, Failed, Released
+from fd_ops.transfer.link import ipc
+from fd_ops.transfer.link.shortcut import Shortcut
+from fd_ops.transfer.sharing import names
+from fd_ops.transfer.sharing.owners import SHARED_MEMORY, Owner
 
 from .ends import events, remote_sender, send, sources
 from .helpers import delay, eventually, shared_files

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections import Counter
 
-from fd_ops.cache.holding import Holding
-from fd_ops.cache.keys import KeyChain
-from fd_ops.cache.results import Allocation, Lookup, StopReason
+from fd_ops.cache.manager.holding import Holding
+from fd_ops.cache.manager.keys import KeyChain
+from fd_ops.cache.manager.results import Allocation, Lookup, StopReason
 
 
 class LeaseState:

@@ -15,7 +15,7 @@ import weakref
 from collections.abc import Iterator
 
 from fd_ops.runtime.streams import Event
-from fd_ops.transfer.owners import SHARED_MEMORY, Owner, open_private
+from fd_ops.transfer.sharing.owners import SHARED_MEMORY, Owner, open_private
 
 _LENGTH = struct.Struct("H")
 

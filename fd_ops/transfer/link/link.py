@@ -16,12 +16,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from typing import Any, Generic, TypeVar
 
-from fd_ops.cache.storage import KVCache
+from fd_ops.cache.layout.tensors import KVCache
 from fd_ops.runtime.streams import Stream
-from fd_ops.transfer import messages
-from fd_ops.transfer.channel import Channel
-from fd_ops.transfer.messages import Goodbye, Hello, Message, Offer, Ready
-from fd_ops.transfer.transport import Transport
+from fd_ops.transfer.link import messages
+from fd_ops.transfer.link.channel import Channel
+from fd_ops.transfer.link.messages import Goodbye, Hello, Message, Offer, Ready
+from fd_ops.transfer.link.transport import Transport
 
 EventT = TypeVar("EventT")
 MessageT = TypeVar("MessageT", bound=Message)

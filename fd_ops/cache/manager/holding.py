@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from fd_ops.cache.results import BlockCopy, Tier
-from fd_ops.cache.tiered_pool import TieredPool
+from fd_ops.cache.manager.results import BlockCopy, Tier
+from fd_ops.cache.manager.tiered_pool import TieredPool
 
 _ABSENT = -1  # in a block table: matched in a lower tier, and not loaded yet
 _HOST_SLACK = 1 / 32  # of the host's blocks, which may be dropped early to make a hit faster

@@ -8,8 +8,8 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from fd_ops.cache.eviction.reuse_model import MAX_USES, Ints, Waits, kind_of
-from fd_ops.cache.key_table import KeyTable
+from fd_ops.cache.manager.eviction.reuse_model import MAX_USES, Ints, Waits, kind_of
+from fd_ops.cache.manager.key_table import KeyTable
 
 # Enough for stable estimates, and few enough that old traffic is forgotten.
 _MIN_RUNS = 1 << 15

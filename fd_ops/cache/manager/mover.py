@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Protocol
 
-from fd_ops.cache.results import Tier
+from fd_ops.cache.manager.results import Tier
 
 
 class BlockMover:

@@ -14,11 +14,12 @@ import psutil
 from fd_ops.runtime.blocks import copy_table
 from fd_ops.runtime.memory import Route
 from fd_ops.runtime.streams import Event
-from fd_ops.transfer import names, sharing
-from fd_ops.transfer.messages import Message
-from fd_ops.transfer.owners import Owner, OwnerWatch
-from fd_ops.transfer.shortcut import Shortcut
-from fd_ops.transfer.transport import Fields, Incoming, Outgoing, Run
+from fd_ops.transfer.link.messages import Message
+from fd_ops.transfer.link.shortcut import Shortcut
+from fd_ops.transfer.link.transport import Fields, Incoming, Outgoing, Run
+from fd_ops.transfer.sharing import names
+from fd_ops.transfer.sharing import tensors as sharing
+from fd_ops.transfer.sharing.owners import Owner, OwnerWatch
 
 _EXIT_POLL_S = 0.01
 _OTHER_HOST = "the ipc transport needs both sides on one host, with one user and one /dev/shm"

@@ -17,9 +17,9 @@ from fd_ops.runtime.devices import Device
 from fd_ops.runtime.frameworks import Tensor, numpy_dtype
 from fd_ops.runtime.memory import memory_for, memory_of
 from fd_ops.runtime.scalars import check_integer
-from fd_ops.transfer import names
-from fd_ops.transfer.names import OwnerGoneError
-from fd_ops.transfer.owners import OwnerWatch
+from fd_ops.transfer.sharing import names
+from fd_ops.transfer.sharing.names import OwnerGoneError
+from fd_ops.transfer.sharing.owners import OwnerWatch
 
 _log = logging.getLogger(__name__)
 

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fd_ops.cache.eviction.history import History, stretches
-from fd_ops.cache.eviction.reuse_model import ReuseModel
+from fd_ops.cache.manager.eviction.history import History, stretches
+from fd_ops.cache.manager.eviction.reuse_model import ReuseModel
 
 
 class _Group(NamedTuple):

@@ -7,16 +7,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from types import MappingProxyType
 
-from fd_ops.cache.storage import KVCache
+from fd_ops.cache.layout.tensors import KVCache
 from fd_ops.runtime.blocks import Ids, as_ids
 from fd_ops.runtime.scalars import check_integer
 from fd_ops.runtime.streams import Event
-from fd_ops.transfer.channel import check_size
-from fd_ops.transfer.ipc import IpcOutgoing
-from fd_ops.transfer.link import Link
-from fd_ops.transfer.messages import Abort, Closed, Expect, Message, encode
-from fd_ops.transfer.mooncake import MooncakeOutgoing
-from fd_ops.transfer.transport import Outgoing, Run
+from fd_ops.transfer.link.channel import check_size
+from fd_ops.transfer.link.ipc import IpcOutgoing
+from fd_ops.transfer.link.link import Link
+from fd_ops.transfer.link.messages import Abort, Closed, Expect, Message, encode
+from fd_ops.transfer.link.mooncake import MooncakeOutgoing
+from fd_ops.transfer.link.transport import Outgoing, Run
 
 __all__ = ["CacheSender", "Cancelled", "Chunk", "Order", "Step"]
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fd_ops.cache import display
-from fd_ops.cache.layout import CacheLayout, TensorSpec
+from fd_ops.cache.layout.layout import CacheLayout, TensorSpec
 from fd_ops.ops.move import move_tokens
 from fd_ops.runtime import frameworks
 from fd_ops.runtime.devices import Device

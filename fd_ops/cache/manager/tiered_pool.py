@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from fd_ops.cache.eviction import PolicyFactory
-from fd_ops.cache.key_table import KeyTable
-from fd_ops.cache.mover import BlockMover
-from fd_ops.cache.pool import BlockPool
-from fd_ops.cache.results import Tier
+from fd_ops.cache.manager.eviction import PolicyFactory
+from fd_ops.cache.manager.key_table import KeyTable
+from fd_ops.cache.manager.mover import BlockMover
+from fd_ops.cache.manager.pool import BlockPool
+from fd_ops.cache.manager.results import Tier
 
 
 @dataclass

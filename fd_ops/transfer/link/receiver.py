@@ -12,11 +12,11 @@ import numpy as np
 
 from fd_ops.runtime.blocks import Ids, as_ids
 from fd_ops.runtime.scalars import check_integer
-from fd_ops.transfer.ipc import IpcIncoming
-from fd_ops.transfer.link import Link
-from fd_ops.transfer.messages import Abort, Closed, Expect, Message, Piece, Wanted
-from fd_ops.transfer.mooncake import MooncakeIncoming
-from fd_ops.transfer.transport import Incoming
+from fd_ops.transfer.link.ipc import IpcIncoming
+from fd_ops.transfer.link.link import Link
+from fd_ops.transfer.link.messages import Abort, Closed, Expect, Message, Piece, Wanted
+from fd_ops.transfer.link.mooncake import MooncakeIncoming
+from fd_ops.transfer.link.transport import Incoming
 
 __all__ = ["Arrived", "CacheReceiver", "Failed", "Released"]
 

@@ -17,11 +17,11 @@ from typing import Any
 
 import numpy as np
 
-from fd_ops.cache.storage import KVCache
+from fd_ops.cache.layout.tensors import KVCache
 from fd_ops.runtime.blocks import CopyTable, Ids, copy_table, side_by_side
 from fd_ops.runtime.memory import HostBuffer, Route
-from fd_ops.transfer.messages import Message, Piece, Taken
-from fd_ops.transfer.transport import Fields, Incoming, Outgoing, Run, Transport
+from fd_ops.transfer.link.messages import Message, Piece, Taken
+from fd_ops.transfer.link.transport import Fields, Incoming, Outgoing, Run, Transport
 
 _SLOT_BYTES = 16 << 20
 _SLOTS = 4

@@ -6,11 +6,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from fd_ops.cache.storage import KVCache
+from fd_ops.cache.layout.tensors import KVCache
 from fd_ops.runtime.blocks import BlockArray, Ids, dense
 from fd_ops.runtime.streams import Event, Stream
-from fd_ops.transfer.messages import Message
-from fd_ops.transfer.shortcut import Shortcut
+from fd_ops.transfer.link.messages import Message
+from fd_ops.transfer.link.shortcut import Shortcut
 
 Fields = dict[str, str]
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from fd_ops.cache.eviction import PolicyFactory
-from fd_ops.cache.results import Usage
+from fd_ops.cache.manager.eviction import PolicyFactory
+from fd_ops.cache.manager.results import Usage
 
 
 class BlockPool:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from fd_ops.cache.eviction.adaptive import AdaptivePolicy
-from fd_ops.cache.eviction.lru import LruPolicy
-from fd_ops.cache.eviction.policy import EvictionPolicy
+from fd_ops.cache.manager.eviction.adaptive import AdaptivePolicy
+from fd_ops.cache.manager.eviction.lru import LruPolicy
+from fd_ops.cache.manager.eviction.policy import EvictionPolicy
 
 __all__ = ["EvictionPolicy"]
 

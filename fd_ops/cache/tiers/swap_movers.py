@@ -7,14 +7,14 @@ from functools import partial
 from hashlib import sha256
 from itertools import groupby
 
-from fd_ops.cache.guard import waiting_for_a_store
-from fd_ops.cache.keys import field
-from fd_ops.cache.layout import CacheLayout
-from fd_ops.cache.mover import BlockMover
-from fd_ops.cache.results import Tier
-from fd_ops.cache.saver import Saver
-from fd_ops.cache.storage import KVCache
-from fd_ops.cache.store import BlockStore, Buffer
+from fd_ops.cache.layout.layout import CacheLayout
+from fd_ops.cache.layout.tensors import KVCache
+from fd_ops.cache.manager.guard import waiting_for_a_store
+from fd_ops.cache.manager.keys import field
+from fd_ops.cache.manager.mover import BlockMover
+from fd_ops.cache.manager.results import Tier
+from fd_ops.cache.tiers.saver import Saver
+from fd_ops.cache.tiers.store import BlockStore, Buffer
 from fd_ops.ops.swap import BlockSwapper, Swap
 from fd_ops.runtime.streams import Stream
 

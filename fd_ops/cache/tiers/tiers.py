@@ -6,11 +6,11 @@ import weakref
 from collections.abc import Sequence
 from contextlib import suppress
 
-from fd_ops.cache.layout import CacheLayout
-from fd_ops.cache.mover import BlockMover
-from fd_ops.cache.storage import KVCache
-from fd_ops.cache.store import BlockStore
-from fd_ops.cache.swap_movers import HostMover, StoreMover, staging_blocks
+from fd_ops.cache.layout.layout import CacheLayout
+from fd_ops.cache.layout.tensors import KVCache
+from fd_ops.cache.manager.mover import BlockMover
+from fd_ops.cache.tiers.store import BlockStore
+from fd_ops.cache.tiers.swap_movers import HostMover, StoreMover, staging_blocks
 from fd_ops.ops.swap import BlockSwapper
 from fd_ops.runtime.scalars import check_integer
 

@@ -17,7 +17,8 @@ from fd_ops.runtime.frameworks import Tensor, TensorInfo
 from fd_ops.runtime.memory import Route, memory_for
 from fd_ops.runtime.scalars import check_integer
 from fd_ops.runtime.streams import Stream
-from fd_ops.transfer import names, sharing
+from fd_ops.transfer.sharing import names
+from fd_ops.transfer.sharing import tensors as sharing
 
 __all__ = [
     "get_data_ptr_ipc",

@@ -8,14 +8,14 @@ from dataclasses import asdict
 from typing import Literal, get_args
 
 from fd_ops.cache import display
-from fd_ops.cache.eviction import PolicyFactory, policy_factory
-from fd_ops.cache.guard import Guarded, exclusive
-from fd_ops.cache.holding import Holding
-from fd_ops.cache.keys import Image, KeyChain, TokenIds, root_key
-from fd_ops.cache.lease import Lease, LeaseState
-from fd_ops.cache.mover import BlockMover, Tiers
-from fd_ops.cache.results import Allocation, CacheStats, Lookup, StopReason, Usage
-from fd_ops.cache.tiered_pool import Counters, TieredPool
+from fd_ops.cache.manager.eviction import PolicyFactory, policy_factory
+from fd_ops.cache.manager.guard import Guarded, exclusive
+from fd_ops.cache.manager.holding import Holding
+from fd_ops.cache.manager.keys import Image, KeyChain, TokenIds, root_key
+from fd_ops.cache.manager.lease import Lease, LeaseState
+from fd_ops.cache.manager.mover import BlockMover, Tiers
+from fd_ops.cache.manager.results import Allocation, CacheStats, Lookup, StopReason, Usage
+from fd_ops.cache.manager.tiered_pool import Counters, TieredPool
 from fd_ops.runtime.scalars import check_integer
 
 PoolName = Literal["device", "host", "draft", "draft_host"]

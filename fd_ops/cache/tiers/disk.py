@@ -14,8 +14,8 @@ from typing import Literal
 
 from filelock import BaseFileLock, FileLock
 
-from fd_ops.cache.store import Buffer
-from fd_ops.cache.threads import Threads, map_in_threads
+from fd_ops.cache.tiers.store import Buffer
+from fd_ops.cache.tiers.threads import Threads, map_in_threads
 from fd_ops.runtime.scalars import check_integer
 
 _VERSION = 1

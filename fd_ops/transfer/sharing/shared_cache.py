@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from fd_ops.cache.layout import CacheLayout, TensorSpec
-from fd_ops.cache.storage import KVCache
+from fd_ops.cache.layout.layout import CacheLayout, TensorSpec
+from fd_ops.cache.layout.tensors import KVCache
 from fd_ops.runtime import frameworks
 from fd_ops.runtime.devices import Device
 from fd_ops.runtime.frameworks import Tensor
-from fd_ops.transfer import names, sharing
+from fd_ops.transfer.sharing import names
+from fd_ops.transfer.sharing import tensors as sharing
 
 __all__ = ["AttachedCache", "SharedCache"]
 

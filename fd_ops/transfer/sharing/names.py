@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from fd_ops.transfer.owners import (
+from fd_ops.transfer.sharing.owners import (
     SHARED_MEMORY,
     Owner,
     OwnerWatch,

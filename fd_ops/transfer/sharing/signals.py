@@ -24,9 +24,9 @@ from fd_ops.runtime.blocks import dense
 from fd_ops.runtime.frameworks import Tensor
 from fd_ops.runtime.scalars import check_integer
 from fd_ops.runtime.streams import Event, Stream
-from fd_ops.transfer import names
-from fd_ops.transfer.names import OwnerGoneError
-from fd_ops.transfer.owners import SHARED_MEMORY, open_private
+from fd_ops.transfer.sharing import names
+from fd_ops.transfer.sharing.names import OwnerGoneError
+from fd_ops.transfer.sharing.owners import SHARED_MEMORY, open_private
 
 __all__ = ["LayerSignals", "get_output_kv_signal"]
 

@@ -9,9 +9,9 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import compress
 
-from fd_ops.cache.guard import waiting_for_a_store
-from fd_ops.cache.store import BlockStore, Buffer
-from fd_ops.cache.threads import Threads
+from fd_ops.cache.manager.guard import waiting_for_a_store
+from fd_ops.cache.tiers.store import BlockStore, Buffer
+from fd_ops.cache.tiers.threads import Threads
 from fd_ops.runtime.streams import Event
 
 _log = logging.getLogger(__name__)

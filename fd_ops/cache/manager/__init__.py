@@ -1,0 +1,1 @@
+"""Which block holds what: keys, leases, pools and eviction. Nothing here touches a tensor."""

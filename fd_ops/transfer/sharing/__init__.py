@@ -1,0 +1,1 @@
+"""Caches and signals that are published between the processes of one host."""
