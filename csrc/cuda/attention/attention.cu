@@ -1,6 +1,6 @@
 // From the caller's parameters to the kernel instances that serve them.
-#include "cuda/attention/kernels.h"
-#include "cuda/attention/tuning.h"
+#include "cuda/attention/common/kernels.h"
+#include "cuda/attention/common/tuning.h"
 #include "cuda/numeric.cuh"
 #include "cuda/ops.h"
 

@@ -2,7 +2,7 @@
 // into the next, and the pieces and block ids are fetched further ahead still.
 #pragma once
 
-#include "cuda/attention/pages.cuh"
+#include "cuda/attention/common/pages.cuh"
 #include "cuda/ptx/barrier.cuh"
 
 namespace fd::cuda {

@@ -1,10 +1,10 @@
 // The attention kernel for wide tiles on sm_90a: one producer warpgroup and two consumers.
 #pragma once
 
-#include "cuda/attention/hopper_consumer.cuh"
-#include "cuda/attention/hopper_producer.cuh"
-#include "cuda/attention/kernels.h"
-#include "cuda/attention/tensor_map.h"
+#include "cuda/attention/common/kernels.h"
+#include "cuda/attention/sm90/consumer.cuh"
+#include "cuda/attention/sm90/producer.cuh"
+#include "cuda/attention/sm90/tensor_map.h"
 
 namespace fd::cuda {
 

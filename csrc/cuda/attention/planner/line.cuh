@@ -1,7 +1,7 @@
 // Narrow tiles: one line of steps, cut into equal shares.
 #pragma once
 
-#include "cuda/attention/planner_tools.cuh"
+#include "cuda/attention/planner/tools.cuh"
 
 namespace fd::cuda {
 

@@ -2,8 +2,8 @@
 // cache in shared memory.
 #pragma once
 
-#include "cuda/attention/operands.cuh"
-#include "cuda/attention/pages.cuh"
+#include "cuda/attention/common/pages.cuh"
+#include "cuda/attention/sm80/operands.cuh"
 #include "cuda/ptx/mma.cuh"
 #include "cuda/ptx/wgmma.cuh"
 

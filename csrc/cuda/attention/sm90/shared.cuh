@@ -1,8 +1,8 @@
 // What the Hopper kernel's producer and its two consumers share.
 #pragma once
 
-#include "cuda/attention/pages.cuh"
-#include "cuda/attention/softmax.cuh"
+#include "cuda/attention/common/pages.cuh"
+#include "cuda/attention/common/softmax.cuh"
 #include "cuda/ptx/barrier.cuh"
 
 namespace fd::cuda {

@@ -1,7 +1,7 @@
 // The warpgroup that takes pieces from the queue and fills Q, K and V for the consumers.
 #pragma once
 
-#include "cuda/attention/hopper_shared.cuh"
+#include "cuda/attention/sm90/shared.cuh"
 
 namespace fd::cuda {
 

@@ -1,8 +1,8 @@
 // From a block table to swizzled tiles of K and V in shared memory.
 #pragma once
 
-#include "cuda/attention/piece.cuh"
-#include "cuda/attention/tuning.h"
+#include "cuda/attention/common/piece.cuh"
+#include "cuda/attention/common/tuning.h"
 #include "cuda/ptx/async_copy.cuh"
 
 namespace fd::cuda {

@@ -1,7 +1,7 @@
 // What a warp of the mma kernel keeps in registers: its queries, and a step's FP8 scales.
 #pragma once
 
-#include "cuda/attention/softmax.cuh"
+#include "cuda/attention/common/softmax.cuh"
 
 namespace fd::cuda {
 

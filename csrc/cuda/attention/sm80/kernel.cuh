@@ -2,12 +2,12 @@
 // first takes pieces from the queue, then runs its share of the narrow ones.
 #pragma once
 
-#include "cuda/attention/exchange.cuh"
-#include "cuda/attention/kernels.h"
-#include "cuda/attention/prefetch.cuh"
-#include "cuda/attention/result.cuh"
-#include "cuda/attention/ring.cuh"
-#include "cuda/attention/warp_attention.cuh"
+#include "cuda/attention/common/kernels.h"
+#include "cuda/attention/common/result.cuh"
+#include "cuda/attention/sm80/exchange.cuh"
+#include "cuda/attention/sm80/prefetch.cuh"
+#include "cuda/attention/sm80/ring.cuh"
+#include "cuda/attention/sm80/warp_attention.cuh"
 
 namespace fd::cuda {
 

@@ -1,7 +1,7 @@
 // The warps that divided a narrow piece's keys add up their sums, and divide the columns instead.
 #pragma once
 
-#include "cuda/attention/softmax.cuh"
+#include "cuda/attention/common/softmax.cuh"
 
 namespace fd::cuda {
 

@@ -1,8 +1,8 @@
 // The two warpgroups that multiply.
 #pragma once
 
-#include "cuda/attention/hopper_shared.cuh"
-#include "cuda/attention/result.cuh"
+#include "cuda/attention/common/result.cuh"
+#include "cuda/attention/sm90/shared.cuh"
 #include "cuda/ptx/mma.cuh"
 #include "cuda/ptx/wgmma.cuh"
 

@@ -2,7 +2,7 @@
 // A warp holds the same rows and columns in every piece, so warps merge without each other.
 #pragma once
 
-#include "cuda/attention/softmax.cuh"
+#include "cuda/attention/common/softmax.cuh"
 #include "cuda/ptx/grid.cuh"
 
 namespace fd::cuda {

@@ -3,8 +3,8 @@
 
 #include <climits>
 
-#include "cuda/attention/plan.h"
-#include "cuda/attention/tuning.h"
+#include "cuda/attention/common/plan.h"
+#include "cuda/attention/common/tuning.h"
 #include "cuda/numeric.cuh"
 
 namespace fd::cuda {

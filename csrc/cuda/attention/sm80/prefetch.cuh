@@ -1,7 +1,7 @@
 // Puts memory to work while the previous kernel still runs (sm_90).
 #pragma once
 
-#include "cuda/attention/pages.cuh"
+#include "cuda/attention/common/pages.cuh"
 
 namespace fd::cuda {
 

@@ -1,7 +1,7 @@
 // From a warp's raw scores to probabilities, a step at a time. Logits are kept in base 2.
 #pragma once
 
-#include "cuda/attention/piece.cuh"
+#include "cuda/attention/common/piece.cuh"
 
 namespace fd::cuda {
 

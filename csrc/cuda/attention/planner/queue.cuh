@@ -2,7 +2,7 @@
 // every block busy.
 #pragma once
 
-#include "cuda/attention/planner_tools.cuh"
+#include "cuda/attention/planner/tools.cuh"
 
 namespace fd::cuda {
 

@@ -2,8 +2,8 @@
 #include <algorithm>
 #include <climits>
 
-#include "cuda/attention/kernels.h"
-#include "cuda/attention/tuning.h"
+#include "cuda/attention/common/kernels.h"
+#include "cuda/attention/common/tuning.h"
 #include "cuda/numeric.cuh"
 
 namespace fd::cuda {

@@ -1,8 +1,8 @@
 // Builds the plan on the device, so that lengths never reach the host and a graph can replay it.
-#include "cuda/attention/kernels.h"
-#include "cuda/attention/planner_line.cuh"
-#include "cuda/attention/planner_prefix.cuh"
-#include "cuda/attention/planner_queue.cuh"
+#include "cuda/attention/common/kernels.h"
+#include "cuda/attention/planner/line.cuh"
+#include "cuda/attention/planner/prefix.cuh"
+#include "cuda/attention/planner/queue.cuh"
 #include "cuda/ptx/grid.cuh"
 
 namespace fd::cuda {

@@ -2,7 +2,7 @@
 // prefix once, as wide tiles. A thread speaks for one sequence, so the first 1,024 take part.
 #pragma once
 
-#include "cuda/attention/planner_queue.cuh"
+#include "cuda/attention/planner/queue.cuh"
 
 namespace fd::cuda {
 

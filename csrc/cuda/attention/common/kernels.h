@@ -1,7 +1,7 @@
 // Entry points of the attention kernels. Each instance is compiled in a unit of its own.
 #pragma once
 
-#include "cuda/attention/plan.h"
+#include "cuda/attention/common/plan.h"
 #include "cuda/launch.h"
 
 namespace fd::cuda {

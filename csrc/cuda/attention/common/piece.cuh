@@ -1,7 +1,7 @@
 // Reading a plan inside the attention kernels.
 #pragma once
 
-#include "cuda/attention/plan.h"
+#include "cuda/attention/common/plan.h"
 #include "cuda/numeric.cuh"
 
 namespace fd::cuda {
