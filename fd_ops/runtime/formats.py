@@ -1,0 +1,47 @@
+"""The formats in which a cache can store its keys and values."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class CacheFormat:
+    """How a row, the key or value of one token and head, is stored.
+
+    Attributes:
+        name: what `cache_format=` and the runner's `cache=` call it.
+        dtype: the dtype of the cache's tensors.
+        scaled: each row has a scale, in `k_scale` and `v_scale`.
+    """
+
+    name: str
+    dtype: str
+    scaled: bool = False
+
+    @classmethod
+    def named(cls, name: CacheFormat | str) -> CacheFormat:
+        """The format with this name. A `CacheFormat` is returned as it is."""
+        for known in FORMATS:
+            if name in (known, known.name):
+                return known
+        names = ", ".join(known.name for known in FORMATS)
+        raise ValueError(f"cache_format must be one of {names}, got {name!r}")
+
+    @classmethod
+    def of_dtype(cls, dtype: str) -> CacheFormat:
+        """The format that a cache of this dtype has when none is named."""
+        for known in FORMATS:
+            if dtype == known.dtype:
+                return known
+        dtypes = ", ".join(dict.fromkeys(known.dtype for known in FORMATS))
+        raise ValueError(f"dtype must be one of {dtypes}, got {dtype!r}")
+
+
+# In the order of FdCacheFormat (csrc/include/fd_ops/types.h). A dtype alone means its first row.
+FORMATS = (
+    CacheFormat("fp32", "float32"),
+    CacheFormat("fp16", "float16"),
+    CacheFormat("bf16", "bfloat16"),
+    CacheFormat("block_wise_fp8", "uint8", scaled=True),
+)
