@@ -14,6 +14,7 @@ MARKERS = (
     "paddle: needs Paddle; skipped without it",
     "hub: downloads a model from the Hugging Face hub",
     "sanitize: the short subset that reaches every kernel, for compute-sanitizer",
+    "slow: left out of `make test`; `make test-all` and CI run it",
 )
 
 
