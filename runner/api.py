@@ -9,11 +9,11 @@ from pathlib import Path
 
 from runner.config.load import compose, hydra_errors, load_config, own_hydra, to_config
 from runner.errors import RunnerError
-from runner.memory import release_memory
-from runner.result import Result
+from runner.report.result import Result
 from runner.sweeps.job import JobRecord, attempt, expand, settings_of
 from runner.sweeps.sweep import Sweep
 from runner.tasks import run_task
+from runner.tasks.memory import release_memory
 
 __all__ = ["Result", "RunnerError", "Sweep", "run", "sweep"]
 

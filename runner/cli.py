@@ -13,13 +13,13 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
-from runner.capacity_report import CHART_NAME, CapacityResult
 from runner.config.load import hydra_errors, to_config
 from runner.config.overrides import for_hydra
 from runner.config.sources import CONF_DIR, tolerant_yaml
 from runner.errors import RunnerError
 from runner.interrupts import Interrupt, pressed
-from runner.summary import printable, summarize
+from runner.report.capacity import CHART_NAME, CapacityResult
+from runner.report.summary import printable, summarize
 from runner.sweeps.journal import Journal
 from runner.sweeps.launch import SweepStart, run_sweep_job
 from runner.tasks import run_task

@@ -15,7 +15,7 @@ from pathlib import Path
 from fd_ops.transfer import Channel
 from runner.config.schema import Config, DisaggregateTask
 from runner.disaggregation.wire import TOKEN_VARIABLE
-from runner.job import Job
+from runner.setup.job import Job
 
 _EXIT_TIMEOUT_S = 30
 _MAIN = "from runner.tasks.disaggregate import child_main; child_main()"

@@ -15,10 +15,10 @@ from runner.engine.batch import Batch, Chunk, Sequence
 from runner.engine.computation import Computation
 from runner.engine.loop import Engine
 from runner.engine.scheduler import Scheduler
+from runner.engine.serving import Describe, build_engine, serve
 from runner.errors import RunFailed
-from runner.job import Job
-from runner.result import ServingResult, TransferResult
-from runner.tasks.serving import Describe, build_engine, serve
+from runner.report.result import ServingResult, TransferResult
+from runner.setup.job import Job
 
 _log = logging.getLogger(__name__)
 

@@ -14,11 +14,11 @@ from runner.disaggregation import wire
 from runner.engine.batch import Batch
 from runner.engine.computation import Computation
 from runner.engine.loop import Engine
+from runner.engine.serving import Describe, build_engine, serve
 from runner.engine.step import LayerHook
 from runner.errors import RunFailed
-from runner.job import Job
-from runner.result import ServingResult, TransferResult
-from runner.tasks.serving import Describe, build_engine, serve
+from runner.report.result import ServingResult, TransferResult
+from runner.setup.job import Job
 from runner.workload import Request
 from runner.workload.survey import request_problem
 

@@ -16,8 +16,8 @@ from fd_ops.transfer import Channel
 from runner.config.schema import DisaggregateTask
 from runner.engine.loop import Engine
 from runner.errors import RunnerError
-from runner.job import Job
-from runner.tiers import model_identity
+from runner.setup.job import Job
+from runner.setup.tiers import model_identity
 from runner.workload import Request
 
 TOKEN_VARIABLE = "FD_OPS_TOKEN"  # not a key, because Hydra saves those and `ps` shows them

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from runner.engine.batch import Batch
 from runner.engine.drafting import Drafter
 from runner.engine.step import Step
-from runner.tensor_math import Math
+from runner.models.tensor_math import Math
 
 
 class Computation(ABC):

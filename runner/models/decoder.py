@@ -8,8 +8,8 @@ from typing import Any
 
 from runner.config.schema import ModelShape
 from runner.models.hf_config import DecoderConfig
+from runner.models.tensor_math import Math
 from runner.models.weights import EMBEDDING, HEAD
-from runner.tensor_math import Math
 
 # (layer, q, k, v) -> output, each [num_tokens, heads, head_dim]. It applies RoPE.
 Attend = Callable[[int, Any, Any, Any], Any]

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from fd_ops.cache.display import format_bytes
-from runner.summary import REPLAY_NOTE, printable
+from runner.report.summary import REPLAY_NOTE, printable
 from runner.sweeps.job import JobRecord, Row
 
 

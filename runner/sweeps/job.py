@@ -15,9 +15,9 @@ from omegaconf import DictConfig
 
 from runner.config.schema import Config
 from runner.errors import RunnerError
-from runner.memory import release_memory
-from runner.result import Result
+from runner.report.result import Result
 from runner.tasks import run_task
+from runner.tasks.memory import release_memory
 
 Row = dict[str, Any]
 JobStatus = Literal["ok", "failed", "interrupted", "refused", "unfinished", "not run"]

@@ -22,7 +22,7 @@ from omegaconf import DictConfig
 from runner.config.load import to_config
 from runner.errors import RunnerError
 from runner.interrupts import Interrupt
-from runner.summary import printable
+from runner.report.summary import printable
 from runner.sweeps.job import JobRecord, attempt, expand, settings_of
 from runner.sweeps.journal import Journal
 

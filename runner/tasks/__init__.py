@@ -8,7 +8,7 @@ from collections.abc import Callable
 from runner.config.schema import Config
 from runner.errors import RunnerError
 from runner.interrupts import held_back, pressed
-from runner.result import Result
+from runner.report.result import Result
 
 __all__ = ["run_task"]
 

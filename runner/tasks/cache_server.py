@@ -10,9 +10,9 @@ from fd_ops.cache.display import format_bytes
 from runner.config.schema import Config
 from runner.errors import RunnerError
 from runner.interrupts import awaited
-from runner.job import prepare_job
-from runner.result import CacheServerResult, describe_layers
-from runner.sharing import shared_cache
+from runner.report.result import CacheServerResult, describe_layers
+from runner.setup.job import prepare_job
+from runner.setup.sharing import shared_cache
 from runner.workload.survey import Survey
 
 _WAKE_S = 0.1  # a signal may reach one of a framework's threads, and so not end a wait

@@ -10,15 +10,15 @@ from dataclasses import dataclass, replace
 from fd_ops.cache import CacheLayout, CacheManager
 from fd_ops.cache.display import format_bytes
 from fd_ops.cache.manager.mover import SimulatedTiers
-from runner.capacity_report import CapacityPoint, CapacityResult
 from runner.config.schema import CapacityTask, Config, DeviceConfig
 from runner.errors import RunnerError
-from runner.limits import check_features
 from runner.models.model import resolve_model
-from runner.placement import model_dtype
-from runner.progress import progress
-from runner.sizing import cache_layout
-from runner.tiers import GIB, host_blocks
+from runner.report.capacity import CapacityPoint, CapacityResult
+from runner.report.progress import progress
+from runner.setup.limits import check_features
+from runner.setup.placement import model_dtype
+from runner.setup.sizing import cache_layout
+from runner.setup.tiers import GIB, host_blocks
 from runner.workload import Request, read_requests
 from runner.workload.survey import Survey, survey_workload
 from runner.workload.tokenizer import tokenizer_for

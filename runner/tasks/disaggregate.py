@@ -21,10 +21,10 @@ from runner.disaggregation.child import PrefillChild
 from runner.disaggregation.decode import run_decode
 from runner.disaggregation.prefill import run_prefill
 from runner.errors import RunnerError
-from runner.job import Job, prepare_job
 from runner.models.model import resolve_model
-from runner.placement import place
-from runner.result import ServingResult
+from runner.report.result import ServingResult
+from runner.setup.job import Job, prepare_job
+from runner.setup.placement import place
 from runner.tasks.generate import generate_job
 from runner.tasks.replay import replay_job
 from runner.workload.survey import Survey

@@ -9,15 +9,15 @@ import numpy as np
 from runner.config.schema import Config, GenerateTask, NgramSpeculative
 from runner.engine.batch import Batch, Sequence
 from runner.engine.computation import Computation, last_rows
-from runner.engine.ngram import NgramDrafter
+from runner.engine.serving import Run, run_engine
 from runner.engine.step import Step
 from runner.errors import RunFailed
-from runner.job import Job, prepare_job
 from runner.models.decoder import Decoder
+from runner.models.tensor_math import math_of
 from runner.models.weights import EMBEDDING, HEAD, read_weights, weight_shapes
-from runner.result import GeneratedRequest, RequestResult, ServingResult
-from runner.tasks.serving import Run, run_engine
-from runner.tensor_math import math_of
+from runner.report.result import GeneratedRequest, RequestResult, ServingResult
+from runner.setup.job import Job, prepare_job
+from runner.speculative.ngram import NgramDrafter
 from runner.workload.tokenizer import CheckpointTokenizer
 
 

@@ -10,16 +10,16 @@ from numpy.typing import NDArray
 from runner.config.schema import Config, MtpSpeculative, NgramSpeculative, ReplayTask
 from runner.engine.batch import Batch
 from runner.engine.computation import Computation, last_rows
-from runner.engine.ngram import NgramDrafter
+from runner.engine.serving import Run, run_engine
 from runner.engine.step import Step
-from runner.job import Job, prepare_job
-from runner.result import ReplayResult
-from runner.tasks.activations import Activations, following_tokens, table_indices
-from runner.tasks.mtp import SeededMtp
-from runner.tasks.serving import Run, run_engine
-from runner.tasks.states import RunningStates
-from runner.tasks.verifier import Outputs, Verifier
-from runner.tensor_math import math_of
+from runner.models.tensor_math import math_of
+from runner.replay.activations import Activations, following_tokens, table_indices
+from runner.replay.states import RunningStates
+from runner.replay.verifier import Outputs, Verifier
+from runner.report.result import ReplayResult
+from runner.setup.job import Job, prepare_job
+from runner.speculative.mtp import SeededMtp
+from runner.speculative.ngram import NgramDrafter
 
 
 def replay(config: Config) -> ReplayResult:

@@ -8,8 +8,8 @@ import pytest
 
 import fd_ops
 from fd_ops import frameworks
-from runner import placement
 from runner.config.load import load_config
+from runner.setup import placement
 from runner.tasks import run_task
 from tests import stand_in
 

@@ -7,8 +7,8 @@ from fd_ops import frameworks
 from runner.config.load import load_config
 from runner.engine.loop import Engine
 from runner.errors import RunnerError
-from runner.job import prepare_job
-from runner.sharing import new_cache
+from runner.setup.job import prepare_job
+from runner.setup.sharing import new_cache
 from tests.runner.processes import shared_names
 
 FP8_WITH_DRAFT = ["cache=block_wise_fp8", "speculative.num_extra_cache_layer=1"]

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from runner.errors import RunnerError
-from runner.summary import summarize
+from runner.report.summary import summarize
 
 CAPACITY = ["task=capacity", "cache.block_size=512", "cache.eviction=lru"]
 # Two documents of three blocks and a bit, asked for in turn.

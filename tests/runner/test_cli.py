@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from runner.summary import printable
+from runner.report.summary import printable
 
 SMALL = ["model.num_layers=2", "workload.max_requests=3", "workload.max_new_tokens=3"]
 # What a bare install looks like from inside.

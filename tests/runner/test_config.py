@@ -7,7 +7,7 @@ from fd_ops.cache import KVCache
 from runner.config.load import load_config
 from runner.config.sources import CONF_DIR
 from runner.errors import RunnerError
-from runner.job import prepare_job
+from runner.setup.job import prepare_job
 
 CPU = ["device=cpu", "framework=numpy"]
 GIB = 1 << 30

@@ -6,7 +6,7 @@ from fd_ops import devices
 from fd_ops.runtime.devices import choice, library
 from runner.config.load import load_config
 from runner.errors import RunnerError
-from runner.job import prepare_job
+from runner.setup.job import prepare_job
 from runner.tasks import run_task
 
 TINY = [

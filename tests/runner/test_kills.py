@@ -14,7 +14,8 @@ import runner.tasks.disaggregate  # noqa: F401  (or each fork would import it ag
 from fd_ops.transfer import Channel
 from fd_ops.transfer.link import link
 from runner.config.load import load_config
-from runner.tasks import run_task, serving
+from runner.engine import serving
+from runner.tasks import run_task
 from tests.transfer.helpers import Children
 
 POINTS = 50

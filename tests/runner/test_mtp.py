@@ -8,12 +8,12 @@ from fd_ops.transfer.link import ipc
 from runner.config.load import load_config
 from runner.disaggregation import child
 from runner.engine import loop
+from runner.engine.serving import build_engine
 from runner.errors import RunnerError
-from runner.job import prepare_job
-from runner.summary import summarize
-from runner.tasks.mtp import SeededMtp
+from runner.report.summary import summarize
+from runner.setup.job import prepare_job
+from runner.speculative.mtp import SeededMtp
 from runner.tasks.replay import Replay
-from runner.tasks.serving import build_engine
 from tests.runner.test_replay import IMAGES, cached, prompt, with_image
 
 MTP = ["speculative=mtp", "speculative.num_speculative_tokens=3"]

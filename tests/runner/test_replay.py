@@ -4,11 +4,11 @@ from fd_ops.cache import CacheManager, KVCache
 from runner.config.load import load_config
 from runner.engine.batch import Batch
 from runner.engine.graphs import DecodeGraphs, graph_sizes
+from runner.engine.serving import build_engine, serve
 from runner.engine.step import LayerHook
-from runner.job import prepare_job
+from runner.replay.verifier import TOLERANCE
+from runner.setup.job import prepare_job
 from runner.tasks.replay import Replay
-from runner.tasks.serving import build_engine, serve
-from runner.tasks.verifier import TOLERANCE
 
 CHAT = [
     "workload.num_conversations=3",

@@ -6,7 +6,7 @@ import pytest
 
 from fd_ops.cache import KVCache
 from runner.errors import RunnerError
-from runner.summary import summarize
+from runner.report.summary import summarize
 from tests.runner.tier_runs import from_each_tier, smollm2_prompts
 
 PROMPT, OTHER = list(range(140)), list(range(1000, 1140))

@@ -14,11 +14,11 @@ from fd_ops.transfer import AttachedCache, OwnerGoneError, SharedCache
 from runner.config.schema import Config, DisaggregateTask
 from runner.engine.batch import Batch
 from runner.errors import RunFailed, RunnerError
-from runner.sizing import size_cache
+from runner.setup.sizing import size_cache
 from runner.workload.survey import Survey
 
 if TYPE_CHECKING:
-    from runner.job import Job
+    from runner.setup.job import Job
 
 
 def servers_layout(

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fd_ops.cache import CacheStats
-from runner.curves import Curve, curves_as_url, draw_curves
-from runner.display import render
-from runner.result import Result
+from runner.report.curves import Curve, curves_as_url, draw_curves
+from runner.report.display import render
+from runner.report.result import Result
 
 CHART_NAME = "capacity.png"
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from runner.engine.batch import Batch, Sequence
-from runner.tasks.activations import States, prefix_states, token_hashes
+from runner.replay.activations import States, prefix_states, token_hashes
 
 
 class RunningStates:

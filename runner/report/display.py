@@ -22,7 +22,7 @@ def render(template: str, **values: Any) -> str:
 @cache
 def _templates() -> jinja2.Environment:
     return jinja2.Environment(
-        loader=jinja2.PackageLoader("runner"),
+        loader=jinja2.PackageLoader("runner.report"),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,

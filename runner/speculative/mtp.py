@@ -16,9 +16,9 @@ from runner.config.schema import MtpSpeculative
 from runner.engine.batch import Batch, Chunk, Sequence
 from runner.engine.drafting import Drafter, Drafts, NewStep
 from runner.engine.step import Step
-from runner.tasks.activations import States, following_tokens, table_indices, token_hashes
-from runner.tasks.states import RunningStates
-from runner.tasks.verifier import Outputs, Verifier
+from runner.replay.activations import States, following_tokens, table_indices, token_hashes
+from runner.replay.states import RunningStates
+from runner.replay.verifier import Outputs, Verifier
 
 
 class _Check(NamedTuple):

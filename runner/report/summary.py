@@ -6,8 +6,8 @@ from collections import Counter
 
 from fd_ops.cache import CacheStats
 from fd_ops.cache.display import format_bytes
-from runner.capacity_report import CapacityResult
-from runner.result import (
+from runner.report.capacity import CapacityResult
+from runner.report.result import (
     CacheServerResult,
     GeneratedRequest,
     ReplayResult,

@@ -16,10 +16,10 @@ from runner.config.schema import Config, ModelShape
 from runner.errors import RunnerError
 from runner.models.model import Model, resolve_model
 from runner.models.rope import cos_sin_table
-from runner.placement import Placement, place
-from runner.sharing import servers_layout
-from runner.sizing import cache_layout, room_for_cache, size_cache
-from runner.tiers import check_tiers
+from runner.setup.placement import Placement, place
+from runner.setup.sharing import servers_layout
+from runner.setup.sizing import cache_layout, room_for_cache, size_cache
+from runner.setup.tiers import check_tiers
 from runner.workload import Request, read_requests
 from runner.workload.survey import Survey, survey_workload
 from runner.workload.tokenizer import Tokenizer, tokenizer_for

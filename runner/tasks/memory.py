@@ -7,7 +7,7 @@ import gc
 from fd_ops import frameworks
 from fd_ops.devices import Device
 from runner.config.schema import Config
-from runner.result import Result, ServingResult
+from runner.report.result import Result, ServingResult
 
 
 def release_memory(config: Config, result: Result) -> None:

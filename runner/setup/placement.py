@@ -12,8 +12,8 @@ from fd_ops.runtime.devices import choice
 from runner.config.schema import Config
 from runner.errors import RunnerError
 from runner.interrupts import held_back
-from runner.limits import check_limits
 from runner.models.model import Model
+from runner.setup.limits import check_limits
 
 _log = logging.getLogger(__name__)
 

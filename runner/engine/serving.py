@@ -15,11 +15,11 @@ from runner.engine.loop import Engine
 from runner.engine.scheduler import Scheduler
 from runner.engine.step import AttentionSetup
 from runner.errors import RunFailed
-from runner.job import Job
-from runner.progress import progress
-from runner.result import RequestResult, ServingResult, Status, describe_layers
-from runner.sharing import check_server, new_cache
-from runner.tiers import build_tiers, model_identity
+from runner.report.progress import progress
+from runner.report.result import RequestResult, ServingResult, Status, describe_layers
+from runner.setup.job import Job
+from runner.setup.sharing import check_server, new_cache
+from runner.setup.tiers import build_tiers, model_identity
 from runner.workload import Request
 
 # Adds a task's own fields to the result of a finished request.

@@ -13,8 +13,8 @@ from fd_ops import reference
 from runner.config.schema import ReplayTask
 from runner.engine.batch import Chunk
 from runner.errors import RunFailed
-from runner.job import Job
-from runner.tasks.activations import Activations, prefix_states, table_indices
+from runner.replay.activations import Activations, prefix_states, table_indices
+from runner.setup.job import Job
 from runner.workload import Request
 
 Outputs = dict[int, Any]  # by layer: a tensor [output rows, num_heads, v_head_dim]

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 from fd_ops.cache import CacheLayout, CacheStats
-from runner.display import Displayed, render
 from runner.errors import require
+from runner.report.display import Displayed, render
 
 FORMAT_VERSION = 1
 Status = Literal["ok", "failed", "interrupted"]
@@ -36,7 +36,7 @@ class Result(Displayed):
         return require("pandas", "notebook").json_normalize(rows)
 
     def __str__(self) -> str:
-        from runner.summary import summarize  # which imports this module
+        from runner.report.summary import summarize  # which imports this module
 
         return summarize(self)
 

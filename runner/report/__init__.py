@@ -1,0 +1,1 @@
+"""What a run gives back: results, their summaries, charts and pages."""

@@ -1,0 +1,1 @@
+"""Where the drafts of speculative decoding come from."""
