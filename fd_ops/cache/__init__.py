@@ -1,6 +1,8 @@
 """The paged KV cache: its layout and tensors, and the manager that decides what they hold."""
 
-from fd_ops.cache.layout.layout import CacheLayout, TensorSpec, heads_per_rank
+from fd_ops.cache.layout.group import LayerGroup, TensorSpec
+from fd_ops.cache.layout.layout import CacheLayout, heads_per_rank
+from fd_ops.cache.layout.rules import DraftRule, FullRule, KeepRule
 from fd_ops.cache.layout.tensors import KVCache, LayerCache
 from fd_ops.cache.manager.eviction import EvictionPolicy
 from fd_ops.cache.manager.keys import Image
@@ -17,20 +19,26 @@ from fd_ops.cache.manager.results import (
 from fd_ops.cache.tiers.disk import DiskStore
 from fd_ops.cache.tiers.store import BlockStore
 from fd_ops.cache.tiers.tiers import CacheTiers
+from fd_ops.runtime.formats import CacheFormat
 
 __all__ = [
     "Allocation",
     "BlockCopy",
     "BlockStore",
+    "CacheFormat",
     "CacheLayout",
     "CacheManager",
     "CacheStats",
     "CacheTiers",
     "DiskStore",
+    "DraftRule",
     "EvictionPolicy",
+    "FullRule",
     "Image",
     "KVCache",
+    "KeepRule",
     "LayerCache",
+    "LayerGroup",
     "Lease",
     "Lookup",
     "StopReason",

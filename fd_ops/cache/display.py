@@ -5,9 +5,6 @@ from __future__ import annotations
 from collections.abc import Mapping
 from html import escape
 
-from fd_ops.cache.layout.layout import CacheLayout
-from fd_ops.cache.manager.results import Usage
-
 Rows = list[tuple[str, str]]
 _COLOURS = {"held": "#e08a00", "cached": "#3b7dd8", "free": "#8883"}
 
@@ -20,32 +17,12 @@ def format_bytes(count: float) -> str:
     return f"{count:,.1f} TiB"
 
 
-def layout_rows(layout: CacheLayout) -> Rows:
-    dtype = "block-wise FP8" if layout.quantized else layout.dtype
-    blocks = f"{layout.num_blocks:,} blocks of {layout.block_size} tokens"
-    rows = [
-        ("memory", f"{format_bytes(layout.nbytes)} of {dtype}"),
-        ("layers", f"{layout.num_layers}, each with {blocks}"),
-    ]
-    if layout.num_draft_layers:
-        drafts = f"{layout.num_draft_layers}, each with {layout.num_draft_blocks:,} blocks"
-        rows.append(("draft layers", drafts))
-    return rows + [(s.kind, f"{list(s.shape)} {s.dtype}") for s in layout.layer_specs(0)]
-
-
-def usage_rows(pools: Mapping[str, Usage]) -> Rows:
-    return [
-        (name, f"{u.held:,} held, {u.cached:,} cached, {u.free:,} free of {u.capacity:,} blocks")
-        for name, u in pools.items()
-    ]
-
-
 def as_text(title: str, rows: Rows) -> str:
     width = max(len(name) for name, _ in rows)
     return "\n".join([title, *(f"  {name:<{width}}  {value}" for name, value in rows)])
 
 
-def as_html(title: str, rows: Rows, pools: Mapping[str, Usage]) -> str:
+def as_html(title: str, rows: Rows, pools: Mapping[str, object]) -> str:
     """A row that is named after a pool gets a bar."""
     cell = '<td style="text-align: left">{}</td>'.format
     lines = [
@@ -55,7 +32,7 @@ def as_html(title: str, rows: Rows, pools: Mapping[str, Usage]) -> str:
     return f"<b>{escape(title)}</b><table>{''.join(f'<tr>{line}</tr>' for line in lines)}</table>"
 
 
-def _bar(usage: Usage) -> str:
+def _bar(usage: object) -> str:
     parts = "".join(
         f'<div title="{state}" style="flex: {getattr(usage, state)}; background: {colour}"></div>'
         for state, colour in _COLOURS.items()

@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from fd_ops.cache import display
-from fd_ops.cache.layout.layout import CacheLayout, TensorSpec
+from fd_ops.cache.layout.group import LayerGroup, TensorSpec
+from fd_ops.cache.layout.layout import CacheLayout
+from fd_ops.cache.layout.rules import choose_group
 from fd_ops.ops.move import move_tokens
 from fd_ops.runtime import frameworks
 from fd_ops.runtime.devices import Device
-
-__all__ = ["KVCache", "LayerCache"]
+from fd_ops.runtime.formats import CacheFormat
 
 _FIELDS = {
     "key_caches": "k_cache",
@@ -20,6 +21,7 @@ _FIELDS = {
     "key_cache_scales": "k_scale",
     "value_cache_scales": "v_scale",
 }
+_SHOWN_AS = {"block_wise_fp8": "block-wise FP8"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,15 +30,22 @@ class LayerCache:
 
     k_cache: Any
     v_cache: Any = None  # None for MLA
-    k_scale: Any = None  # None unless FP8
+    k_scale: Any = None  # None unless the format has scales
     v_scale: Any = None
 
 
 class KVCache:
-    """The caches of every layer: `cache[layer]` is a `LayerCache`, and draft layers come last.
+    """The caches of every layer: `cache[layer]` is a `LayerCache`.
 
-    It is built zeroed. `allocator`, if given, supplies each tensor instead of the framework, for
-    instance from shared memory; its contents are left as they are.
+    Args:
+        layout: the groups of layers, with their shapes and formats.
+        framework: "paddle", "torch" or "numpy"; "auto" is the first of them that is installed.
+        device: a `Device` or its text, such as "cuda:1". By default it is where the allocator's
+            tensors are, or else the CPU.
+        allocator: lends memory that exists already, such as an engine's. It is called with each
+            `TensorSpec`, and returns a tensor of that shape and dtype, whose contents are left as
+            they are. That may be a strided view, and FP8 may be `float8_e4m3fn`. Without an
+            allocator the tensors are new, contiguous and zeroed.
     """
 
     def __init__(
@@ -44,12 +53,13 @@ class KVCache:
         layout: CacheLayout,
         *,
         framework: str = "auto",
-        device: Device | None = None,
+        device: Device | str | None = None,
         allocator: Callable[[TensorSpec], Any] | None = None,
     ) -> None:
         self.layout = layout
         self.framework = frameworks.get(framework)
-        self.device = device or Device("cpu", 0)
+        self.device = Device.parse(device or "cpu")
+        self._follows_allocator = device is None
         self._allocator = allocator
         self._layers: list[LayerCache] = []
         self.allocate()
@@ -78,10 +88,10 @@ class KVCache:
         self.framework.empty_cache(self.device)
 
     def __repr__(self) -> str:
-        return display.as_text(self._title(), display.layout_rows(self.layout))
+        return display.as_text(self._title(), _rows(self.layout))
 
     def _repr_html_(self) -> str:
-        return display.as_html(self._title(), display.layout_rows(self.layout), {})
+        return display.as_html(self._title(), _rows(self.layout), {})
 
     def _title(self) -> str:
         state = "" if self.allocated else ", cleared"
@@ -98,35 +108,69 @@ class KVCache:
     def __iter__(self) -> Iterator[LayerCache]:
         return (self[layer] for layer in range(len(self)))
 
-    def tensors(self) -> list[tuple[TensorSpec, Any]]:
-        """Every tensor with its description, in the order of `layout.specs()`."""
-        return [(s, getattr(self[s.layer], _FIELDS[s.kind])) for s in self.layout.specs()]
+    def tensors(self, group: str | None = None) -> list[tuple[TensorSpec, Any]]:
+        """Every tensor, or those of the group with this name, layer by layer with their specs."""
+        specs = self.layout.specs() if group is None else self.layout.group(group).specs()
+        return [(spec, getattr(self[spec.layer], _FIELDS[spec.kind])) for spec in specs]
 
-    def copy_block(self, source: int, target: int, *, draft: bool = False) -> None:
-        """Copy a block in all model layers, or all draft layers, on the current stream."""
-        count = self.layout.num_draft_blocks if draft else self.layout.num_blocks
+    def copy_block(
+        self, source: int, target: int, *, group: str | None = None, draft: bool = False
+    ) -> None:
+        """Copy a block in all the layers of one group, scales included, on the current stream.
+
+        `group` is the group's name. It can be left out if the model's layers are one group, and
+        `draft=True` then means the draft layers.
+        """
+        chosen = self._group(group, draft)
         for block in (source, target):
-            if not 0 <= block < count:
-                raise ValueError(f"block ids must be from 0 to {count - 1}, got {block}")
-        for spec, tensor in self.tensors():
-            if (spec.layer >= self.layout.num_layers) == draft:
-                tensor[target] = tensor[source]
+            if not 0 <= block < chosen.num_blocks:
+                raise ValueError(
+                    f"block ids must be from 0 to {chosen.num_blocks - 1}, got {block}"
+                )
+        for _, tensor in self.tensors(chosen.name):
+            tensor[target] = tensor[source]
 
-    def move_tokens(self, source_slots: Any, target_slots: Any, *, draft: bool = False) -> None:
-        """`fd_ops.move_tokens` in all model layers, or all draft layers."""
-        split = self.layout.num_layers
-        layers = list(self)[split:] if draft else list(self)[:split]
+    def move_tokens(
+        self, source_slots: Any, target_slots: Any, *, group: str | None = None, draft: bool = False
+    ) -> None:
+        """`fd_ops.move_tokens` in all the layers of one group, chosen as in `copy_block`."""
+        layers = [self[layer] for layer in self._group(group, draft).layers]
         k, v, k_scales, v_scales = ([getattr(c, name) for c in layers] for name in _FIELDS.values())
         move_tokens(k, v, source_slots, target_slots, k_scales=k_scales, v_scales=v_scales)
+
+    def _group(self, name: str | None, optional: bool) -> LayerGroup:
+        rules = {group.name: group.rule for group in self.layout.groups}
+        return self.layout.group(choose_group(rules, name, optional))
 
     def _new(self, spec: TensorSpec) -> Any:
         if self._allocator is None:
             return self.framework.zeros(spec.shape, spec.dtype, self.device)
         tensor = self._allocator(spec)
+        name = f"{spec.kind} of layer {spec.layer}"
+        if not self.framework.owns(tensor):
+            raise TypeError(
+                f"{name} must be a {self.framework.name} tensor, but the allocator gave "
+                f"{type(tensor).__name__}; name its framework with framework="
+            )
         found = self.framework.describe(tensor)
-        if (tuple(found.shape), found.dtype) != (spec.shape, spec.dtype):
+        dtype = "uint8" if found.dtype == "float8_e4m3fn" else found.dtype
+        if (tuple(found.shape), dtype) != (spec.shape, spec.dtype):
             raise ValueError(
-                f"{spec.kind} of layer {spec.layer} must be {spec.dtype} {list(spec.shape)}, "
+                f"{name} must be {spec.dtype} {list(spec.shape)}, "
                 f"but the allocator gave {found.dtype} {list(found.shape)}"
             )
+        if self._follows_allocator:
+            self.device = found.device
         return tensor
+
+
+def _rows(layout: CacheLayout) -> display.Rows:
+    formats = (CacheFormat.named(group.cache_format).name for group in layout.groups)
+    stored = " and ".join(_SHOWN_AS.get(name, name) for name in dict.fromkeys(formats))
+    rows = [("memory", f"{display.format_bytes(layout.nbytes)} of {stored}")]
+    for group in layout.groups:
+        blocks = f"{group.num_blocks:,} blocks of {group.block_size} tokens"
+        rows.append((f"{group.name} layers", f"{len(group.layers)}, each with {blocks}"))
+        specs = layout.layer_specs(group.layers[0])
+        rows += [(f"  {spec.kind}", f"{list(spec.shape)} {spec.dtype}") for spec in specs]
+    return rows

@@ -271,7 +271,8 @@ class CacheManager(Guarded):
         stats = self.stats()
         hits = f"{stats.hit_token_ratio:.1%} of {stats.prompt_tokens:,} prompt tokens"
         title = f"CacheManager for blocks of {self.block_size} tokens"
-        return title, [*display.usage_rows(pools), ("hits", hits)], pools
+        line = "{0.held:,} held, {0.cached:,} cached, {0.free:,} free of {0.capacity:,} blocks"
+        return title, [*((n, line.format(u)) for n, u in pools.items()), ("hits", hits)], pools
 
     def _state(self, lease: Lease) -> LeaseState:
         if not isinstance(lease, Lease):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from fd_ops.cache.layout.layout import CacheLayout, TensorSpec
+from fd_ops.cache.layout import CacheLayout, TensorSpec
 from fd_ops.cache.layout.tensors import KVCache
 from fd_ops.runtime import frameworks
 from fd_ops.runtime.devices import Device
