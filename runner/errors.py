@@ -21,3 +21,8 @@ def require(module: str, extra: str = "generate") -> ModuleType:
             return importlib.import_module(module)
     except ImportError as error:
         raise RunnerError(f"{error}; install it with: pip install 'fd-ops[{extra}]'") from error
+
+
+def printable(text: str) -> str:
+    """Line ends, terminal escapes and other control characters are shown, not obeyed."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)

@@ -17,7 +17,7 @@ from runner.engine.loop import Engine
 from runner.engine.scheduler import Scheduler
 from runner.engine.serving import Describe, build_engine, serve
 from runner.errors import RunFailed
-from runner.report.result import ServingResult, TransferResult
+from runner.report.serving import ServingResult, TransferResult
 from runner.setup.job import Job
 
 _log = logging.getLogger(__name__)

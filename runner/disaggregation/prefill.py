@@ -17,7 +17,7 @@ from runner.engine.loop import Engine
 from runner.engine.serving import Describe, build_engine, serve
 from runner.engine.step import LayerHook
 from runner.errors import RunFailed
-from runner.report.result import ServingResult, TransferResult
+from runner.report.serving import ServingResult, TransferResult
 from runner.setup.job import Job
 from runner.workload import Request
 from runner.workload.survey import request_problem

@@ -6,8 +6,8 @@ import functools
 from collections.abc import Callable, Iterable
 
 from fd_ops.cache import CacheManager, CacheTiers, KVCache
-from fd_ops.transfer import AttachedCache
-from runner.config.schema import MtpSpeculative
+from fd_ops.transfer import AttachedCache, OwnerGoneError
+from runner.config.schema import DisaggregateTask, MtpSpeculative
 from runner.engine.batch import Batch, Sequence
 from runner.engine.computation import Computation
 from runner.engine.graphs import DecodeGraphs, cuda_capture
@@ -16,9 +16,9 @@ from runner.engine.scheduler import Scheduler
 from runner.engine.step import AttentionSetup
 from runner.errors import RunFailed
 from runner.report.progress import progress
-from runner.report.result import RequestResult, ServingResult, Status, describe_layers
+from runner.report.result import Status
+from runner.report.serving import RequestResult, ServingResult
 from runner.setup.job import Job
-from runner.setup.sharing import check_server, new_cache
 from runner.setup.tiers import build_tiers, model_identity
 from runner.workload import Request
 
@@ -30,7 +30,11 @@ Run = Callable[[Job, Computation, Describe], ServingResult]
 
 def build_cache(job: Job) -> tuple[KVCache, CacheManager, CacheTiers | None]:
     layout, options = job.layout, job.config.cache
-    cache = new_cache(job)
+    task = job.config.task
+    receives = (
+        isinstance(task, DisaggregateTask) and task.role != "prefill" and task.transport == "ipc"
+    )
+    cache = job.new_cache(shared=receives)
     tiers = build_tiers(job.config, cache)
     stored = tiers is not None and tiers.persistent
     manager = CacheManager(
@@ -79,6 +83,14 @@ def build_engine(
             setup, computation.forward, job.max_num_seqs, job.table_width, cuda_capture(job.device)
         )
     return engine
+
+
+def check_server(cache: AttachedCache, batch: Batch) -> None:
+    """One of `Engine.hooks`."""
+    try:
+        cache.check()
+    except OwnerGoneError as error:
+        raise RunFailed(f"the cache server has ended: {error}") from error
 
 
 def run_engine(job: Job, computation: Computation, describe: Describe) -> ServingResult:
@@ -132,16 +144,11 @@ def _result(
     bytes_read = meter.decode_keys * layout.block_bytes / layout.block_size
     prompt_tokens = sum(request.prompt_tokens for request in requests)
     return ServingResult(
-        task=job.config.task.name,
-        model=job.model.name,
+        **job.describe(),
         status=status,
         error=error,
-        device=job.device.kind,
-        device_reason=job.device_reason,
-        framework=job.framework.name,
         model_dtype=job.dtype,
         tokenizer=job.tokenizer.name if job.survey.has_text else None,
-        cache_bytes=layout.nbytes,
         prefill_tokens_per_s=_rate(meter.prefill_tokens, meter.prefill_seconds),
         decode_tokens_per_s=_rate(meter.decode_tokens, meter.decode_seconds),
         decode_gb_per_s=_rate(bytes_read / 1e9, meter.decode_forward_seconds),
@@ -155,7 +162,6 @@ def _result(
         accepted_draft_tokens=meter.accepted_draft_tokens,
         seeded_acceptance_rate=seeded_rate,
         prefix_cache=engine.scheduler.manager.stats(),
-        layers=describe_layers(layout),
         requests=requests,
     )
 

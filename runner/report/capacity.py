@@ -8,9 +8,10 @@ from pathlib import Path
 from fd_ops.cache import CacheStats
 from runner.report.curves import Curve, curves_as_url, draw_curves
 from runner.report.display import render
-from runner.report.result import Result
+from runner.report.result import Result, Rows
 
 CHART_NAME = "capacity.png"
+_BAR_WIDTH = 30
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +40,20 @@ class CapacityResult(Result):
         chart.unlink(missing_ok=True)
         if len(self.sizes) > 1:
             chart.write_bytes(draw_curves([self._curve()]))
+
+    def _rows(self) -> Rows:
+        host = f", and {self.num_host_blocks:,} host blocks" if self.num_host_blocks else ""
+        blocks = f"blocks of {self.block_size} tokens"
+        yield "cache", f"{self.cache_dtype}, {blocks}, {self.eviction} eviction{host}"
+        best = max(point.hit_token_ratio for point in self.sizes) or 1
+        for point in self.sizes:
+            size = f"{point.cache_bytes / 2**30:10,.2f} GiB {point.num_blocks:10,} blocks"
+            line = f"{point.hit_token_ratio:6.2%} {size}"
+            if len(self.sizes) > 1:
+                line += " " + "#" * round(_BAR_WIDTH * point.hit_token_ratio / best)
+            if point.oversized_requests:
+                line += f" ({point.oversized_requests:,} prompts do not fit, and count as misses)"
+            yield "hits", line
 
     def _repr_html_(self) -> str:
         chart = curves_as_url([self._curve()]) if len(self.sizes) > 1 else None

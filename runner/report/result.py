@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import json
 import math
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from fd_ops.cache import CacheLayout, CacheStats
-from runner.errors import require
+from fd_ops.cache import CacheLayout
+from fd_ops.cache.display import format_bytes
+from runner.errors import printable, require
 from runner.report.display import Displayed, render
 
 FORMAT_VERSION = 1
+Rows = Iterator[tuple[str, str]]  # of the summary: a label and its text
 Status = Literal["ok", "failed", "interrupted"]
 
 
@@ -36,9 +39,15 @@ class Result(Displayed):
         return require("pandas", "notebook").json_normalize(rows)
 
     def __str__(self) -> str:
-        from runner.report.summary import summarize  # which imports this module
+        rows = [("task", self.task), ("model", self.model)]
+        if type(self) is Result:
+            rows.append(("status", f"{self.status} while loading, so there are no figures"))
+        elif self.status != "ok":
+            rows.append(("status", f"{self.status}; the figures cover the run up to that point"))
+        return "\n".join(f"{name:<11}{printable(text)}" for name, text in [*rows, *self._rows()])
 
-        return summarize(self)
+    def _rows(self) -> Rows:
+        return iter(())
 
     def _repr_html_(self) -> str:
         return render("result.html", summary=str(self), chart=None)
@@ -62,87 +71,31 @@ class LayerResult:
     scale_shape: list[int] | None
     dtype: str
 
-
-def describe_layers(layout: CacheLayout) -> list[LayerResult]:
-    layers = []
-    for layer in range(layout.total_layers):
+    @classmethod
+    def of(cls, layout: CacheLayout, layer: int) -> LayerResult:
         shapes = {spec.kind: list(spec.shape) for spec in layout.layer_specs(layer)}
-        layers.append(
-            LayerResult(
-                key_shape=shapes["key_caches"],
-                value_shape=shapes.get("value_caches"),
-                scale_shape=shapes.get("key_cache_scales"),
-                dtype=layout.dtype,
-            )
+        return cls(
+            key_shape=shapes["key_caches"],
+            value_shape=shapes.get("value_caches"),
+            scale_shape=shapes.get("key_cache_scales"),
+            dtype=layout.dtype,
         )
-    return layers
 
 
 @dataclass(frozen=True, kw_only=True)
-class RequestResult:
-    request_id: str
-    prompt_tokens: int
-    cached_tokens: int
-    generated_tokens: int
-    time_to_first_token_s: float  # from its admission
-    in_draft_layers: bool = False  # to its end; false if it found the draft pool empty
-
-
-@dataclass(frozen=True, kw_only=True)
-class GeneratedRequest(RequestResult):
-    token_ids: list[int]
-    text: str | None  # None if the checkpoint has no tokenizer
-
-
-@dataclass(frozen=True, kw_only=True)
-class CacheServerResult(Result):
-    device: str
-    device_reason: str | None = None
-    framework: str
-    cache_bytes: int
-    layers: list[LayerResult]
-    names: list[str]  # under which the tensors were shared
-
-
-@dataclass(frozen=True, kw_only=True)
-class TransferResult:
-    transport: str
-    requests: int  # whose cache went from prefill to decode
-    blocks: int
-    skipped_blocks: int  # that decode held already
-    recomputed: dict[str, str]  # by request id: why decode had to compute the prompt itself
-
-
-@dataclass(frozen=True, kw_only=True)
-class ServingResult(Result):
-    """Of a task that runs requests through the engine. A rate is None if no step measured it."""
+class CacheResult(Result):
+    """Of a task that allocates a cache."""
 
     device: str
     device_reason: str | None = None  # why device=auto chose it
     framework: str
-    model_dtype: str
-    tokenizer: Literal["checkpoint", "words"] | None  # None if no prompt was text
     cache_bytes: int
-    prefill_tokens_per_s: float | None
-    decode_tokens_per_s: float | None
-    decode_gb_per_s: float | None
-    hit_token_ratio: float
-    seconds: float
-    steps: int
-    cuda_graph_steps: int
-    preemptions: int
-    speculative: str = "none"
-    draft_tokens: int = 0  # proposed
-    accepted_draft_tokens: int = 0
-    seeded_acceptance_rate: float | None = None  # if acceptance was a setting, not a measurement
-    prefix_cache: CacheStats
     layers: list[LayerResult]
-    requests: list[RequestResult]  # those that finished, in file order
-    transfer: TransferResult | None = None  # of task=disaggregate
 
 
 @dataclass(frozen=True, kw_only=True)
-class ReplayResult(ServingResult):
-    checked_rows: int
-    max_error: float | None  # against the reference on unquantised K and V
-    max_kernel_error: float | None  # against the reference rounded as the cache rounds
+class CacheServerResult(CacheResult):
+    names: list[str]  # under which the tensors were shared
+
+    def _rows(self) -> Rows:
+        yield "cache", f"{format_bytes(self.cache_bytes)}, no longer shared"

@@ -10,14 +10,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fd_ops.cache import CacheLayout
+from fd_ops.cache import CacheLayout, KVCache
 from fd_ops.paddle_ops import register_paddle_ops
+from fd_ops.transfer import AttachedCache, SharedCache
 from runner.config.schema import Config, ModelShape
 from runner.errors import RunnerError
 from runner.models.model import Model, resolve_model
 from runner.models.rope import cos_sin_table
+from runner.report.result import LayerResult
 from runner.setup.placement import Placement, place
-from runner.setup.sharing import servers_layout
+from runner.setup.sharing import attaching, servers_layout
 from runner.setup.sizing import cache_layout, room_for_cache, size_cache
 from runner.setup.tiers import check_tiers
 from runner.workload import Request, read_requests
@@ -55,6 +57,32 @@ class Job(Placement):
 
     def upload(self, array: NDArray[Any], dtype: str | None = None) -> Any:
         return self.framework.from_numpy(array, self.device, dtype)
+
+    def describe(self) -> dict[str, Any]:
+        """The fields of a `CacheResult`."""
+        return dict(
+            task=self.config.task.name,
+            model=self.model.name,
+            device=self.device.kind,
+            device_reason=self.device_reason,
+            framework=self.framework.name,
+            cache_bytes=self.layout.nbytes,
+            layers=[LayerResult.of(self.layout, n) for n in range(self.layout.total_layers)],
+        )
+
+    def new_cache(self, *, shared: bool = False) -> KVCache:
+        """In this process's own memory, in shared memory, or a cache server's."""
+        where: dict[str, Any] = dict(framework=self.framework.name, device=self.device)
+        if self.config.cache.attach:
+            with attaching():
+                rank = self.config.parallel.rank
+                return AttachedCache(self.layout, rank, exclusive=True, **where)
+        if not shared:
+            return KVCache(self.layout, **where)
+        try:
+            return SharedCache(self.layout, **where)
+        except MemoryError as error:
+            raise RunnerError(f"{error}; lower cache.num_blocks, or enlarge /dev/shm") from error
 
 
 def prepare_job(config: Config, *, survey: Survey | None = None, memory_share: float = 1) -> Job:

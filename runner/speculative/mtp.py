@@ -6,7 +6,6 @@ verified tokens gives the next step's first draft, and each further draft takes 
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,10 +14,9 @@ from numpy.typing import NDArray
 from runner.config.schema import MtpSpeculative
 from runner.engine.batch import Batch, Chunk, Sequence
 from runner.engine.drafting import Drafter, Drafts, NewStep
-from runner.engine.step import Step
 from runner.replay.activations import States, following_tokens, table_indices, token_hashes
-from runner.replay.states import RunningStates
-from runner.replay.verifier import Outputs, Verifier
+from runner.replay.computation import Replay
+from runner.replay.verifier import Outputs
 
 
 class _Check(NamedTuple):
@@ -31,21 +29,12 @@ class _Check(NamedTuple):
 
 
 class SeededMtp(Drafter):
-    """`forward` runs a step through the draft layers."""
-
-    def __init__(
-        self,
-        options: MtpSpeculative,
-        states: RunningStates,
-        forward: Callable[[Step], Outputs],
-        verifier: Verifier,
-    ) -> None:
+    def __init__(self, options: MtpSpeculative, replay: Replay) -> None:
         super().__init__(options.num_speculative_tokens)
         self._threshold = options.acceptance_rate * 2**32
         self._seed = np.array([options.seed])
-        self._states = states
-        self._forward = forward
-        self._verifier = verifier
+        self._states, self._verifier = replay.states, replay.verifier
+        self._forward = replay.forward_drafts
         self._checks: list[_Check] = []
 
     def propose(self, sequence: Sequence, limit: int) -> Drafts:

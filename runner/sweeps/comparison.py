@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from fd_ops.cache.display import format_bytes
-from runner.report.summary import REPLAY_NOTE, printable
+from runner.errors import printable
+from runner.report.serving import REPLAY_NOTE
 from runner.sweeps.job import JobRecord, Row
 
 

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import msgspec
 
-from runner.errors import RunnerError
+from runner.errors import RunnerError, printable
+from runner.status import FAILED, INTERRUPTED
 from runner.sweeps.job import JobRecord
 from runner.sweeps.sweep import Sweep
 
@@ -38,10 +39,20 @@ class Journal:
         partial.write_text(json.dumps(values), encoding="utf-8")
         partial.replace(partial.with_suffix(".json"))
 
-    def read(self) -> Sweep:
+    def report(self) -> int:
+        """Print the table of the jobs so far, write the report, and return the exit status."""
         if not self.holds_jobs():
             raise RunnerError(f"{self.folder}: holds no sweep")
-        return Sweep([_read_record(path) for path in self._paths()])
+        sweep = Sweep([_read_record(path) for path in self._paths()])
+        print(sweep)
+        sweep.save(self.folder)
+        print(printable(f"results.csv and report.html are in {self.folder}"))
+        statuses = {row["status"] for row in sweep.rows()}
+        if self.stopped() or "interrupted" in statuses:
+            return INTERRUPTED
+        if statuses == {"refused"}:
+            raise RunnerError("every job was refused")
+        return 0 if statuses <= {"ok", "refused"} else FAILED
 
     def holds_jobs(self) -> bool:
         return bool(self._paths())

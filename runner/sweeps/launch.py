@@ -20,9 +20,8 @@ from hydra.experimental.callback import Callback
 from omegaconf import DictConfig
 
 from runner.config.load import to_config
-from runner.errors import RunnerError
+from runner.errors import RunnerError, printable
 from runner.interrupts import Interrupt
-from runner.report.summary import printable
 from runner.sweeps.job import JobRecord, attempt, expand, settings_of
 from runner.sweeps.journal import Journal
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from runner.errors import printable
 from runner.report.curves import Curve, curves_as_url
 from runner.report.display import render
-from runner.report.summary import printable
 from runner.sweeps.comparison import Comparison, Line, Metric
 
 

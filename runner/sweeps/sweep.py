@@ -8,9 +8,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from runner.errors import require
+from runner.errors import printable, require
 from runner.report.display import Displayed
-from runner.report.summary import printable
 from runner.sweeps.comparison import Comparison
 from runner.sweeps.job import JobRecord, Row
 from runner.sweeps.page import render_page

@@ -7,12 +7,12 @@ import threading
 import time
 
 from fd_ops.cache.display import format_bytes
+from fd_ops.transfer import SharedCache
 from runner.config.schema import Config
 from runner.errors import RunnerError
 from runner.interrupts import awaited
-from runner.report.result import CacheServerResult, describe_layers
+from runner.report.result import CacheServerResult
 from runner.setup.job import prepare_job
-from runner.setup.sharing import shared_cache
 from runner.workload.survey import Survey
 
 _WAKE_S = 0.1  # a signal may reach one of a framework's threads, and so not end a wait
@@ -26,7 +26,8 @@ def cache_server(config: Config) -> CacheServerResult:
     if threading.current_thread() is not threading.main_thread():
         raise RunnerError("task=cache_server waits for a signal, so it needs the main thread")
     with awaited() as received:
-        cache = shared_cache(job)
+        cache = job.new_cache(shared=True)
+        assert isinstance(cache, SharedCache)
         try:
             names = cache.publish(config.parallel.rank)
             print(
@@ -38,13 +39,4 @@ def cache_server(config: Config) -> CacheServerResult:
                 time.sleep(_WAKE_S)
         finally:
             cache.clear()
-    return CacheServerResult(
-        task=config.task.name,
-        model=job.model.name,
-        device=job.device.kind,
-        device_reason=job.device_reason,
-        framework=job.framework.name,
-        cache_bytes=job.layout.nbytes,
-        layers=describe_layers(job.layout),
-        names=names,
-    )
+    return CacheServerResult(**job.describe(), names=names)

@@ -22,7 +22,7 @@ from runner.disaggregation.decode import run_decode
 from runner.disaggregation.prefill import run_prefill
 from runner.errors import RunnerError
 from runner.models.model import resolve_model
-from runner.report.result import ServingResult
+from runner.report.serving import ServingResult
 from runner.setup.job import Job, prepare_job
 from runner.setup.placement import place
 from runner.tasks.generate import generate_job

@@ -7,7 +7,8 @@ import gc
 from fd_ops import frameworks
 from fd_ops.devices import Device
 from runner.config.schema import Config
-from runner.report.result import Result, ServingResult
+from runner.report.result import Result
+from runner.report.serving import ServingResult
 
 
 def release_memory(config: Config, result: Result) -> None:

@@ -13,10 +13,10 @@ from pydoc_data.topics import topics
 import numpy as np
 
 from runner.config.load import load_config
+from runner.engine.generate import Generate
 from runner.engine.serving import build_engine, serve
 from runner.models.model import resolve_model
 from runner.setup.job import prepare_job
-from runner.tasks.generate import Generate
 from runner.workload.tokenizer import CheckpointTokenizer
 
 PASSAGES, TOKENS = 6, 1024

@@ -8,7 +8,6 @@ from runner.config.load import load_config
 from runner.engine.loop import Engine
 from runner.errors import RunnerError
 from runner.setup.job import prepare_job
-from runner.setup.sharing import new_cache
 from tests.runner.processes import shared_names
 
 FP8_WITH_DRAFT = ["cache=block_wise_fp8", "speculative.num_extra_cache_layer=1"]
@@ -55,7 +54,7 @@ def test_what_cannot_attach_is_refused_and_a_dead_server_ends_the_run(
     ]:
         with pytest.raises(RunnerError, match=message):
             run(attached, override)
-    other_engine = new_cache(prepare_job(load_config(attached)))
+    other_engine = prepare_job(load_config(attached)).new_cache()
     with pytest.raises(RunnerError, match="held by live process"):
         run(attached)
     other_engine.clear()

@@ -3,7 +3,6 @@ import json
 import pytest
 
 from runner.errors import RunnerError
-from runner.report.summary import summarize
 
 CAPACITY = ["task=capacity", "cache.block_size=512", "cache.eviction=lru"]
 # Two documents of three blocks and a bit, asked for in turn.
@@ -18,7 +17,7 @@ def test_each_size_has_its_hit_ratio_and_a_place_in_the_chart(run, workload, tmp
         (5, 2 * 512 / 6400, 0),
         (7, 6 * 512 / 6400, 0),
     ]
-    assert "4 prompts do not fit" in summarize(result)
+    assert "4 prompts do not fit" in str(result)
     result.save(tmp_path / "result.json")
     saved = json.loads((tmp_path / "result.json").read_text())
     assert (saved["hit_token_ratio"], saved["cache_bytes"]) == (

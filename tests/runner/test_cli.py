@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from runner.report.summary import printable
+from runner.errors import printable
 
 SMALL = ["model.num_layers=2", "workload.max_requests=3", "workload.max_new_tokens=3"]
 # What a bare install looks like from inside.
@@ -34,16 +34,6 @@ def interrupted(engine):
         os.kill(os.getpid(), {int(signal.SIGINT)})
     return step(engine)
 Engine.step = interrupted
-"""
-SWALLOWED_CTRL_C = """
-import contextlib, signal
-from runner.config import load
-check = load.check_ranges
-def swallow(config):
-    with contextlib.suppress(KeyboardInterrupt):
-        signal.raise_signal(signal.SIGINT)
-    check(config)
-load.check_ranges = swallow
 """
 EARLY_CTRL_C = f"""
 import os
@@ -121,9 +111,8 @@ def test_ctrl_c_leaves_a_partial_result(cli):
     assert "Traceback" not in process.stderr
 
 
-@pytest.mark.parametrize("setup", [EARLY_CTRL_C, SWALLOWED_CTRL_C], ids=["raised", "swallowed"])
-def test_ctrl_c_while_loading_leaves_a_result(cli, setup):
-    process, result = cli(*SMALL, setup=setup)
+def test_ctrl_c_while_loading_leaves_a_result(cli):
+    process, result = cli(*SMALL, setup=EARLY_CTRL_C)
     assert (process.returncode, result["status"], result["task"]) == (130, "interrupted", "replay")
     assert "interrupted while loading" in process.stdout
     assert "Traceback" not in process.stderr

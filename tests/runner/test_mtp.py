@@ -10,10 +10,9 @@ from runner.disaggregation import child
 from runner.engine import loop
 from runner.engine.serving import build_engine
 from runner.errors import RunnerError
-from runner.report.summary import summarize
 from runner.setup.job import prepare_job
 from runner.speculative.mtp import SeededMtp
-from runner.tasks.replay import Replay
+from runner.tasks.replay import drafting_replay
 from tests.runner.test_replay import IMAGES, cached, prompt, with_image
 
 MTP = ["speculative=mtp", "speculative.num_speculative_tokens=3"]
@@ -25,7 +24,7 @@ ROWS = [prompt(50), prompt(14, 100), prompt(61), prompt(1, 200)]
 def generated(overrides):
     """Each request's tokens, and the manager, which has been given back every block."""
     job = prepare_job(load_config(overrides))
-    engine, tokens = build_engine(job, Replay(job, job.config.task)), {}
+    engine, tokens = build_engine(job, drafting_replay(job, job.config.task)), {}
     while batch := engine.step():
         assert batch.offsets[-1] <= job.config.scheduler.max_num_batched_tokens
         tokens |= {c.sequence.request.index: c.sequence.generated.tolist() for c in batch.chunks}
@@ -64,7 +63,7 @@ def test_the_counts_are_exact(run, small, workload, rate, steps, proposed, accep
     counts = result.steps, result.draft_tokens, result.to_dict()["accepted_draft_tokens"]
     assert counts == (steps, proposed, accepted)
     assert result.seeded_acceptance_rate == rate
-    assert "acceptance is a seeded setting" in summarize(result)
+    assert "acceptance is a seeded setting" in str(result)
 
 
 def test_acceptance_follows_the_rate_and_the_seed_but_not_the_batch(run, small, workload):
@@ -84,7 +83,7 @@ def test_a_request_that_finds_the_pool_empty_decodes_without_drafts(run, small, 
     assert [layer.key_shape[0] for layer in result.layers] == [8, 8, 8, 4]
     assert [request.in_draft_layers for request in result.requests] == [True, False]
     assert (result.status, result.accepted_draft_tokens, result.steps) == ("ok", 6, 9)
-    assert "1 request found the draft pool empty" in summarize(result)
+    assert "1 request found the draft pool empty" in str(result)
 
 
 def test_a_request_that_outgrows_the_pool_goes_on_without_drafts(run, small, workload):

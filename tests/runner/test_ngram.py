@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from runner.config.load import load_config
 from runner.engine.batch import Batch, Chunk, Sequence
 from runner.engine.drafting import verify
+from runner.engine.generate import Generate
 from runner.models.decoder import Decoder
 from runner.speculative.ngram import NgramDrafter, longest_repeat
-from runner.tasks.generate import Generate
 from runner.workload import Request
 from tests.runner.repeating import REPEAT_REQUEST, SMOLLM2
 from tests.runner.test_generate import FLOAT32, FP8, HALF, tiny, worst_choice  # noqa: F401

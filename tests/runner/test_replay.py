@@ -8,7 +8,7 @@ from runner.engine.serving import build_engine, serve
 from runner.engine.step import LayerHook
 from runner.replay.verifier import TOLERANCE
 from runner.setup.job import prepare_job
-from runner.tasks.replay import Replay
+from runner.tasks.replay import drafting_replay
 
 CHAT = [
     "workload.num_conversations=3",
@@ -178,7 +178,7 @@ def test_a_forgotten_block_copy_fails_the_run(run, small, workload, monkeypatch)
 
 def engine_for(overrides):
     job = prepare_job(load_config(overrides))
-    return job, build_engine(job, Replay(job, job.config.task))
+    return job, build_engine(job, drafting_replay(job, job.config.task))
 
 
 def test_hooks_surround_each_write_and_keep_the_step_out_of_graphs(small, workload):

@@ -6,7 +6,6 @@ import pytest
 
 from fd_ops.cache import KVCache
 from runner.errors import RunnerError
-from runner.report.summary import summarize
 from tests.runner.tier_runs import from_each_tier, smollm2_prompts
 
 PROMPT, OTHER = list(range(140)), list(range(1000, 1140))
@@ -36,7 +35,7 @@ def test_preempted_requests_resume_from_a_tier(run, workload, small, tier, tmp_p
     result = run(small, workload(rows, 60), "cache.num_blocks=12", setting)
     assert result.status == "ok", result.error
     assert result.preemptions and getattr(result.prefix_cache, f"{tier}_tokens")
-    assert "tokens from" in summarize(result)
+    assert "tokens from" in str(result)
 
 
 def test_an_image_rollback_copies_a_block_from_any_tier(run, workload, small):

@@ -1,0 +1,47 @@
+"""Greedy decoding with a checkpoint's weights."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from runner.engine.batch import Batch
+from runner.engine.computation import Computation, last_rows
+from runner.engine.step import Step
+from runner.errors import RunFailed
+from runner.models.decoder import Decoder
+from runner.models.tensor_math import math_of
+from runner.models.weights import EMBEDDING, HEAD, read_weights, weight_shapes
+from runner.setup.job import Job
+
+
+class Generate(Computation):
+    def __init__(self, job: Job, *, ignore_eos: bool = False) -> None:
+        checkpoint, config = job.model.checkpoint, job.model.decoder
+        assert checkpoint is not None and config is not None
+        self._framework = job.framework
+        self.stop_tokens = frozenset() if ignore_eos else checkpoint.stop_tokens()
+        math, weights = math_of(job.framework.name), {}
+        shapes = weight_shapes(job.shape, config)
+        for name, array in read_weights(checkpoint.weight_files(), shapes):
+            projects = array.ndim == 2 and name != EMBEDDING
+            weights[name] = job.upload(math.lay_out(array) if projects else array, job.dtype)
+            if name == EMBEDDING and config.tied_embeddings:
+                weights[HEAD] = job.upload(math.lay_out(array), job.dtype)
+        self.decoder = Decoder(job.shape, config, weights, math, job.dtype)
+
+    def forward(self, step: Step) -> tuple[Any, Any]:
+        """Each output row's best next token, and the sum of its logits to show an overflow."""
+        hidden = self.decoder.hidden_states(step.indices.inputs, step.attend)
+        logits = self.decoder.logits(last_rows(step, self.decoder.math, hidden))
+        return logits.argmax(-1), self.decoder.math.cast(logits, "float32").sum(-1)
+
+    def next_tokens(self, batch: Batch, outputs: tuple[Any, Any]) -> list[int]:
+        tokens, sums = (self._framework.to_numpy(x)[: len(batch.output_rows)] for x in outputs)
+        if not np.isfinite(sums).all():
+            raise RunFailed(
+                f"the logits are not finite with model.dtype={self.decoder.dtype}: "
+                "the weights are damaged, or the model needs the range of bfloat16"
+            )
+        return list(tokens.tolist())

@@ -1,0 +1,145 @@
+"""The results of tasks that run requests through the engine."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Literal
+
+from fd_ops.cache import CacheStats
+from fd_ops.cache.display import format_bytes
+from runner.report.result import CacheResult, Rows
+
+REPLAY_NOTE = "Replay times the cache and attention on made-up activations, not a whole model."
+_SHOWN_REQUESTS = 5
+_SHOWN_CHARS = 200
+
+
+@dataclass(frozen=True, kw_only=True)
+class RequestResult:
+    request_id: str
+    prompt_tokens: int
+    cached_tokens: int
+    generated_tokens: int
+    time_to_first_token_s: float  # from its admission
+    in_draft_layers: bool = False  # to its end; false if it found the draft pool empty
+
+
+@dataclass(frozen=True, kw_only=True)
+class GeneratedRequest(RequestResult):
+    token_ids: list[int]
+    text: str | None  # None if the checkpoint has no tokenizer
+
+
+@dataclass(frozen=True, kw_only=True)
+class TransferResult:
+    transport: str
+    requests: int  # whose cache went from prefill to decode
+    blocks: int
+    skipped_blocks: int  # that decode held already
+    recomputed: dict[str, str]  # by request id: why decode had to compute the prompt itself
+
+    def _rows(self) -> Rows:
+        sent = f"{self.blocks:,} blocks of {self.requests:,} prompts over {self.transport}"
+        yield "transfer", f"{sent}; decode held {self.skipped_blocks:,} more already"
+        for cause, count in Counter(self.recomputed.values()).items():
+            yield "recomputed", f"{count:,}: {cause}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServingResult(CacheResult):
+    """Of a task that runs requests through the engine. A rate is None if no step measured it."""
+
+    model_dtype: str
+    tokenizer: Literal["checkpoint", "words"] | None  # None if no prompt was text
+    prefill_tokens_per_s: float | None
+    decode_tokens_per_s: float | None
+    decode_gb_per_s: float | None
+    hit_token_ratio: float
+    seconds: float
+    steps: int
+    cuda_graph_steps: int
+    preemptions: int
+    speculative: str = "none"
+    draft_tokens: int = 0  # proposed
+    accepted_draft_tokens: int = 0
+    seeded_acceptance_rate: float | None = None  # if acceptance was a setting, not a measurement
+    prefix_cache: CacheStats
+    requests: list[RequestResult]  # those that finished, in file order
+    transfer: TransferResult | None = None  # of task=disaggregate
+
+    def _rows(self) -> Rows:
+        yield "device", f"{self.device}, {self.framework}, {self.model_dtype} activations"
+        if self.device_reason:
+            yield "auto", f"chose {self.device}: {self.device_reason}"
+        first = self.layers[0]
+        blocks, _, block_size, _ = first.key_shape
+        dtype = "block-wise FP8" if first.scale_shape else first.dtype
+        size = f"{len(self.layers)} layers, {blocks:,} blocks of {block_size} tokens"
+        yield "cache", f"{format_bytes(self.cache_bytes)} of {dtype}: {size}"
+        prompt = sum(request.prompt_tokens for request in self.requests)
+        generated = sum(request.generated_tokens for request in self.requests)
+        counted = " (a token for each word)" if self.tokenizer == "words" else ""
+        tokens = f"{prompt:,} prompt tokens{counted} and {generated:,} generated"
+        yield "requests", f"{len(self.requests):,}, with {tokens}"
+        yield "hits", f"{self.hit_token_ratio:.1%} of prompt tokens{_by_tier(self.prefix_cache)}"
+        graphs = f", {self.cuda_graph_steps:,} as CUDA graphs" if self.cuda_graph_steps else ""
+        steps = f"{self.steps:,} in {self.seconds:.2f} s{graphs}"
+        yield "steps", f"{steps}, {self.preemptions:,} preemptions"
+        yield "prefill", _speed(self.prefill_tokens_per_s)
+        read = f", {self.decode_gb_per_s:,.1f} GB/s of cache read" if self.decode_gb_per_s else ""
+        yield "decode", _speed(self.decode_tokens_per_s) + read
+        if self.speculative != "none":
+            yield from self._draft_rows()
+        if self.transfer is not None:
+            yield from self.transfer._rows()
+        for request in self.requests[:_SHOWN_REQUESTS]:
+            if isinstance(request, GeneratedRequest):
+                text = str(request.token_ids) if request.text is None else request.text
+                cut = "..." if len(text) > _SHOWN_CHARS else ""
+                yield "output", f"{request.request_id[:40]}: {text[:_SHOWN_CHARS]}{cut}"
+
+    def _draft_rows(self) -> Rows:
+        line = (
+            f"{self.speculative}, {self.accepted_draft_tokens:,} of {self.draft_tokens:,} accepted"
+        )
+        if self.seeded_acceptance_rate is None:
+            yield "drafts", line + ", among made-up tokens" * isinstance(self, ReplayResult)
+            return
+        if starved := sum(not request.in_draft_layers for request in self.requests):
+            line += f"; {starved:,} request{'s' * (starved > 1)} found the draft pool empty"
+        yield "drafts", line
+        note = f"acceptance is a seeded setting ({self.seeded_acceptance_rate:g} for each draft)"
+        yield "", f"{note}, not a measurement: there are no MTP weights"
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReplayResult(ServingResult):
+    checked_rows: int
+    max_error: float | None  # against the reference on unquantised K and V
+    max_kernel_error: float | None  # against the reference rounded as the cache rounds
+
+    def __str__(self) -> str:
+        return f"{super().__str__()}\n{REPLAY_NOTE}"
+
+    def _rows(self) -> Rows:
+        yield from super()._rows()
+        if not self.checked_rows:
+            yield "error", "no row was checked"
+            return
+        errors = f"{self.max_error:.2g} from the exact reference, {self.max_kernel_error:.2g}"
+        yield "error", f"{errors} from the rounded one (worst of {self.checked_rows:,} rows)"
+
+
+def _by_tier(stats: CacheStats) -> str:
+    """Empty while only the device has hit and no store has failed."""
+    counts = {
+        "tokens from the host": stats.host_tokens,
+        "tokens from disk": stats.disk_tokens,
+        "tokens from the remote store": stats.remote_tokens,
+        "failed loads": stats.load_errors,
+        "blocks not stored": stats.save_errors,
+    }
+    return "".join(f", {count:,} {name}" for name, count in counts.items() if count)
+
+
+def _speed(tokens_per_s: float | None) -> str:
+    return "not measured" if tokens_per_s is None else f"{tokens_per_s:,.0f} tokens/s"
