@@ -13,6 +13,7 @@
 #include <string>
 #include <system_error>
 
+#include "common/copy_shape.h"
 #include "common/error.h"
 
 namespace fd::cpu {
@@ -46,10 +47,10 @@ FdStatus copy_blocks(const FdCopyParams* params) {
   for (int g = 0; g < params->num_groups; ++g) {
     const FdCopyGroup& group = params->groups[g];
     for (int t = 0; t < group.num_tensors; ++t) {
-      const auto [src, dst, src_stride, dst_stride, bytes] = group.tensors[t];
+      const auto [src, dst, src_stride, dst_stride, shape] = group.tensors[t];
       for (int i = 0; i < group.num_ids; ++i) {
-        std::memcpy(static_cast<char*>(dst) + group.dst_ids[i] * dst_stride,
-                    static_cast<const char*>(src) + group.src_ids[i] * src_stride, bytes);
+        copy_block_on_host(shape, static_cast<const char*>(src) + group.src_ids[i] * src_stride,
+                           static_cast<char*>(dst) + group.dst_ids[i] * dst_stride);
       }
     }
   }

@@ -15,20 +15,22 @@ struct Parameters {
 };
 static_assert(sizeof(Parameters) <= 4096, "the limit on a kernel's parameters");
 
-template <FdRoute Route>
-__global__ void __launch_bounds__(CopyShape<Route>::kThreads, CopyShape<Route>::kBlocksPerSm)
+template <FdRoute Route, bool kStrided>
+__global__ void __launch_bounds__(CopyGrid<Route>::kThreads, CopyGrid<Route>::kBlocksPerSm)
     copy_kernel(const FD_GRID_CONSTANT Parameters parameters) {
   CopyJob job = parameters.job;
   if (!job.table) job.table = parameters.inline_table;
-  copy_chunks<Route>(job, [](uint32_t) {});
+  copy_chunks<Route, kStrided>(job, [](uint32_t) {});
 }
 
 template <FdRoute Route>
 void launch_copy(Parameters& parameters, cudaStream_t stream) {
-  using Shape = CopyShape<Route>;
+  using Grid = CopyGrid<Route>;
   void* arguments[] = {&parameters};
-  check(cudaLaunchKernel(copy_kernel<Route>, Shape::grid(parameters.job.num_chunks),
-                         Shape::kThreads, arguments, 0, stream),
+  const auto kernel =
+      parameters.job.num_strides ? copy_kernel<Route, true> : copy_kernel<Route, false>;
+  check(cudaLaunchKernel(kernel, Grid::grid(parameters.job.num_chunks), Grid::kThreads, arguments,
+                         0, stream),
         "launch the block copy");
 }
 
@@ -44,7 +46,7 @@ void copy_blocks(const FdCopyParams& params) {
                                    : launch_copy<FD_DEVICE_TO_DEVICE>;
   Parameters parameters{};
   const auto launch = [&](const char* staged_table) {
-    parameters.job = {staged_table, table.num_spans, table.num_chunks()};
+    parameters.job = table.job(staged_table);
     launch_on_route(parameters, stream_of(params.queue));
   };
   if (table.bytes.size() <= sizeof(parameters.inline_table)) {

@@ -18,8 +18,8 @@ struct Stage {
   uint32_t warps_done;
 };
 
-template <FdRoute Route>
-__global__ void __launch_bounds__(CopyShape<Route>::kThreads, CopyShape<Route>::kBlocksPerSm)
+template <FdRoute Route, bool kStrided>
+__global__ void __launch_bounds__(CopyGrid<Route>::kThreads, CopyGrid<Route>::kBlocksPerSm)
     copy_in_stages_kernel(const CopyJob job, Stage* stage, const Stage* end) {
   uint32_t end_chunk = stage->end_chunk;
   const auto leave_stages_before = [&](uint32_t chunk) {
@@ -32,7 +32,7 @@ __global__ void __launch_bounds__(CopyShape<Route>::kThreads, CopyShape<Route>::
       end_chunk = ++stage < end ? stage->end_chunk : UINT_MAX;
     }
   };
-  copy_chunks<Route>(job, leave_stages_before);
+  copy_chunks<Route, kStrided>(job, leave_stages_before);
   leave_stages_before(job.num_chunks);
 }
 
@@ -74,17 +74,18 @@ bool driver_has_launch_events() {
 template <FdRoute Route>
 uint32_t launch(const CopyJob& job, Stage* counters, const FdCopyStages& stages,
                 cudaStream_t stream) {
-  using Shape = CopyShape<Route>;
-  const unsigned grid = Shape::grid(job.num_chunks);
+  using Grid = CopyGrid<Route>;
+  const unsigned grid = Grid::grid(job.num_chunks);
   Events begun;
   cudaLaunchAttribute attribute{cudaLaunchAttributeLaunchCompletionEvent};
   const cudaEvent_t event = attribute.val.launchCompletionEvent.event = begun.add();
-  const cudaLaunchConfig_t config{grid, Shape::kThreads, 0, stream, &attribute, 1};
-  check(cudaLaunchKernelEx(&config, copy_in_stages_kernel<Route>, job, counters,
-                           counters + stages.count),
+  const cudaLaunchConfig_t config{grid, Grid::kThreads, 0, stream, &attribute, 1};
+  const auto kernel =
+      job.num_strides ? copy_in_stages_kernel<Route, true> : copy_in_stages_kernel<Route, false>;
+  check(cudaLaunchKernelEx(&config, kernel, job, counters, counters + stages.count),
         "launch the block copy");
   check(cudaStreamWaitEvent(cudaStream_t(stages.watcher), event), "make a stream wait");
-  return grid * Shape::kWarps;
+  return grid * Grid::kWarps;
 }
 
 // `stream` then waits for the watcher, so that the counters are not reused under it.
@@ -121,7 +122,7 @@ bool copy_in_stages(const FdCopyParams& params, const FdCopyStages& stages) {
 
   Events events;
   TableStaging::shared().with_table(params.queue, table.bytes, [&](char* staged) {
-    const CopyJob job{staged, table.num_spans, table.num_chunks()};
+    const CopyJob job = table.job(staged);
     Stage* counters = reinterpret_cast<Stage*>(staged + offset);
     try {
       const auto start =

@@ -16,7 +16,8 @@ using Int64Array = py::array_t<int64_t, py::array::c_style>;
 
 // An FdCopyTensor, and how many blocks its two arrays have.
 struct CopyRow {
-  int64_t src, dst, src_stride, dst_stride, block_bytes, src_blocks, dst_blocks;
+  int64_t src, dst, src_stride, dst_stride, src_blocks, dst_blocks;
+  FdCopyShape shape;
 };
 
 struct NamedIds {
@@ -35,7 +36,7 @@ class CheckedGroup {
     tensors_.reserve(rows.size());
     for (const CopyRow& row : rows) {
       tensors_.push_back(
-          {pointer(row.src), pointer(row.dst), row.src_stride, row.dst_stride, row.block_bytes});
+          {pointer(row.src), pointer(row.dst), row.src_stride, row.dst_stride, row.shape});
       src_blocks = std::min(src_blocks, row.src_blocks);
       dst_blocks = std::min(dst_blocks, row.dst_blocks);
       in_place |= row.src == row.dst;

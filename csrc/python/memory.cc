@@ -4,11 +4,13 @@
 #include <pybind11/stl.h>
 #include <unistd.h>
 
+#include <array>
 #include <cstring>
 #include <tuple>
 #include <vector>
 
 #include "python/bindings.h"
+#include "python/block_array.h"
 #include "python/checked_group.h"
 
 namespace fd::python {
@@ -64,6 +66,48 @@ std::vector<uintptr_t> copy_in_stages(Self self, int32_t device, uintptr_t strea
   std::vector<uintptr_t> handles;
   for (size_t i = 0; started && i < events.size(); ++i) handles.push_back(uintptr_t(events[i]));
   return handles;
+}
+
+// The address, shape, strides and item size of a BlockArray of fd_ops/runtime/blocks.py.
+using Array = std::tuple<int64_t, std::vector<int64_t>, std::vector<int64_t>, int64_t>;
+
+BlockArray borrow(const Array& array) {
+  const auto& [address, shape, strides, item_bytes] = array;
+  require(!shape.empty() && shape.size() == strides.size(), "each axis must have a stride");
+  return {address, int(shape.size()), shape.data(), strides.data(), item_bytes};
+}
+
+CopyRow copy_row(const BlockArray& src, const BlockArray& dst) {
+  require(src.item_bytes == dst.item_bytes &&
+              std::equal(src.shape + 1, src.shape + src.rank, dst.shape + 1, dst.shape + dst.rank),
+          "blocks can be copied only to blocks of the same shape and element size");
+  CopyRow row{src.address, dst.address, *src.strides, *dst.strides, *src.shape, *dst.shape, {}};
+  require(merge_axes(src, dst.strides, row.shape),
+          "a copy's source and target must have at most two strided axes in a block between them");
+  return row;
+}
+
+Int64Array copy_table(const std::vector<std::pair<Array, Array>>& pairs) {
+  Int64Array table({pairs.size(), sizeof(CopyRow) / sizeof(int64_t)});
+  auto* row = reinterpret_cast<CopyRow*>(table.mutable_data());
+  for (const auto& [src, dst] : pairs) *row++ = copy_row(borrow(src), borrow(dst));
+  return table;
+}
+
+// Whether an array of one list may share a byte with an array of another.
+bool share_memory(const std::vector<std::vector<Array>>& lists) {
+  std::vector<core::Tensor> seen;
+  for (const std::vector<Array>& list : lists) {
+    const size_t in_earlier_lists = seen.size();
+    for (const Array& given : list) {
+      const BlockArray array = borrow(given);
+      seen.push_back(as_bytes(array, checked_block(array, "a tensor")));
+      for (size_t i = 0; i < in_earlier_lists; ++i) {
+        if (!separate(seen[i], seen.back())) return true;
+      }
+    }
+  }
+  return false;
 }
 
 void bind_streams(py::class_<Memory>& memory) {
@@ -133,6 +177,11 @@ void bind_sharing(py::class_<Memory>& memory) {
 }  // namespace
 
 void bind_memory(py::module_& module) {
+  module.def("check_blocks", [](const Array& array, const std::string& name) {
+    checked_block(borrow(array), name.c_str());
+  });
+  module.def("copy_table", copy_table);
+  module.def("share_memory", share_memory);
   py::class_<Memory> memory(module, "Memory");
   memory.def(py::init<const std::string&>());
   memory.def("has", &Memory::has);

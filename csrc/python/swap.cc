@@ -4,7 +4,9 @@
 #include <string>
 #include <vector>
 
+#include "common/copy_shape.h"
 #include "python/bindings.h"
+#include "python/block_array.h"
 #include "python/bridge.h"
 #include "python/checked_group.h"
 
@@ -43,26 +45,37 @@ struct Blocks {
   int64_t address, count, bytes_each;
 };
 
-// The tensors' blocks. `place` receives their device.
-std::vector<Blocks> device_blocks(const Bridge& bridge, const py::list& tensors,
-                                  core::Place& place) {
-  std::vector<Blocks> found;
+// Copies from each tensor to a host whose address and size are still to be filled in. `place`
+// receives the tensors' device.
+std::vector<CopyRow> rows_from(const Bridge& bridge, const py::list& tensors, core::Place& place) {
+  std::vector<CopyRow> rows(tensors.size());
   for (size_t i = 0; i < tensors.size(); ++i) {
     const std::string name = "tensors[" + std::to_string(i) + "]";
     const core::Tensor tensor = bridge.required(name.c_str(), tensors[i]);
     require(tensor.rank > 0 && !tensor.empty(), name, " must have an axis and an element");
-    core::require_dtype(tensor,
-                        {FD_BFLOAT16, FD_FLOAT16, FD_FLOAT32, FD_UINT8, FD_INT32, FD_INT64});
-    core::require_contiguous(tensor);
+    require(tensor.dtype != core::kOtherDtype, name, " must have a dtype that the ops take, got ",
+            tensor.other_dtype);
     core::require_place(tensor, {&tensor});
     require(!tensor.read_only, name, " must be writable");
     if (i == 0) place = tensor.place;
     require(tensor.place == place, name, " must be on ", place, ", got ", tensor.place);
-    int64_t bytes = core::size_of(tensor.dtype);
-    for (int axis = 1; axis < tensor.rank; ++axis) bytes *= tensor.shape[axis];
-    found.push_back({reinterpret_cast<intptr_t>(tensor.data), tensor.shape[0], bytes});
+
+    const int64_t item_bytes = core::size_of(tensor.dtype);
+    int64_t strides[core::kMaxRank];
+    for (int axis = 0; axis < tensor.rank; ++axis)
+      strides[axis] = tensor.strides[axis] * item_bytes;
+    const BlockArray array{intptr_t(tensor.data), tensor.rank, tensor.shape, strides, item_bytes};
+    const FdCopyShape shape = checked_block(array, name.c_str());
+    rows[i] = {array.address, 0, strides[0], bytes_of(shape), tensor.shape[0], 0, shape};
   }
-  return found;
+  return rows;
+}
+
+void reverse(CopyRow& row) {
+  std::swap(row.src, row.dst);
+  std::swap(row.src_stride, row.dst_stride);
+  std::swap(row.src_blocks, row.dst_blocks);
+  std::swap(row.shape.src_strides, row.shape.dst_strides);
 }
 
 // The owner of `blocks`, which are at cpu_ptrs[index], if a device of that kind can copy them all.
@@ -94,19 +107,18 @@ void swap_tensors(const Bridge& bridge, const HostAllocations& allocations, cons
                   const py::list& cpu_ptrs, int64_t max_cpu_blocks, const Int64Array& gpu_ids,
                   const Int64Array& cpu_ids, int64_t device_id, bool to_device) {
   core::Place place;
-  const std::vector<Blocks> on_device = device_blocks(bridge, tensors, place);
+  std::vector<CopyRow> rows = rows_from(bridge, tensors, place);
   require(place.kind == core::DeviceKind::kCpu || device_id == place.index, "device_id must be ",
           place.index, ", where the tensors are, got ", device_id);
 
   std::vector<py::object> owners;  // held to the end, in case another thread frees them meanwhile
-  std::vector<CopyRow> rows;
-  for (size_t i = 0; i < on_device.size(); ++i) {
-    const int64_t bytes = on_device[i].bytes_each;
-    const Blocks on_host{address_in(cpu_ptrs[i]), max_cpu_blocks, bytes};
-    owners.push_back(owner_of(allocations, on_host, cpu_ptrs, i, place.kind));
-    const Blocks &src = to_device ? on_host : on_device[i],
-                 &dst = to_device ? on_device[i] : on_host;
-    rows.push_back({src.address, dst.address, bytes, bytes, bytes, src.count, dst.count});
+  for (size_t i = 0; i < rows.size(); ++i) {
+    CopyRow& row = rows[i];
+    row.dst = address_in(cpu_ptrs[i]);
+    row.dst_blocks = max_cpu_blocks;
+    owners.push_back(
+        owner_of(allocations, {row.dst, row.dst_blocks, row.dst_stride}, cpu_ptrs, i, place.kind));
+    if (to_device) reverse(row);
   }
   const NamedIds gpu{gpu_ids, "gpu_ids"}, cpu{cpu_ids, "cpu_ids"};
   const CheckedGroup checked(rows, to_device ? cpu : gpu, to_device ? gpu : cpu);

@@ -8,7 +8,9 @@
 #include <cerrno>
 #include <cstring>
 #include <system_error>
+#include <vector>
 
+#include "common/copy_shape.h"
 #include "xpu/checked.h"
 
 namespace fd::xpu {
@@ -48,7 +50,9 @@ FdStatus host_free(int32_t, void* address, int64_t bytes) {
 
 // How many blocks from the i-th on follow each other in memory at both ends.
 int run_length(const FdCopyGroup& group, const FdCopyTensor& tensor, int i) {
-  if (tensor.src_stride != tensor.block_bytes || tensor.dst_stride != tensor.block_bytes) return 1;
+  const int64_t bytes = tensor.shape.run_bytes;
+  if (!is_one_run(tensor.shape) || tensor.src_stride != bytes || tensor.dst_stride != bytes)
+    return 1;
   int count = 1;
   while (i + count < group.num_ids && group.src_ids[i + count] - count == group.src_ids[i] &&
          group.dst_ids[i + count] - count == group.dst_ids[i]) {
@@ -57,13 +61,38 @@ int run_length(const FdCopyGroup& group, const FdCopyTensor& tensor, int i) {
   return count;
 }
 
+// Whether the runs of one side fill their part of memory, in whatever order.
+bool has_no_gaps(const FdCopyShape& shape, const int64_t* strides) {
+  return (shape.sizes[0] - 1) * strides[0] + (shape.sizes[1] - 1) * strides[1] + shape.run_bytes ==
+         bytes_of(shape);
+}
+
+// The runtime has no strided copy, and a call for each run is slow. So a block without gaps, such
+// as a token-major one, crosses the host link whole, and the host reorders it.
 void copy_tensor(const FdCopyGroup& group, const FdCopyTensor& tensor, XPUMemcpyKind kind) {
-  for (int i = 0, count; i < group.num_ids && tensor.block_bytes > 0; i += count) {
+  const FdCopyShape& shape = tensor.shape;
+  const auto copy = [&](const char* src, char* dst, int64_t bytes) {
+    check(xpu_memcpy(dst, src, bytes, kind), "copy blocks");
+  };
+  const bool reorder = !is_one_run(shape) && kind != XPU_DEVICE_TO_DEVICE &&
+                       has_no_gaps(shape, shape.src_strides) &&
+                       has_no_gaps(shape, shape.dst_strides);
+  std::vector<char> whole(reorder ? bytes_of(shape) : 0);
+  for (int i = 0, count; i < group.num_ids && bytes_of(shape) > 0; i += count) {
     count = run_length(group, tensor, i);
-    check(xpu_memcpy(static_cast<char*>(tensor.dst) + group.dst_ids[i] * tensor.dst_stride,
-                     static_cast<const char*>(tensor.src) + group.src_ids[i] * tensor.src_stride,
-                     count * tensor.block_bytes, kind),
-          "copy blocks");
+    const char* src = static_cast<const char*>(tensor.src) + group.src_ids[i] * tensor.src_stride;
+    char* dst = static_cast<char*>(tensor.dst) + group.dst_ids[i] * tensor.dst_stride;
+    if (!reorder) {
+      for_each_run(shape, [&](int64_t from, int64_t to) {
+        copy(src + from, dst + to, count * shape.run_bytes);
+      });
+    } else if (kind == XPU_DEVICE_TO_HOST) {
+      copy(src, whole.data(), whole.size());
+      copy_block_on_host(shape, whole.data(), dst);
+    } else {
+      copy_block_on_host(shape, src, whole.data());
+      copy(whole.data(), dst, whole.size());
+    }
   }
 }
 

@@ -47,7 +47,8 @@ def swap_cache_all_layers(
     """Copies blocks of every tensor to the host (`mode` 0) or back (1), and returns when done.
 
     `cpu_ptrs[i]` points into memory from `cuda_host_alloc`, at `max_cpu_blocks` blocks shaped like
-    those of `tensors[i]`. The copy is one launch on the framework's current stream.
+    those of `tensors[i]`. The tensors may be strided views; the host's blocks are contiguous
+    whatever their strides. The copy is one launch on the framework's current stream.
     """
     to_device = check_integer(mode, "mode", 0, 1) == 1
     max_cpu_blocks = check_integer(max_cpu_blocks, "max_cpu_blocks", 0)

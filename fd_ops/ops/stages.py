@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 
-from fd_ops.runtime.blocks import CopyGroup, Dense
+from fd_ops.runtime.blocks import BlockArray, CopyGroup, share_memory
 from fd_ops.runtime.devices import Device
 from fd_ops.runtime.memory import Route
 from fd_ops.runtime.streams import Event, Stream
@@ -17,15 +17,13 @@ _MIN_STAGE_BYTES = 4 << 20
 class Layers:
     """The sizes of a cache's layers, in groups that each have block ids of their own."""
 
-    def __init__(self, groups: Sequence[Sequence[Sequence[Dense]]]) -> None:
+    def __init__(self, groups: Sequence[Sequence[Sequence[BlockArray]]]) -> None:
         layers = [layer for group in groups for layer in group]
         self.tensors_before = [0, *itertools.accumulate(map(len, layers))]
         self._block_bytes = [
-            [sum(tensor.blocks.block_bytes for tensor in layer) for layer in group]
-            for group in groups
+            [sum(tensor.block_bytes for tensor in layer) for layer in group] for group in groups
         ]
-        spans = sorted((t.address, t.address + t.nbytes) for layer in layers for t in layer)
-        self._share_memory = any(b[0] < a[1] for a, b in itertools.pairwise(spans))
+        self._share_memory = share_memory(layers)
 
     def __len__(self) -> int:
         return len(self.tensors_before) - 1

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from fd_ops.ops.stages import Direction, Layers
 from fd_ops.runtime import blocks, frameworks
-from fd_ops.runtime.blocks import CopyGroup, Dense, Ids
+from fd_ops.runtime.blocks import BlockArray, CopyGroup, Ids
 from fd_ops.runtime.devices import Device
 from fd_ops.runtime.memory import HostBuffer, Route
 from fd_ops.runtime.scalars import check_integer
@@ -55,8 +55,10 @@ class Swap:
 class _Pool:
     """Layers that share block ids, and their host memory."""
 
-    def __init__(self, layers: list[list[Dense]], num_host_blocks: int, device: Device) -> None:
-        arrays = [tensor.blocks for layer in layers for tensor in layer]
+    def __init__(
+        self, layers: list[list[BlockArray]], num_host_blocks: int, device: Device
+    ) -> None:
+        arrays = [tensor for layer in layers for tensor in layer]
         self.block_bytes = sum(array.block_bytes for array in arrays)
         self.num_host_blocks = num_host_blocks if layers else 0
         self.host = HostBuffer(self.num_host_blocks * self.block_bytes, device)
@@ -203,14 +205,14 @@ class BlockSwapper:
         return self._pending[-1]
 
 
-def _describe(layers: _Layers, name: str) -> list[list[Dense]]:
+def _describe(layers: _Layers, name: str) -> list[list[BlockArray]]:
     described = []
     for index, layer in enumerate(layers):
         if not isinstance(layer, Sequence):
             raise TypeError(
                 f"{name}[{index}] must be a list or tuple of tensors, got {type(layer).__name__}"
             )
-        described.append([blocks.dense(t, f"{name}[{index}]") for t in layer if t is not None])
+        described.append([blocks.describe(t, f"{name}[{index}]") for t in layer if t is not None])
     return described
 
 

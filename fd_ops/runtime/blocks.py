@@ -1,4 +1,4 @@
-"""Arrays of equal blocks, and scattered copies between them."""
+"""Arrays of equal blocks with any strides, and scattered copies between them."""
 
 from __future__ import annotations
 
@@ -9,62 +9,76 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from fd_ops import _native
 from fd_ops.runtime import frameworks
 from fd_ops.runtime.devices import Device
 from fd_ops.runtime.frameworks.dtypes import ITEM_SIZES
 
 Ids = NDArray[np.int64]
-CopyTable = NDArray[np.int64]  # [tensors, 7], as CopyRow in csrc/python/checked_group.h
+CopyTable = NDArray[np.int64]  # for each tensor, a CopyRow of csrc/python/checked_group.h
 CopyGroup = tuple[CopyTable, Ids, Ids]  # with the source ids, then the destination ids
 
 
 class BlockArray(NamedTuple):
-    """Block i is the `block_bytes` bytes at `address + i * stride`."""
-
-    address: int
-    num_blocks: int
-    block_bytes: int
-    stride: int
-
-
-class Dense(NamedTuple):
-    """A contiguous tensor whose first axis is the block id."""
+    """Where the elements of a tensor `[num_blocks, ...]` are. Strides count bytes."""
 
     address: int
     shape: tuple[int, ...]
+    strides: tuple[int, ...]
     dtype: str
     device: Device
 
     @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * ITEM_SIZES[self.dtype]
+    def block_bytes(self) -> int:
+        """The size of a block's contiguous form."""
+        return math.prod(self.shape[1:]) * ITEM_SIZES[self.dtype]
 
     @property
-    def blocks(self) -> BlockArray:
-        block_bytes = math.prod(self.shape[1:]) * ITEM_SIZES[self.dtype]
-        return BlockArray(self.address, self.shape[0], block_bytes, block_bytes)
+    def reach(self) -> int:
+        """The bytes from the first element to the end of the last."""
+        steps = zip(self.shape, self.strides, strict=True)
+        return sum((size - 1) * stride for size, stride in steps) + ITEM_SIZES[self.dtype]
+
+    @property
+    def contiguous(self) -> bool:
+        return self.strides == contiguous_strides(self.shape, self.dtype)
+
+    @property
+    def native(self) -> tuple[Any, ...]:
+        return self.address, self.shape, self.strides, ITEM_SIZES[self.dtype]
 
 
-def dense(tensor: Any, name: str) -> Dense:
-    """Describes the argument `name`, which must be contiguous."""
+def contiguous_strides(shape: Sequence[int], dtype: str) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) * ITEM_SIZES[dtype] for axis in range(len(shape)))
+
+
+def describe(tensor: Any, name: str) -> BlockArray:
+    """The argument `name` as blocks. It is refused if they cannot be copied in place."""
     found = frameworks.of(tensor, name).describe(tensor)
     shape = tuple(found.shape)
     if not shape or 0 in shape:
         raise ValueError(f"{name} must have at least one axis and one element, got {list(shape)}")
     if found.dtype not in ITEM_SIZES:
         raise TypeError(f"{name} must be one of {', '.join(ITEM_SIZES)}, got {found.dtype}")
-    for axis, (size, stride) in enumerate(zip(shape, found.strides, strict=True)):
-        if size > 1 and stride != math.prod(shape[axis + 1 :]):
-            raise ValueError(
-                f"{name} must be contiguous, got shape {list(shape)} "
-                f"with strides {list(found.strides)}"
-            )
     if found.read_only:
         raise ValueError(f"{name} must be writable, got a read-only array")
-    return Dense(found.address, shape, found.dtype, found.device)
+    # Frameworks give an axis of size 1 any stride.
+    item = ITEM_SIZES[found.dtype]
+    strides = tuple(
+        found.strides[axis] * item if size > 1 else math.prod(shape[axis + 1 :]) * item
+        for axis, size in enumerate(shape)
+    )
+    array = BlockArray(found.address, shape, strides, found.dtype, found.device)
+    _native.check_blocks(array.native, name)
+    return array
 
 
-def common_device(tensors: Iterable[Dense], name: str) -> Device:
+def share_memory(layers: Iterable[Iterable[BlockArray]]) -> bool:
+    """Whether two layers may share a byte. Layers that take turns in one page share none."""
+    return _native.share_memory([[array.native for array in layer] for layer in layers])
+
+
+def common_device(tensors: Iterable[BlockArray], name: str) -> Device:
     found = {tensor.device for tensor in tensors}
     if len(found) != 1:
         listed = " and ".join(sorted(map(str, found))) or "no tensor"
@@ -85,22 +99,17 @@ def as_ids(ids: Any, name: str) -> Ids:
 
 
 def copy_table(sources: Iterable[BlockArray], targets: Iterable[BlockArray]) -> CopyTable:
-    rows = []
-    for src, dst in zip(sources, targets, strict=True):
-        if src.block_bytes != dst.block_bytes:
-            raise ValueError(
-                f"blocks of {src.block_bytes} bytes cannot be copied to blocks of {dst.block_bytes}"
-            )
-        counts = (src.num_blocks, dst.num_blocks)
-        rows.append((src.address, dst.address, src.stride, dst.stride, src.block_bytes, *counts))
-    return np.array(rows, np.int64).reshape(-1, 7)
+    pairs = zip(sources, targets, strict=True)
+    return _native.copy_table([(src.native, dst.native) for src, dst in pairs])
 
 
 def side_by_side(arrays: Sequence[BlockArray], address: int, num_blocks: int) -> list[BlockArray]:
-    """Arrays like `arrays` in one buffer, so that all the parts of a block are contiguous."""
+    """Arrays like `arrays` in one buffer, where a block is its parts' contiguous forms in turn."""
     stride = sum(array.block_bytes for array in arrays)
     packed = []
     for array in arrays:
-        packed.append(BlockArray(address, num_blocks, array.block_bytes, stride))
+        block = array.shape[1:]
+        strides = (stride, *contiguous_strides(block, array.dtype))
+        packed.append(array._replace(address=address, shape=(num_blocks, *block), strides=strides))
         address += array.block_bytes
     return packed

@@ -138,12 +138,6 @@ def test_a_pointer_may_be_anywhere_inside_an_allocation(framework, device, host)
         fd_ops.cuda_host_free(start + 16)
 
 
-def test_a_strided_tensor_is_refused(framework, device, host):
-    tensor = framework.zeros((4, 2, 16), "float32", device)[:, :1]
-    with pytest.raises(ValueError, match=r"tensors\[0\] must be contiguous"):
-        fd_ops.swap_cache_all_layers([tensor], [host(256)], 1, [0], [0], 0, 0)
-
-
 def test_host_memory_is_freed_once(framework, device):
     pointer = fd_ops.cuda_host_alloc(64)
     fd_ops.cuda_host_free(pointer)

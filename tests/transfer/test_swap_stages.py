@@ -20,7 +20,7 @@ def by_layer(monkeypatch):
 
 
 def layers_of(arrays):
-    return [[blocks.dense(array, "layer")] for array in arrays]
+    return [[blocks.describe(array, "layer")] for array in arrays]
 
 
 @pytest.mark.parametrize(

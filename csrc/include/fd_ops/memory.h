@@ -10,13 +10,24 @@ typedef enum FdRoute {
   FD_DEVICE_TO_DEVICE = 2, /* either end may come from ipc_open */
 } FdRoute;
 
-/* Two arrays of blocks. Block i starts i strides into its array. All sizes are bytes. */
+/* A block is sizes[0] x sizes[1] runs of contiguous bytes, which each side lays out in its own way.
+ * A block that is laid out alike on both sides, without gaps, is one run. */
+typedef struct FdCopyShape {
+  int64_t run_bytes;
+  int64_t sizes[2];
+  int64_t src_strides[2];
+  int64_t dst_strides[2];
+} FdCopyShape;
+
+/* Two arrays of blocks. Block i starts i strides into its array. All strides are bytes, and none is
+ * negative. No array overlaps itself. On the way to or from the host, a block in host memory is
+ * contiguous: its runs follow each other in order. */
 typedef struct FdCopyTensor {
   const void* src;
   void* dst;
   int64_t src_stride;
   int64_t dst_stride;
-  int64_t block_bytes;
+  FdCopyShape shape;
 } FdCopyTensor;
 
 /* In every tensor, block src_ids[i] goes to block dst_ids[i]. The caller has checked that the ids

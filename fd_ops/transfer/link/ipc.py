@@ -58,7 +58,7 @@ class IpcOutgoing(Outgoing):
                 raise ValueError(_OTHER_HOST) from None
             self._attachments[spec.layer].append(attachment)
         self._tables = [
-            copy_table(ours, (attachment.tensor.blocks for attachment in theirs))
+            copy_table(ours, (attachment.tensor for attachment in theirs))
             for ours, theirs in zip(self.layers, self._attachments, strict=True)
         ]
 

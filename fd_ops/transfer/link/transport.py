@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from fd_ops.cache.layout.tensors import KVCache
-from fd_ops.runtime.blocks import BlockArray, Ids, dense
+from fd_ops.runtime.blocks import BlockArray, Ids, describe
 from fd_ops.runtime.streams import Event, Stream
 from fd_ops.transfer.link.messages import Message
 from fd_ops.transfer.link.shortcut import Shortcut
@@ -35,7 +35,7 @@ class Transport(ABC):
         self._tensors = cache.tensors()  # held, so that no copy outlives its memory
         self.layers: list[list[BlockArray]] = [[] for _ in range(len(cache))]
         for spec, tensor in self._tensors:
-            self.layers[spec.layer].append(dense(tensor, spec.kind).blocks)
+            self.layers[spec.layer].append(describe(tensor, spec.kind))
 
     def check_cache(self) -> None:
         if self.cache[0].k_cache is not self._tensors[0][1]:

@@ -102,7 +102,7 @@ def ipc_sent_key_value_cache_by_remote_ptr(
     `get_data_ptr_ipc`. `v` is None for MLA, and `is_scale` says that the tensors are 3-D scales.
     """
     pairs = {"k": (k, remote_k_ptr)} | ({} if v is None else {"v": (v, remote_v_ptr)})
-    local = {name: blocks.dense(tensor, name) for name, (tensor, _) in pairs.items()}
+    local = {name: blocks.describe(tensor, name) for name, (tensor, _) in pairs.items()}
     device = blocks.common_device(local.values(), "k and v")
     _require_peers("ipc_sent_key_value_cache_by_remote_ptr", device)
     check_integer(remote_device, "remote_device", 0)
@@ -121,7 +121,7 @@ def ipc_sent_key_value_cache_by_remote_ptr(
     count = check_integer(block_num, "block_num", 0, min(len(src_ids), len(dst_ids)))
     # The attachments are held to the end, in case their owner dies meanwhile.
     remote = [_remote(ptr, f"remote_{name}_ptr", local[name]) for name, (_, ptr) in pairs.items()]
-    table = blocks.copy_table((t.blocks for t in local.values()), (array for array, _ in remote))
+    table = blocks.copy_table(local.values(), (array for array, _ in remote))
     Stream(device, check_integer(stream, "stream", 0)).copy(
         Route.DEVICE_TO_DEVICE,
         [(table, src_ids[:count], dst_ids[:count])],
@@ -148,7 +148,7 @@ def _require_peers(function: str, device: Device) -> None:
 
 
 def _remote(
-    pointer: Any, name: str, local: blocks.Dense
+    pointer: Any, name: str, local: blocks.BlockArray
 ) -> tuple[blocks.BlockArray, sharing.Attachment]:
     with contextlib.suppress(AttributeError):
         pointer = pointer.item()  # the tensor from get_data_ptr_ipc
@@ -164,7 +164,9 @@ def _remote(
     layouts = [f"{t.dtype} {list(t.shape[1:])} on {t.device.kind}" for t in (found, local)]
     if layouts[0] != layouts[1]:
         raise ValueError(f"{name} has blocks of {layouts[0]}, but ours are {layouts[1]}")
-    skipped, inside = divmod(address - found.address, found.blocks.block_bytes)
+    skipped, inside = divmod(address - found.address, found.strides[0])
     if inside:
         raise ValueError(f"{name} points {inside} bytes into a block of {attachment.name!r}")
-    return found.blocks._replace(address=address, num_blocks=found.shape[0] - skipped), attachment
+    return found._replace(
+        address=address, shape=(found.shape[0] - skipped, *found.shape[1:])
+    ), attachment

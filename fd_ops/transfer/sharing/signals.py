@@ -20,7 +20,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fd_ops.runtime import frameworks
-from fd_ops.runtime.blocks import dense
+from fd_ops.runtime.blocks import describe
 from fd_ops.runtime.frameworks import Tensor
 from fd_ops.runtime.scalars import check_integer
 from fd_ops.runtime.streams import Event, Stream
@@ -224,12 +224,15 @@ def get_output_kv_signal(x: Tensor, rank_id: int, wait_flag: bool) -> None:
     if there is none. With `wait_flag` it waits for one, and raises `OwnerGoneError` if the sender
     goes away.
     """
-    found = dense(x, "x")
-    if (found.dtype, found.device.kind) != ("int32", "cpu") or found.nbytes < 4 * SIGNAL_LENGTH:
+    found = describe(x, "x")
+    nbytes = found.shape[0] * found.block_bytes
+    if (found.dtype, found.device.kind) != ("int32", "cpu") or nbytes < 4 * SIGNAL_LENGTH:
         raise ValueError(
             f"x must be int32 [{SIGNAL_LENGTH}] on the CPU, "
             f"got {found.dtype} {list(found.shape)} on {found.device}"
         )
+    if not found.contiguous:
+        raise ValueError("x must be contiguous")
     out = frameworks.get("numpy").wrap(found.address, [SIGNAL_LENGTH], "int32", "cpu", x)
     signal = _next_signal(_name(rank_id), bool(wait_flag))
     if signal is None:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from fd_ops.runtime import frameworks
-from fd_ops.runtime.blocks import Dense, dense
+from fd_ops.runtime.blocks import BlockArray, contiguous_strides, describe
 from fd_ops.runtime.devices import Device
 from fd_ops.runtime.frameworks import Tensor, numpy_dtype
 from fd_ops.runtime.memory import memory_for, memory_of
@@ -63,7 +63,9 @@ class Publication:
 
     def __init__(self, tensor: Tensor, name: str, namespace: str | None = None) -> None:
         self.tensor = tensor
-        found = dense(tensor, "tensor")
+        found = describe(tensor, "tensor")
+        if not found.contiguous:
+            raise ValueError("tensor must be contiguous")
         handle, offset = _export(found)
         # Importers read from other streams, so they must find the tensor's earlier writes done.
         frameworks.of(tensor).synchronize(found.device)
@@ -94,7 +96,7 @@ def published_shape(name: str) -> tuple[int, ...]:
     return _parse(name, names.read(name)[0])[0].shape
 
 
-def _export(tensor: Dense) -> tuple[bytes, int]:
+def _export(tensor: BlockArray) -> tuple[bytes, int]:
     with _mappings_lock:
         mappings = list(_mappings.values())
     for mapping in mappings:  # a device exports only its process's own memory
@@ -109,7 +111,7 @@ class Attachment:
     """A published tensor in this process's address space, for as long as this object lives."""
 
     name: str
-    tensor: Dense
+    tensor: BlockArray
     record: names.Record
     owner: OwnerWatch
     memory: object  # keeps it mapped
@@ -121,7 +123,8 @@ class Attachment:
             )
 
     def view(self, framework: frameworks.Framework) -> Tensor:
-        return framework.wrap(*self.tensor, self)
+        address, shape, _, dtype, device = self.tensor
+        return framework.wrap(address, shape, dtype, device, self)
 
 
 def attach(
@@ -148,9 +151,9 @@ def attach(
 
     memory_for("share_external_data_", device, "ipc_open")
     mapping = _map(record["owner"], device, handle)
-    if 0 <= mapping.nbytes < offset + tensor.nbytes:
+    if 0 <= mapping.nbytes < offset + tensor.reach:
         raise ValueError(
-            f"the record of {name!r} puts {tensor.nbytes} bytes at offset {offset}, "
+            f"the record of {name!r} puts {tensor.reach} bytes at offset {offset}, "
             f"but its memory has only {mapping.nbytes}"
         )
     tensor = tensor._replace(address=mapping.base + offset, device=device)
@@ -165,12 +168,14 @@ def _map(owner: str, device: Device, handle: bytes) -> _Mapping:
         return _mappings.get(key) or _mappings.setdefault(key, _Mapping(device, handle))
 
 
-def _parse(name: str, record: dict[str, Any]) -> tuple[Dense, bytes, int]:
+def _parse(name: str, record: dict[str, Any]) -> tuple[BlockArray, bytes, int]:
     try:
         shape = tuple(check_integer(size, "shape", 1) for size in record["shape"])
         address, offset = (check_integer(record[key], key, 0) for key in ("address", "offset"))
         dtype = numpy_dtype(record["dtype"]).name
-        tensor = Dense(address, shape, dtype, Device.parse(record["device"]))
+        tensor = BlockArray(
+            address, shape, contiguous_strides(shape, dtype), dtype, Device.parse(record["device"])
+        )
         return tensor, bytes.fromhex(record["handle"]), offset
     except (KeyError, TypeError, ValueError) as error:
         raise ValueError(f"the record of {name!r} does not describe a tensor: {error}") from None
@@ -218,9 +223,9 @@ class Attachments:
         with self._lock:
             every = list(self._by_name.values())
         around = [a for a in every if a.tensor.address == address] or [
-            a for a in every if 0 <= address - a.tensor.address < a.tensor.nbytes
+            a for a in every if 0 <= address - a.tensor.address < a.tensor.reach
         ]
-        return max(around, key=lambda a: (a.tensor.address, a.tensor.nbytes), default=None)
+        return max(around, key=lambda a: (a.tensor.address, a.tensor.reach), default=None)
 
     def _outlive(self, token: str, pid: int, owner: OwnerWatch) -> None:
         owner.wait()
