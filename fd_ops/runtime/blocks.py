@@ -52,23 +52,28 @@ def contiguous_strides(shape: Sequence[int], dtype: str) -> tuple[int, ...]:
     return tuple(math.prod(shape[axis + 1 :]) * ITEM_SIZES[dtype] for axis in range(len(shape)))
 
 
+def stored_dtype(dtype: str) -> str:
+    """FP8 is the same bytes whether a tensor calls them `float8_e4m3fn` or `uint8`."""
+    return "uint8" if dtype == "float8_e4m3fn" else dtype
+
+
 def describe(tensor: Any, name: str) -> BlockArray:
     """The argument `name` as blocks. It is refused if they cannot be copied in place."""
     found = frameworks.of(tensor, name).describe(tensor)
-    shape = tuple(found.shape)
+    shape, dtype = tuple(found.shape), stored_dtype(found.dtype)
     if not shape or 0 in shape:
         raise ValueError(f"{name} must have at least one axis and one element, got {list(shape)}")
-    if found.dtype not in ITEM_SIZES:
+    if dtype not in ITEM_SIZES:
         raise TypeError(f"{name} must be one of {', '.join(ITEM_SIZES)}, got {found.dtype}")
     if found.read_only:
         raise ValueError(f"{name} must be writable, got a read-only array")
     # Frameworks give an axis of size 1 any stride.
-    item = ITEM_SIZES[found.dtype]
+    item = ITEM_SIZES[dtype]
     strides = tuple(
         found.strides[axis] * item if size > 1 else math.prod(shape[axis + 1 :]) * item
         for axis, size in enumerate(shape)
     )
-    array = BlockArray(found.address, shape, strides, found.dtype, found.device)
+    array = BlockArray(found.address, shape, strides, dtype, found.device)
     _native.check_blocks(array.native, name)
     return array
 
