@@ -155,3 +155,25 @@ def test_layers_in_one_page_share_no_memory():
     assert not share(a, b, c)
     assert not share([a[0], a[0]], b)
     assert share(a, b, [c[0], a[1, 4:, 2:, 15:, 95:]])
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("dtype", ["uint8", "float8_e4m3fn"])
+def test_a_swapper_takes_torch_views_of_pages_that_hold_their_scales(device, dtype):
+    if device.kind not in ("cpu", "cuda"):
+        pytest.skip("torch has no such device")
+    import torch
+
+    rows = 2 * B * H * D
+    before = noise((N, rows + 2 * B * H * 2), "uint8", 0)
+    pages = torch.tensor(before, device=str(device))
+    k, v = pages[:, :rows].view(getattr(torch, dtype)).view(N, B, 2, H, D).permute(2, 0, 3, 1, 4)
+    k_scale, v_scale = pages[:, rows:].view(torch.int16).view(N, B, 2, H).permute(2, 0, 3, 1)
+    layer = [k, v, k_scale.view(torch.bfloat16), v_scale.view(torch.bfloat16)]
+    parts = [k.view(torch.uint8), v.view(torch.uint8), k_scale, v_scale]
+    with fd_ops.BlockSwapper([layer], 2) as swapper:
+        swapper.swap_out([3], [1])
+        contiguous = np.concatenate([bits(part)[3] for part in parts])
+        np.testing.assert_array_equal(swapper.host_block(1), contiguous)
+        swapper.swap_in([0], [1])
+    np.testing.assert_array_equal(bits(pages), before[[3, 1, 2, 3, 4]])
