@@ -2,7 +2,6 @@
 #include "python/memory.h"
 
 #include <pybind11/stl.h>
-#include <unistd.h>
 
 #include <array>
 #include <cstring>
@@ -136,12 +135,6 @@ void bind_streams(py::class_<Memory>& memory) {
   memory.def("event_synchronize", [](Self self, int32_t device, uintptr_t event) {
     self.call<&Api::event_synchronize>(device, pointer(event));
   });
-  memory.def("event_synchronize_and_write",
-             [](Self self, int32_t device, uintptr_t event, int file, const std::string& data) {
-               const py::gil_scoped_release unlocked;
-               self.call_unlocked<&Api::event_synchronize>(device, pointer(event));
-               return write(file, data.data(), data.size());
-             });
 }
 
 void bind_sharing(py::class_<Memory>& memory) {

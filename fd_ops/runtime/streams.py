@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import os
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -77,12 +75,3 @@ class Event:
     def synchronize(self) -> None:
         if self.handle:
             self._memory.event_synchronize(self._index, self.handle)
-
-    def synchronize_and_write(self, file: int, data: bytes) -> int:
-        """Writes the moment that the work is done, whoever has the GIL. Returns the bytes written,
-        or -1."""
-        if self.handle:
-            return self._memory.event_synchronize_and_write(self._index, self.handle, file, data)
-        with contextlib.suppress(OSError):
-            return os.write(file, data)
-        return -1

@@ -1,12 +1,14 @@
 import gc
+import math
 import os
 import signal
 import threading
 import weakref
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 
+from fd_ops.runtime.streams import Event
 from fd_ops.transfer import (
     Arrived,
     AttachedCache,
@@ -222,3 +224,81 @@ def test_the_receiver_dies_in_a_step(spawn, device):
         assert cancelled.order is order
         assert "has died" in cancelled.cause
         sender.finish(order)
+
+
+def sent(sender, receiver, request_id="a", block=3):
+    """The order of a request whose layers have all been sent."""
+    receiver.request(request_id, 16, [block])
+    (order,) = events(sender, 1)
+    send(sender, order, [5], 16, range(4))
+    return order
+
+
+def test_requests_arrive_in_the_order_that_they_finish(pair):
+    sender, receiver, _ = pair()
+    orders = {name: sent(sender, receiver, name, block) for block, name in enumerate("abc")}
+    for name in "bca":
+        sender.finish(orders[name])
+    assert [event.request_id for event in events(receiver, 3)] == list("bca")
+
+
+def test_an_abort_after_finish_waits_for_the_copies(pair, monkeypatch):
+    sender, receiver, _ = pair()
+    order, landed = sent(sender, receiver), threading.Event()
+    monkeypatch.setattr(Event, "synchronize", lambda event: landed.wait(30))
+    sender.finish(order)
+    receiver.abort("a")
+    assert receiver.poll(0.1) == []
+    landed.set()
+    assert events(receiver, 1) == [Released("a")]
+
+
+@pytest.mark.parametrize("failing", [(ipc.IpcOutgoing, "send"), (Event, "synchronize")])
+def test_a_fault_in_the_copies_is_no_arrival(pair, monkeypatch, failing):
+    sender, receiver, _ = pair()
+    finished = threading.Event()
+
+    def fault(*arguments):
+        finished.wait(0 if sender._transport.inline else 30)
+        raise RuntimeError("an illegal address")
+
+    receiver.request("a", 16, [3])
+    monkeypatch.setattr(*failing, fault)
+    (order,) = events(sender, 1)
+    step = sender.step([Chunk(order, [5], 16)])
+    for layer in range(4):
+        step.send(layer)
+    sender.finish(order)
+    finished.set()
+    cause = "the sender failed: an illegal address"
+    assert events(receiver, 2) == [Failed("a", cause), Released("a")]
+
+
+def test_the_sender_dies_between_finish_and_the_last_copy(spawn, device):
+    child, receiver, _ = remote_sender(spawn, device)
+    with receiver:
+        child.ask("link._jobs.put(lambda: time.sleep(600))")
+        child.ask("(step := link.step([Chunk(order, [5], 16)]))")
+        child.ask("step.send(1), step.send(2), step.send(3), link.finish(order)")
+        assert receiver.poll(0.1) == []
+        child.process.kill()
+        assert [type(event) for event in events(receiver, 2)] == [Failed, Released]
+
+
+def test_a_damaged_message_ends_the_link(pair):
+    sender, receiver, _ = pair()
+    receiver.request("a", 16, [3])
+    sender._channel.send(b"\x80\x04not a message")
+    failed, released = events(receiver, 2)
+    assert "malformed" in failed.cause
+    assert released == Released("a")
+
+
+def test_every_poller_wakes_when_the_link_ends(pair):
+    sender, receiver, _ = pair()
+    with ThreadPoolExecutor(3) as threads:
+        polled = [threads.submit(receiver.poll, timeout) for timeout in (60, None, math.inf)]
+        assert not wait(polled, 0.1).done
+        sender.close()
+        assert [each.result(30) for each in polled] == [[], [], []]
+    assert receiver.peer_closed

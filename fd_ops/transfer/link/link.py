@@ -4,18 +4,14 @@ from __future__ import annotations
 
 import atexit
 import contextlib
-import dataclasses
-import math
-import os
 import queue
-import select
 import threading
 import time
-import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from typing import Any, Generic, TypeVar
 
+from fd_ops.cache.layout import describe_layout
 from fd_ops.cache.layout.tensors import KVCache
 from fd_ops.runtime.streams import Stream
 from fd_ops.transfer.link import messages
@@ -29,8 +25,6 @@ TransportT = TypeVar("TransportT", bound=Transport)
 LinkT = TypeVar("LinkT", bound="Link[Any, Any]")
 
 _CLOSED = "the {} has closed"
-_LONGEST_SLEEP_S = 3600  # select.poll takes no infinity
-_POOL_SIZES = ("num_blocks", "draft_block_ratio")  # all that may differ between the two layouts
 
 
 class Link(ABC, Generic[EventT, TransportT]):
@@ -52,10 +46,8 @@ class Link(ABC, Generic[EventT, TransportT]):
     ) -> None:
         self._cache = cache
         self._channel = channel
-        self._lock = threading.RLock()  # guards the events and the requests
+        self._lock = threading.Condition()  # guards the events and the requests, and wakes `poll`
         self._events: list[EventT] = []
-        self._news = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)  # wakes those in `poll`
-        weakref.finalize(self, os.close, self._news).atexit = False
         self._error: str | None = None
         self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._idle = threading.Event()  # no job runs any more
@@ -76,17 +68,11 @@ class Link(ABC, Generic[EventT, TransportT]):
     def poll(self, timeout: float | None = 0) -> list[EventT]:
         """What has happened since the last call. Waits up to `timeout` seconds, or with None for
         ever, until there is something, or nothing more can come."""
-        deadline = math.inf if timeout is None else time.monotonic() + timeout
-        while True:
-            with self._lock:
-                self._run(self._read_shortcut)
-                remaining = deadline - time.monotonic()
-                if self._events or self._ended.is_set() or remaining <= 0:
-                    events, self._events = self._events, []
-                    return events
-                with contextlib.suppress(BlockingIOError):
-                    os.eventfd_read(self._news)  # only when there is nothing for any other caller
-            self._wait_for_news(remaining)
+        limit = None if timeout is None else min(timeout, threading.TIMEOUT_MAX)
+        with self._lock:
+            self._lock.wait_for(lambda: self._events or self._ended.is_set(), limit)
+            events, self._events = self._events, []
+        return events
 
     def close(self) -> None:
         """Finishes what is under way, then ends the link and its channel."""
@@ -108,7 +94,7 @@ class Link(ABC, Generic[EventT, TransportT]):
 
     @abstractmethod
     def _handle(self, message: Message) -> None:
-        """With the lock held. What took the shortcut comes twice."""
+        """With the lock held."""
 
     @abstractmethod
     def _fail_all(self, cause: str) -> None:
@@ -137,12 +123,9 @@ class Link(ABC, Generic[EventT, TransportT]):
         except BaseException as error:
             self._report_failed_start(error)
             # A listener that starts after we have stopped waiting must not take us for its peer.
-            gave_up_waiting = isinstance(error, TimeoutError) or not isinstance(error, Exception)
-            try:
-                self._channel.close(flush=self._channel.has_peer or not gave_up_waiting)
-            finally:
-                if hasattr(self, "_transport"):
-                    self._transport.close()
+            self._channel.close(flush=self._channel.has_peer or name not in kinds)
+            if hasattr(self, "_transport"):
+                self._transport.close()
             raise
         atexit.register(self.close)
         for work in (self._listen, self._work):
@@ -173,9 +156,7 @@ class Link(ABC, Generic[EventT, TransportT]):
         return None
 
     def _greet(self, transport: str, identity: str, wait: float) -> None:
-        layout = dataclasses.asdict(self._cache.layout)
-        terms = {key: str(value) for key, value in layout.items() if key not in _POOL_SIZES}
-        terms |= {"identity": identity, "transport": transport}
+        terms = describe_layout(self._cache.layout) | {"identity": identity, "transport": transport}
         if transport == "ipc":
             terms["device"] = self._cache.device.kind
         self._post(Hello(messages.PROTOCOL_VERSION, self._role, terms))
@@ -212,28 +193,7 @@ class Link(ABC, Generic[EventT, TransportT]):
 
     def _emit(self, *events: EventT) -> None:
         self._events += events
-        os.eventfd_write(self._news, 1)
-
-    def _wait_for_news(self, timeout: float) -> None:
-        sources = select.poll()
-        for source in (self._news, self._transport.shortcut):
-            if source is not None:
-                sources.register(source, select.POLLIN)
-        sources.poll(min(timeout, _LONGEST_SLEEP_S) * 1000)
-
-    def _read_shortcut(self) -> None:
-        shortcut = self._transport.shortcut
-        try:
-            for data in shortcut.receive() if shortcut else ():
-                self._dispatch(messages.decode(data))
-        except BaseException:  # such as Ctrl-C: later messages would overtake the dropped ones
-            self._transport.shortcut = None
-            raise
-
-    def _dispatch(self, message: Message) -> None:
-        with self._lock:
-            if self._error is None:
-                self._handle(message)
+        self._lock.notify_all()
 
     def _current_stream(self) -> Stream:
         return Stream.current(self._cache.framework, self._cache.device)
@@ -252,7 +212,9 @@ class Link(ABC, Generic[EventT, TransportT]):
                 message = messages.decode(self._channel.receive() or b"")
                 if isinstance(message, Goodbye):
                     return self._farewell(message.cause)
-                self._dispatch(message)
+                with self._lock:
+                    if self._error is None:
+                        self._handle(message)
         except Exception as error:
             self._end(str(error))
 
@@ -266,12 +228,11 @@ class Link(ABC, Generic[EventT, TransportT]):
         while (job := self._jobs.get()) is not None:
             self._run(job)
         self._idle.set()
-        with contextlib.suppress(RuntimeError):  # from a device that has already failed
-            self._finish()
+        self._finish()
         atexit.unregister(self.close)  # or it would keep the cache to the end of the process
         with self._lock:
             self._ended.set()
-            self._emit()  # no event, but `poll` must wake
+            self._lock.notify_all()
 
     def _end(self, cause: str) -> None:
         with self._lock:

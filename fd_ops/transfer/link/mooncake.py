@@ -81,6 +81,7 @@ class _Staged(Transport):
         self._peer, self._post = offer, post
 
     def close(self) -> None:
+        super().close()
         self._engine = None  # stops serving before the buffer goes
         del self._buffer
 

@@ -135,14 +135,11 @@ class CacheReceiver(Link[Arrived | Failed | Released, Incoming]):
         self._remove(serial, Released(self._transfers[serial].request_id))
 
     def _remove(self, serial: int, *events: Arrived | Failed | Released) -> None:
-        """If Ctrl-C interrupts this inside `poll`, the channel's copy of the message redoes it."""
         transfer = self._transfers[serial]
         for filling, ids in zip(self._filling, transfer.blocks, strict=True):
             filling[ids] = False
-        # Handlers run only at calls and loops, so these two statements happen together.
         del self._transfers[serial], self._serials[transfer.request_id]
-        self._events += events
-        self._emit()
+        self._emit(*events)
 
     def _handle(self, message: Message) -> None:
         if isinstance(message, Piece) and isinstance(self._transport, MooncakeIncoming):
@@ -173,7 +170,7 @@ class CacheReceiver(Link[Arrived | Failed | Released, Incoming]):
 
     def _settle(self, closed: Closed) -> None:
         with self._lock:
-            if closed.serial not in self._transfers:  # given up, or settled by the shortcut
+            if closed.serial not in self._transfers:  # given up
                 return
             transfer = self._transfers[closed.serial]
             name = transfer.request_id

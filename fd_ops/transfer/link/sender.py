@@ -187,8 +187,6 @@ class CacheSender(Link[Order | Cancelled, Outgoing]):
         copied = self._transport.stream.record()
 
         def answer_when_copied() -> None:
-            if self._error is None:
-                self._transport.hasten(data, after=copied)
             copied.synchronize()
             if self._error is None:
                 self._channel.send(data)

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from fd_ops.cache.layout.tensors import KVCache
 from fd_ops.runtime.blocks import BlockArray, Ids, describe
-from fd_ops.runtime.streams import Event, Stream
+from fd_ops.runtime.streams import Stream
 from fd_ops.transfer.link.messages import Message
-from fd_ops.transfer.link.shortcut import Shortcut
 
 Fields = dict[str, str]
 
@@ -27,11 +27,10 @@ class Run(NamedTuple):
 class Transport(ABC):
     """One side of a transport. Both sides make an offer, then each opens with the other's."""
 
-    shortcut: Shortcut | None = None  # on which the other side's `hasten` arrives
-
     def __init__(self, cache: KVCache) -> None:
         self.cache = cache
         self.stream = Stream.create(cache.device)
+        self.held = contextlib.ExitStack()  # what `close` lets go of
         self._tensors = cache.tensors()  # held, so that no copy outlives its memory
         self.layers: list[list[BlockArray]] = [[] for _ in range(len(cache))]
         for spec, tensor in self._tensors:
@@ -48,15 +47,13 @@ class Transport(ABC):
     def open(self, offer: Fields, post: Callable[[Message], None]) -> None:
         """`post` sends a message to the other side."""
 
-    @abstractmethod
     def close(self) -> None:
         """Called once, when no other call is running."""
+        with self.held, contextlib.suppress(RuntimeError):  # a failed device copies no more either
+            self.stream.synchronize()
 
     def handle(self, message: Message) -> None:
         raise ConnectionError(f"the peer sent {type(message).__name__} out of turn")
-
-    def hasten(self, message: bytes, after: Event) -> None:  # noqa: B027
-        """Sends a copy of a message ahead of the channel, if there is a quicker way."""
 
     def drain(self) -> None:  # noqa: B027
         """Returns when the other side needs nothing more of this one, or at `interrupt`."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from contextlib import ExitStack
+
 from fd_ops.cache.layout import CacheLayout, TensorSpec
 from fd_ops.cache.layout.tensors import KVCache
 from fd_ops.runtime import frameworks
@@ -22,19 +24,18 @@ class SharedCache(KVCache):
         def in_shared_memory(spec: TensorSpec) -> Tensor:
             return sharing.shared_zeros(spec.shape, spec.dtype, framework)
 
-        self._publications: list[sharing.Publication] = []
+        self._published = ExitStack()
         allocator = in_shared_memory if device is None or device.kind == "cpu" else None
         super().__init__(layout, framework=framework, device=device, allocator=allocator)
 
     def publish(self, rank: int = 0) -> list[str]:
         """Shares every tensor, or none, until `clear`. Returns their names."""
         named = {spec.shared_name(rank, self.device.index): t for spec, t in self.tensors()}
-        self._publications += sharing.publish_all(named)
+        self._published.enter_context(sharing.publish_all(named))
         return list(named)
 
     def clear(self) -> None:
-        while self._publications:
-            self._publications.pop().withdraw()
+        self._published.close()
         super().clear()
 
 

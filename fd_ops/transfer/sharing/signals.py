@@ -59,11 +59,7 @@ class LayerSignals:
         self._close_pipe = weakref.finalize(self, _close_pipe, self._pipe, path.name, os.getpid())
         with contextlib.suppress(OSError):
             fcntl.fcntl(self._pipe, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
-        try:
-            self._claim = names.Claim(_name(rank_id), {"pipe": path.name})
-        except BaseException:
-            self._close_pipe()
-            raise
+        self._claim = names.Claim(_name(rank_id), {"pipe": path.name})
         self._thread = ThreadPoolExecutor(1, "fd-ops signals")
         self._last: Future[None] | None = None
         self._failure: Exception | None = None

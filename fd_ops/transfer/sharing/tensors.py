@@ -7,6 +7,7 @@ import math
 import threading
 import weakref
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -79,17 +80,12 @@ class Publication:
         self._claim.release()
 
 
-def publish_all(tensors: dict[str, Tensor], namespace: str | None = None) -> list[Publication]:
-    """Publishes every tensor under its name, or none."""
-    published: list[Publication] = []
-    try:
+def publish_all(tensors: dict[str, Tensor], namespace: str | None = None) -> ExitStack:
+    """Publishes every tensor under its name, or none. Closing the result withdraws them."""
+    with ExitStack() as published:
         for name, tensor in tensors.items():
-            published.append(Publication(tensor, name, namespace))
-    except BaseException:
-        while published:
-            published.pop().withdraw()
-        raise
-    return published
+            published.callback(Publication(tensor, name, namespace).withdraw)
+        return published.pop_all()
 
 
 def published_shape(name: str) -> tuple[int, ...]:
