@@ -1,6 +1,9 @@
 """The failures that the runner reports in one line, without a traceback."""
 
 import importlib
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import ModuleType
 
 from runner.interrupts import held_back
@@ -12,6 +15,19 @@ class RunnerError(Exception):
 
 class RunFailed(Exception):
     """Ends a run that has started. What it measured so far is kept, as a failed result."""
+
+
+@contextmanager
+def blaming(where: object, *kinds: type[Exception]) -> Iterator[None]:
+    """Turns an OSError, a ValueError or one of `kinds` into a refusal that starts with `where`."""
+    try:
+        yield
+    except (OSError, ValueError, *kinds) as error:
+        raise RunnerError(f"{where}: {error}") from error
+
+
+def warn(message: str) -> None:
+    logging.getLogger("runner").warning("%s", printable(message))
 
 
 def require(module: str, extra: str = "generate") -> ModuleType:

@@ -17,7 +17,6 @@ from runner.config.schema import DisaggregateTask
 from runner.engine.loop import Engine
 from runner.errors import RunnerError
 from runner.setup.job import Job
-from runner.setup.tiers import model_identity
 from runner.workload import Request
 
 TOKEN_VARIABLE = "FD_OPS_TOKEN"  # not a key, because Hydra saves those and `ps` shows them
@@ -102,7 +101,7 @@ def open_link(
 
 def _link_options(job: Job, task: DisaggregateTask) -> dict[str, Any]:
     parallel = job.config.parallel
-    model = hashlib.sha256(model_identity(job.config, job.model, job.dtype).encode()).hexdigest()
+    model = hashlib.sha256(job.identity.encode()).hexdigest()
     identity = (
         f"[rank {parallel.rank} of {parallel.tensor_parallel_size}, {task.compute} in {job.dtype}, "
         f"deterministic={job.config.deterministic}, model {model[:16]}]"

@@ -12,7 +12,7 @@ from runner.engine.step import Step
 from runner.errors import RunFailed
 from runner.models.decoder import Decoder
 from runner.models.tensor_math import math_of
-from runner.models.weights import EMBEDDING, HEAD, read_weights, weight_shapes
+from runner.models.weights import EMBEDDING, read_weights, weight_shapes
 from runner.setup.job import Job
 
 
@@ -24,11 +24,9 @@ class Generate(Computation):
         self.stop_tokens = frozenset() if ignore_eos else checkpoint.stop_tokens()
         math, weights = math_of(job.framework.name), {}
         shapes = weight_shapes(job.shape, config)
-        for name, array in read_weights(checkpoint.weight_files(), shapes):
+        for name, array in read_weights(checkpoint.tensors, shapes, config.tied_embeddings):
             projects = array.ndim == 2 and name != EMBEDDING
             weights[name] = job.upload(math.lay_out(array) if projects else array, job.dtype)
-            if name == EMBEDDING and config.tied_embeddings:
-                weights[HEAD] = job.upload(math.lay_out(array), job.dtype)
         self.decoder = Decoder(job.shape, config, weights, math, job.dtype)
 
     def forward(self, step: Step) -> tuple[Any, Any]:

@@ -19,7 +19,7 @@ from runner.report.progress import progress
 from runner.report.result import Status
 from runner.report.serving import RequestResult, ServingResult
 from runner.setup.job import Job
-from runner.setup.tiers import build_tiers, model_identity
+from runner.setup.tiers import build_tiers
 from runner.workload import Request
 
 # Adds a task's own fields to the result of a finished request.
@@ -44,7 +44,7 @@ def build_cache(job: Job) -> tuple[KVCache, CacheManager, CacheTiers | None]:
         enable_prefix_caching=options.enable_prefix_caching,
         disable_chunked_mm_input=options.disable_chunked_mm_input,
         eviction=options.eviction,
-        identity=model_identity(job.config, job.model, job.dtype) if stored else "",
+        identity=job.identity if stored else "",
         tiers=tiers,
     )
     return cache, manager, tiers

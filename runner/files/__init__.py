@@ -1,1 +1,1 @@
-"""Reading text and JSON as people really save them."""
+"""Reading JSON as people really save it."""

@@ -7,15 +7,26 @@ import sys
 from functools import cached_property
 from pathlib import Path
 
-from runner.errors import RunnerError, require
-from runner.files.fields import Fields
-from runner.files.json_stream import read_object
-from runner.models.hf_config import read_config, stop_tokens
+from msgspec import Struct, field
+
+from runner.errors import RunnerError, blaming, require
+from runner.files.objects import read_object
+from runner.files.records import Index, convert, plain, plain_key
+from runner.models.hf_config import read_config
+from runner.models.weights import open_weights
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _WEIGHTS = "model.safetensors"
 _WEIGHTS_INDEX = "model.safetensors.index.json"
 _TOKENIZER = ["tokenizer*", "vocab.json", "merges.txt", "*_tokens*.json", "chat_template.*"]
+
+
+class _Ends(Struct):
+    eos_token_id: Index | list[Index] = field(default_factory=list)
+
+
+class _Index(Struct):
+    weight_map: dict[str, str]
 
 
 class Checkpoint:
@@ -29,31 +40,44 @@ class Checkpoint:
             raise RunnerError(f"model.path={source}: no such folder")
 
     @cached_property
-    def config(self) -> Fields:
-        return read_config(self._fetch([self._config_name]) / self._config_name)
+    def config_path(self) -> Path:
+        return self._fetch([self._config_name]) / self._config_name
 
     def stop_tokens(self) -> frozenset[int]:
         """The end-of-sequence tokens, for which generation_config.json has the last word."""
-        path = self._fetch(["generation_config.json"]) / "generation_config.json"
-        own = stop_tokens(Fields(read_object(path), str(path))) if path.is_file() else None
-        return own or stop_tokens(self.config)
+        generation = self._fetch(["generation_config.json"]) / "generation_config.json"
+        for path in filter(Path.is_file, (generation, self.config_path)):
+            with blaming(path):
+                found = convert(read_config(path), _Ends).eos_token_id
+            if found != []:
+                return frozenset(found if isinstance(found, list) else [found])
+        return frozenset()
 
     def tokenizer_folder(self) -> Path:
         return self._fetch(_TOKENIZER)
 
-    def weight_files(self) -> list[Path]:
+    @cached_property
+    def tensors(self) -> dict[Path, dict[str, bool]]:
+        """The tensors in each file of weights, and whether the checkpoint takes them from there."""
         folder = self._fetch([_WEIGHTS, _WEIGHTS_INDEX])
-        if (folder / _WEIGHTS).is_file():
-            return [folder / _WEIGHTS]
-        index = folder / _WEIGHTS_INDEX
-        if not index.is_file():
-            raise RunnerError(f"model.path={self.source}: has no {_WEIGHTS} or {_WEIGHTS_INDEX}")
-        shards = Fields(read_object(index), str(index)).child("weight_map")
-        names = sorted({shards.text(tensor) for tensor in shards})
-        if not names or any(Path(name).name != name for name in names):
-            raise RunnerError(f"{index}: weight_map must name files beside it")
-        folder = self._fetch(names)
-        return [folder / name for name in names]
+        names, owners = [_WEIGHTS], {}
+        if not (folder / _WEIGHTS).is_file():
+            if not (index := folder / _WEIGHTS_INDEX).is_file():
+                raise RunnerError(
+                    f"model.path={self.source}: has no {_WEIGHTS} or {_WEIGHTS_INDEX}"
+                )
+            with blaming(index):
+                owners = convert(plain(read_object(index)), _Index).weight_map
+            names = sorted(set(owners.values()))
+            if not names or any(Path(name).name != name for name in names):
+                raise RunnerError(f"{index}: weight_map must name files beside it")
+            folder = self._fetch(names)
+        tensors = {}
+        for name in names:
+            with open_weights(folder / name) as file:
+                keys = file.keys()
+            tensors[folder / name] = {key: owners.get(plain_key(key), name) == name for key in keys}
+        return tensors
 
     def _fetch(self, patterns: list[str]) -> Path:
         """The folder that holds those of the files that the checkpoint has."""

@@ -2,22 +2,17 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import wraps
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-import numpy as np
+from msgspec import Struct, field, structs
 
 from runner.config.schema import ModelShape, check_ranges
-from runner.errors import RunnerError
-from runner.files.fields import Fields
-from runner.files.json_stream import line_of_key, read_object
+from runner.errors import blaming
+from runner.files.objects import Object, read_object
+from runner.files.records import Count, Positive, convert, keyword, plain
 from runner.models.rope import rope_frequencies
 
-_T = TypeVar("_T")
 # What transformers assumes for a key that a file of this model type leaves out.
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "llama": {"max_position_embeddings": 2048},
@@ -68,168 +63,166 @@ _UNIMPLEMENTED = {
 _EXPERT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
 
 
-@dataclass(frozen=True, kw_only=True)
-class DecoderConfig:
+# Model families have different names for one setting. The first that a file has counts.
+_NAMES = {
+    "head_dim": ("head_dim", "kv_channels", "dim_head"),
+    "rope_theta": ("rope_theta", "rotary_emb_base"),
+    "partial_rotary_factor": ("partial_rotary_factor", "rotary_pct"),
+}
+
+
+class _Kind(Struct):
+    layer_types: tuple[str, ...] = ("full_attention",)
+    position_embedding_type: str = "rope"
+    is_causal: bool = True
+
+
+class _Attention(Struct):
+    num_hidden_layers: Count
+    num_attention_heads: Count
+    rope_theta: Positive = 1e4
+    rope_interleave: bool | None = None
+    rope_parameters: Object = field(default_factory=dict)  # from transformers 5 on
+    rope_scaling: Object = field(default_factory=dict)
+
+
+class _Heads(Struct):
+    num_key_value_heads: Count | None = None
+    hidden_size: Count | None = None
+    head_dim: Count | None = None
+    v_head_dim: Count | None = None
+    rotary_dim: Count | None = None
+    partial_rotary_factor: Positive = 1
+
+
+class _Latent(Struct):
+    kv_lora_rank: Count
+    qk_rope_head_dim: Count
+
+
+class DecoderConfig(Struct, frozen=True):
     """What a dense decoder needs besides its shape."""
 
-    hidden_size: int
-    intermediate_size: int
-    vocab_size: int
-    max_position: int
-    norm_eps: float
-    tied_embeddings: bool
-    qk_norm: bool
-    qkv_bias: bool
-    output_bias: bool
-    mlp_bias: bool
+    hidden_size: Count
+    intermediate_size: Count
+    vocab_size: Count
+    max_position: Count = field(name="max_position_embeddings")
+    norm_eps: Positive = field(name="rms_norm_eps", default=1e-6)
+    tied_embeddings: bool = field(name="tie_word_embeddings", default=False)
+    qkv_bias: bool = field(name="attention_bias", default=False)
+    mlp_bias: bool = False
+    output_bias: bool = False
+    qk_norm: bool = False
 
 
-def read_config(path: Path) -> Fields:
-    """The language model's fields; those in `text_config` take precedence over outer ones."""
-    outer = Fields(read_object(path), str(path))
-    values = outer.as_dict()
-    if "text_config" in outer:
-        values |= outer.child("text_config").as_dict()
-    kind = Fields(values, str(path)).keyword("model_type", "")
-    return Fields(_DEFAULTS.get(kind, {}) | values, str(path))
+def read_config(path: Path) -> Object:
+    """The language model's values; those in `text_config` take precedence over outer ones.
+
+    What the functions below cannot use of them is a ValueError.
+    """
+    with blaming(path):
+        values = plain(read_object(path))
+        values |= convert(values.get("text_config", {}), Object)
+        values["model_type"] = keyword(str(values.get("model_type", "")))
+        return _DEFAULTS.get(values["model_type"], {}) | values
 
 
-def _naming_the_line(read: Callable[[Fields], _T]) -> Callable[[Fields], _T]:
-    """An error that starts with a key gets the line on which the file has that key."""
-
-    @wraps(read)
-    def read_with_lines(config: Fields) -> _T:
-        try:
-            return read(config)
-        except RunnerError as error:
-            cause = str(error).removeprefix(f"{config.where}: ")
-            key = re.split(r"[ =\[]", cause, maxsplit=1)[0].rpartition(".")[2]
-            line = line_of_key(Path(config.where), key, preferably_after="text_config")
-            if line is None or cause.endswith("is missing"):
-                raise
-            raise RunnerError(f"{config.where}:{line}: {cause}") from error
-
-    return read_with_lines
-
-
-@_naming_the_line
-def model_shape(config: Fields) -> ModelShape:
+def model_shape(config: Object) -> ModelShape:
+    kind = config["model_type"]
+    config = config | {
+        k: config[n] for k, names in _NAMES.items() for n in names[::-1] if n in config
+    }
     _refuse_other_attention(config)
-    num_heads = config.integer("num_attention_heads")
-    rope = _rope_options(config)
+    keys = convert(config, _Attention)
+    rope = _rope_options(config, keys)
     if "kv_lora_rank" in config:
-        v_head_dim, rotary_dim = config.integer("kv_lora_rank"), config.integer("qk_rope_head_dim")
+        latent = convert(config, _Latent)
+        v_head_dim, rotary_dim = latent.kv_lora_rank, latent.qk_rope_head_dim
         num_kv_heads, head_dim = 1, v_head_dim + rotary_dim
     else:
-        num_kv_heads = config.integer("num_key_value_heads", num_heads)
-        v_head_dim, head_dim = None, _head_dim(config, num_heads)
-        rotary_dim = _rotary_dim(config, rope, head_dim)
-    kind = config.keyword("model_type", "")
-    interleaved = kind in _INTERLEAVED_TYPES or kind.startswith(_INTERLEAVED_FAMILIES)
-    theta = config.positive(_first_of(config, "rope_theta", "rotary_emb_base"), 1e4)
+        heads = convert(config | rope, _Heads)
+        num_kv_heads = heads.num_key_value_heads or keys.num_attention_heads
+        v_head_dim, head_dim = None, _head_dim(heads, keys.num_attention_heads)
+        rotary_dim = heads.rotary_dim or int(head_dim * min(heads.partial_rotary_factor, 2))
+    interleaved = keys.rope_interleave
+    if interleaved is None:
+        interleaved = kind in _INTERLEAVED_TYPES or kind.startswith(_INTERLEAVED_FAMILIES)
     shape = ModelShape(
-        num_layers=config.integer("num_hidden_layers"),
-        num_heads=num_heads,
+        num_layers=keys.num_hidden_layers,
+        num_heads=keys.num_attention_heads,
         num_kv_heads=num_kv_heads,
         head_dim=head_dim,
         v_head_dim=v_head_dim,
         rotary_dim=rotary_dim,
-        rope_style="interleaved" if config.flag("rope_interleave", interleaved) else "neox",
-        rope_theta=rope.positive("rope_theta", theta),
-        rope_scaling=rope.as_dict() or None,
+        rope_style="interleaved" if interleaved else "neox",
+        rope_theta=convert(config | rope, _Attention).rope_theta,
+        rope_scaling=rope or None,
     )
-    try:
-        check_ranges(shape)
-    except RunnerError as error:
-        raise config.error(str(error)) from error
-    rope_frequencies(shape, config.where)
+    check_ranges(shape)
+    rope_frequencies(shape)
     return shape
 
 
-@_naming_the_line
-def decoder_config(config: Fields) -> DecoderConfig:
-    kind = config.keyword("model_type")
-    if kind not in _DEFAULTS or any(config.is_set(key) for key in _EXPERT_KEYS):
-        raise config.error(
+def decoder_config(config: Object) -> DecoderConfig:
+    kind = config["model_type"]
+    if kind not in _DEFAULTS or any(_is_set(config, key) for key in _EXPERT_KEYS):
+        raise ValueError(
             f"model_type is {kind!r}, but task=generate runs dense models of type "
             f"{', '.join(_DEFAULTS)}; task=replay takes any shape"
         )
     if "quantization_config" in config:
-        raise config.error("quantization_config is set, but quantised weights are not implemented")
-    if (activation := config.keyword("hidden_act", "silu")) not in ("silu", "swish"):
-        raise config.error(f"hidden_act {activation!r} is not implemented, only silu")
-    attention_bias = config.flag("use_bias" if kind == "ernie4_5" else "attention_bias")
-    return DecoderConfig(
-        hidden_size=config.integer("hidden_size"),
-        intermediate_size=config.integer("intermediate_size"),
-        vocab_size=config.integer("vocab_size"),
-        max_position=config.integer("max_position_embeddings"),
-        norm_eps=config.positive("rms_norm_eps", 1e-6),
-        tied_embeddings=config.flag("tie_word_embeddings"),
+        raise ValueError("quantization_config is set, but quantised weights are not implemented")
+    if (activation := keyword(str(config.get("hidden_act", "silu")))) not in ("silu", "swish"):
+        raise ValueError(f"hidden_act {activation!r} is not implemented, only silu")
+    if kind == "ernie4_5":
+        config = config | dict.fromkeys(("attention_bias", "mlp_bias"), config.get("use_bias", 0))
+    stated = convert(config, DecoderConfig)
+    return structs.replace(
+        stated,
         qk_norm=kind == "qwen3",
-        qkv_bias=attention_bias or kind == "qwen2",
-        output_bias=attention_bias and kind != "qwen2",
-        mlp_bias=config.flag("use_bias" if kind == "ernie4_5" else "mlp_bias"),
+        qkv_bias=stated.qkv_bias or kind == "qwen2",
+        output_bias=stated.qkv_bias and kind != "qwen2",
     )
 
 
-def stop_tokens(config: Fields) -> frozenset[int]:
-    if "eos_token_id" not in config:
-        return frozenset()
-    if isinstance(config.raw("eos_token_id"), list):
-        return frozenset(config.integers("eos_token_id", np.int32).tolist())
-    return frozenset([config.integer("eos_token_id", minimum=0)])
+def _is_set(config: Object, key: str) -> bool:
+    return bool(value := config.get(key)) and str(value).lower() not in ("false", "0")
 
 
-def _first_of(config: Fields, *keys: str) -> str:
-    """Model families have different names for one setting."""
-    return next((key for key in keys if key in config), keys[0])
-
-
-def _head_dim(config: Fields, num_heads: int) -> int:
-    if (key := _first_of(config, "head_dim", "kv_channels", "dim_head")) in config:
-        head_dim = config.integer(key)
-    else:
-        head_dim, rest = divmod(config.integer("hidden_size"), num_heads)
-        if rest:
-            raise config.error("hidden_size is no multiple of num_attention_heads; give head_dim")
-    if config.integer("v_head_dim", head_dim) != head_dim:
-        raise config.error("v_head_dim differs from head_dim, which is implemented only for MLA")
+def _head_dim(heads: _Heads, num_heads: int) -> int:
+    head_dim, rest = divmod(heads.hidden_size or 0, num_heads)
+    if heads.head_dim is None and (rest or not head_dim):
+        raise ValueError("hidden_size is no multiple of num_attention_heads; give head_dim")
+    head_dim = heads.head_dim or head_dim
+    if heads.v_head_dim not in (None, head_dim):
+        raise ValueError("v_head_dim differs from head_dim, which is implemented only for MLA")
     return head_dim
 
 
-def _rotary_dim(config: Fields, rope: Fields, head_dim: int) -> int:
-    share = config.positive(_first_of(config, "partial_rotary_factor", "rotary_pct"), 1)
-    share = rope.positive("partial_rotary_factor", share)
-    return config.integer("rotary_dim", int(head_dim * min(share, 2)))
+def _rope_options(config: Object, keys: _Attention) -> Object:
+    options: Object = {}
+    for part in map(dict, (keys.rope_parameters, keys.rope_scaling)):
+        if "type" in part:
+            part.setdefault("rope_type", part.pop("type"))
+        options |= part
+    if keyword(str(options.get("rope_type"))) == "yarn":
+        length = config.get("max_position_embeddings")
+        options.setdefault("original_max_position_embeddings", length)
+    return options
 
 
-def _rope_options(config: Fields) -> Fields:
-    """Transformers 5 writes rope_parameters; earlier releases wrote rope_scaling."""
-    values: dict[str, Any] = {}
-    for key in ("rope_parameters", "rope_scaling"):
-        if key in config:
-            part = config.child(key).as_dict()
-            if "type" in part:
-                part.setdefault("rope_type", part.pop("type"))
-            values |= part
-    if Fields(values, config.where).keyword("rope_type", "default") == "yarn":
-        length = config.integer("max_position_embeddings")
-        values.setdefault("original_max_position_embeddings", length)
-    return Fields(values, config.where)
-
-
-def _refuse_other_attention(config: Fields) -> None:
-    found = {key: what for key, what in _UNIMPLEMENTED.items() if config.is_set(key)}
-    if "layer_types" in config and set(config.labels("layer_types")) != {"full_attention"}:
+def _refuse_other_attention(config: Object) -> None:
+    found = {key: what for key, what in _UNIMPLEMENTED.items() if _is_set(config, key)}
+    keys = convert(config, _Kind)
+    if set(keys.layer_types) != {"full_attention"}:
         found["layer_types"] = "layers without full attention"
-    if config.keyword("position_embedding_type", "rope") not in ("rope", "rotary"):
+    if keyword(keys.position_embedding_type) not in ("rope", "rotary"):
         found["position_embedding_type"] = "positions other than RoPE"
-    if not config.flag("is_causal", True):
-        raise config.error("is_causal is false, but the runner implements only causal models")
+    if not keys.is_causal:
+        raise ValueError("is_causal is false, but the runner implements only causal models")
     # Qwen's files name a window that stays off until use_sliding_window is set.
-    qwen = config.keyword("model_type", "").startswith("qwen")
-    if config.is_set("sliding_window") and config.flag("use_sliding_window", not qwen):
+    usually = {"use_sliding_window": not config["model_type"].startswith("qwen")}
+    if _is_set(config, "sliding_window") and _is_set(usually | config, "use_sliding_window"):
         found["sliding_window"] = "sliding windows"
     for key, what in found.items():
-        raise config.error(f"{key} is set, but the runner does not implement {what}")
+        raise ValueError(f"{key} is set, but the runner does not implement {what}")

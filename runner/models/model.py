@@ -6,9 +6,9 @@ from dataclasses import dataclass, fields, replace
 
 from fd_ops.cache import heads_per_rank
 from runner.config.schema import Config, ModelShape, ParallelConfig
-from runner.errors import RunnerError
+from runner.errors import RunnerError, blaming
 from runner.models.checkpoint import Checkpoint
-from runner.models.hf_config import DecoderConfig, decoder_config, model_shape
+from runner.models.hf_config import DecoderConfig, decoder_config, model_shape, read_config
 from runner.models.rope import rope_frequencies
 
 
@@ -41,8 +41,10 @@ def resolve_model(config: Config) -> Model:
         model = Model(preset.name, shape)
     else:
         checkpoint = Checkpoint(source)
-        decoder = decoder_config(checkpoint.config) if real else None
-        model = Model(source, model_shape(checkpoint.config), checkpoint, decoder)
+        values = read_config(checkpoint.config_path)
+        with blaming(checkpoint.config_path, RunnerError):
+            shape = model_shape(values)
+            model = Model(source, shape, checkpoint, decoder_config(values) if real else None)
     _check_shape(model)
     return replace(model, shape=_rank_share(model.shape, config.parallel))
 
@@ -55,7 +57,8 @@ def _check_shape(model: Model) -> None:
         raise RunnerError(f"{model.blame('rotary_dim')}: exceeds head_dim {shape.head_dim}")
     if model.decoder and shape.rotary_dim != shape.head_dim:
         raise RunnerError(f"{model.blame('rotary_dim')}: these models turn the whole head")
-    rope_frequencies(shape)
+    with blaming("model.rope_scaling"):
+        rope_frequencies(shape)
 
 
 def _rank_share(shape: ModelShape, parallel: ParallelConfig) -> ModelShape:
@@ -64,8 +67,6 @@ def _rank_share(shape: ModelShape, parallel: ParallelConfig) -> ModelShape:
         raise RunnerError(
             f"parallel.rank={parallel.rank}: must be below parallel.tensor_parallel_size={size}"
         )
-    try:
+    with blaming(f"parallel.tensor_parallel_size={size}"):
         num_heads, num_kv_heads = heads_per_rank(shape.num_heads, shape.num_kv_heads, size)
-    except ValueError as error:
-        raise RunnerError(f"parallel.tensor_parallel_size={size}: {error}") from error
     return replace(shape, num_heads=num_heads, num_kv_heads=num_kv_heads)

@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from typing import Annotated
 
 import numpy as np
+from msgspec import Meta, Struct
 from numpy.typing import NDArray
 
 from runner.config.schema import ModelShape
-from runner.files.fields import Fields
+from runner.files.records import Count, Positive, convert, keyword, plain
 
 Frequencies = NDArray[np.float64]
-# Keys that config.json keeps beside the scaling's own.
-_SHARED_KEYS = ("rope_type", "type", "rope_theta", "partial_rotary_factor")
-_ORIGINAL = "original_max_position_embeddings"
 
 
 def cos_sin_table(shape: ModelShape, max_position: int) -> NDArray[np.float32]:
@@ -27,60 +25,76 @@ def cos_sin_table(shape: ModelShape, max_position: int) -> NDArray[np.float32]:
     return table
 
 
-def rope_frequencies(
-    shape: ModelShape, where: str = "model.rope_scaling"
-) -> tuple[Frequencies, float]:
+def rope_frequencies(shape: ModelShape) -> tuple[Frequencies, float]:
     """Radians per position for each pair of columns, and a factor on cosines and sines."""
     rotary_dim = shape.rotary_dim or shape.head_dim
-    plain = shape.rope_theta ** -(np.arange(0, rotary_dim, 2, dtype=np.float64) / rotary_dim)
-    options = Fields(shape.rope_scaling or {}, where)
-    kind = options.keyword("rope_type", options.raw("type", "default"))
+    unscaled = shape.rope_theta ** -(np.arange(0, rotary_dim, 2, dtype=np.float64) / rotary_dim)
+    options = plain(shape.rope_scaling or {})
+    kind = keyword(str(options.get("rope_type", options.get("type", "default"))))
     if kind not in _SCALINGS:
-        raise options.error(f"RoPE type {kind!r} is not implemented, only {', '.join(_SCALINGS)}")
-    scale, keys = _SCALINGS[kind]
-    if unknown := [key for key in options if key not in (*keys, *_SHARED_KEYS)]:
-        raise options.error(f"{unknown[0]!r} is not implemented for RoPE type {kind}")
-    return scale(plain, options, shape.rope_theta)
+        raise ValueError(f"RoPE type {kind!r} is not implemented, only {', '.join(_SCALINGS)}")
+    known = ("rope_type", "type", "rope_theta", "partial_rotary_factor")
+    if unknown := [k for k in options if k not in (*known, *_SCALINGS[kind].__struct_fields__)]:
+        raise ValueError(f"{unknown[0]!r} is not implemented for RoPE type {kind}")
+    return convert(options, _SCALINGS[kind]).scale(unscaled, shape.rope_theta)
 
 
-def _llama3(plain: Frequencies, options: Fields, theta: float) -> tuple[Frequencies, float]:
-    low, high = options.positive("low_freq_factor"), options.positive("high_freq_factor")
-    if high <= low:
-        raise options.error("high_freq_factor must be above low_freq_factor")
-    turns = plain * options.integer(_ORIGINAL) / math.tau
-    kept = np.clip((turns - low) / (high - low), 0, 1)
-    return plain * (kept + (1 - kept) / options.positive("factor")), 1.0
+class _Scaling(Struct):
+    def scale(self, unscaled: Frequencies, theta: float) -> tuple[Frequencies, float]:
+        return unscaled, 1.0
 
 
-def _yarn(plain: Frequencies, options: Fields, theta: float) -> tuple[Frequencies, float]:
-    factor, length = options.positive("factor"), options.integer(_ORIGINAL)
+class _Linear(_Scaling):
+    factor: Positive
 
-    def pair_that_turns(times: float) -> float:
-        return len(plain) * math.log(length / (times * math.tau)) / math.log(theta)
-
-    def gain(weight: float) -> float:
-        return 1 + 0.1 * weight * math.log(max(factor, 1))
-
-    first = pair_that_turns(options.positive("beta_fast", 32))
-    last = pair_that_turns(options.positive("beta_slow", 1))
-    if options.flag("truncate", True):
-        first, last = math.floor(first), math.ceil(last)
-    first, last = max(first, 0), min(last, 2 * len(plain) - 1)
-    slowed = np.clip((np.arange(len(plain)) - first) / max(last - first, 1e-3), 0, 1)
-    usual = gain(1)
-    if options.raw("mscale", 0) and options.raw("mscale_all_dim", 0):
-        usual = gain(options.positive("mscale")) / gain(options.positive("mscale_all_dim"))
-    return plain * (1 - slowed + slowed / factor), options.positive("attention_factor", usual)
+    def scale(self, unscaled: Frequencies, theta: float) -> tuple[Frequencies, float]:
+        return unscaled / self.factor, 1.0
 
 
-_Scaling = Callable[[Frequencies, Fields, float], tuple[Frequencies, float]]
-_YARN_KEYS = ("beta_fast", "beta_slow", "truncate", "mscale", "mscale_all_dim", "attention_factor")
-_SCALINGS: dict[str, tuple[_Scaling, tuple[str, ...]]] = {
-    "default": (lambda plain, options, theta: (plain, 1.0), ()),
-    "linear": (
-        lambda plain, options, theta: (plain / options.positive("factor"), 1.0),
-        ("factor",),
-    ),
-    "llama3": (_llama3, ("factor", "low_freq_factor", "high_freq_factor", _ORIGINAL)),
-    "yarn": (_yarn, ("factor", _ORIGINAL, *_YARN_KEYS)),
+class _Llama3(_Linear):
+    low_freq_factor: Positive
+    high_freq_factor: Positive
+    original_max_position_embeddings: Count
+
+    def scale(self, unscaled: Frequencies, theta: float) -> tuple[Frequencies, float]:
+        low, high = self.low_freq_factor, self.high_freq_factor
+        if high <= low:
+            raise ValueError("high_freq_factor must be above low_freq_factor")
+        turns = unscaled * self.original_max_position_embeddings / math.tau
+        kept = np.clip((turns - low) / (high - low), 0, 1)
+        return unscaled * (kept + (1 - kept) / self.factor), 1.0
+
+
+class _Yarn(_Linear):
+    original_max_position_embeddings: Count
+    beta_fast: Positive = 32
+    beta_slow: Positive = 1
+    truncate: bool = True
+    mscale: Annotated[float, Meta(ge=0, le=1e9)] = 0
+    mscale_all_dim: Annotated[float, Meta(ge=0, le=1e9)] = 0
+    attention_factor: Positive | None = None
+
+    def scale(self, unscaled: Frequencies, theta: float) -> tuple[Frequencies, float]:
+        pairs, length = len(unscaled), self.original_max_position_embeddings
+        first, last = (
+            pairs * math.log(length / (turns * math.tau)) / math.log(theta)
+            for turns in (self.beta_fast, self.beta_slow)
+        )
+        if self.truncate:
+            first, last = math.floor(first), math.ceil(last)
+        first, last = max(first, 0), min(last, 2 * pairs - 1)
+        slowed = np.clip((np.arange(pairs) - first) / max(last - first, 1e-3), 0, 1)
+        weights = (self.mscale, self.mscale_all_dim)
+        own, shared = (
+            1 + 0.1 * weight * math.log(max(self.factor, 1))
+            for weight in (weights if all(weights) else (1, 0))
+        )
+        return unscaled * (1 - slowed + slowed / self.factor), self.attention_factor or own / shared
+
+
+_SCALINGS: dict[str, type[_Scaling]] = {
+    "default": _Scaling,
+    "linear": _Linear,
+    "llama3": _Llama3,
+    "yarn": _Yarn,
 }

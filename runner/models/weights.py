@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from fd_ops.frameworks import numpy_dtype
 from runner.config.schema import ModelShape
-from runner.errors import RunnerError, require
+from runner.errors import RunnerError, blaming, require
 from runner.models.hf_config import DecoderConfig
 
 Shapes = dict[str, tuple[int, ...]]
@@ -20,7 +20,7 @@ HEAD = "lm_head.weight"
 
 
 def weight_shapes(shape: ModelShape, config: DecoderConfig) -> Shapes:
-    """Every tensor that the decoder uses, by its name in the checkpoint."""
+    """Every tensor that the decoder uses, by its name. A tied pair is held twice."""
     hidden, inner = config.hidden_size, config.intermediate_size
     q_width, kv_width = shape.num_heads * shape.head_dim, shape.num_kv_heads * shape.head_dim
     projections = {
@@ -40,38 +40,48 @@ def weight_shapes(shape: ModelShape, config: DecoderConfig) -> Shapes:
         if bias:
             layer[f"{name}.bias"] = (outputs,)
     shapes: Shapes = {EMBEDDING: (config.vocab_size, hidden), "model.norm.weight": (hidden,)}
-    if not config.tied_embeddings:
-        shapes[HEAD] = shapes[EMBEDDING]
+    shapes[HEAD] = shapes[EMBEDDING]
     for index in range(shape.num_layers):
         shapes |= {f"model.layers.{index}.{name}": dims for name, dims in layer.items()}
     return shapes
 
 
-def count_parameters(shapes: Shapes) -> int:
-    """As loaded: a tied embedding is held a second time as the head."""
-    return sum(math.prod(dims) for dims in (shapes | {HEAD: shapes[EMBEDDING]}).values())
-
-
-def read_weights(files: list[Path], shapes: Shapes) -> Iterator[tuple[str, NDArray[Any]]]:
-    """Yield exactly `shapes`. Any other tensor is a feature that we would silently leave out."""
+@contextmanager
+def open_weights(path: Path) -> Iterator[Any]:
     safetensors = require("safetensors")
     numpy_dtype("bfloat16")  # teaches NumPy the name that safetensors asks it for
-    missing = set(shapes)
-    for path in files:
-        try:
-            with safetensors.safe_open(path, framework="numpy") as file:
-                for name in filter(lambda name: not _redundant(name, shapes), file.keys()):
-                    _check(path, name, file.get_slice(name), shapes)
-                    missing.discard(name)
-                    yield name, file.get_tensor(name)
-        except (safetensors.SafetensorError, OSError) as error:
-            raise RunnerError(f"{path}: cannot be read ({error})") from error
-    if missing:
-        raise RunnerError(f"{files[0].parent}: the weights lack {min(missing)}")
+    with (
+        blaming(f"{path}: cannot be read", safetensors.SafetensorError),
+        safetensors.safe_open(path, framework="numpy") as file,
+    ):
+        yield file
 
 
-def _redundant(name: str, shapes: Shapes) -> bool:
-    return name.endswith("rotary_emb.inv_freq") or (name == HEAD and HEAD not in shapes)
+def read_weights(
+    tensors: dict[Path, dict[str, bool]], shapes: Shapes, tied: bool
+) -> Iterator[tuple[str, NDArray[Any]]]:
+    """Yield exactly `shapes`. Any other tensor is a feature that we would silently leave out.
+
+    One of a tied pair stands in for the other only if that is not stored, as in transformers.
+    """
+    files: dict[str, Path] = {}
+    for path, names in tensors.items():
+        for name in (n for n in names if names[n] and not n.endswith("rotary_emb.inv_freq")):
+            if files.setdefault(name, path) != path:
+                raise RunnerError(
+                    f"{path}: {name} is in {files[name].name} too, but not in the index"
+                )
+    sources = {name: name for name in (*files, *shapes)}
+    for name, twin in ((HEAD, EMBEDDING), (EMBEDDING, HEAD)):
+        if tied and name not in files:
+            sources[name] = twin
+    for name, source in sources.items():
+        if source not in files:
+            raise RunnerError(f"{next(iter(tensors)).parent}: the weights lack {source}")
+        with open_weights(files[source]) as file:
+            _check(files[source], source, file.get_slice(source), shapes)
+            array = file.get_tensor(source)
+        yield name, array
 
 
 def _check(path: Path, name: str, stored: Any, shapes: Shapes) -> None:

@@ -18,6 +18,7 @@ from runner.errors import RunnerError
 from runner.models.model import Model, resolve_model
 from runner.models.rope import cos_sin_table
 from runner.report.result import LayerResult
+from runner.setup.identity import model_identity
 from runner.setup.placement import Placement, place
 from runner.setup.sharing import attaching, servers_layout
 from runner.setup.sizing import cache_layout, room_for_cache, size_cache
@@ -52,8 +53,12 @@ class Job(Placement):
     def cos_sin(self) -> NDArray[np.float32]:
         return cos_sin_table(self.shape, self.survey.longest)
 
+    @cached_property
+    def identity(self) -> str:
+        return model_identity(self.model, self.dtype, self.config.deterministic)
+
     def requests(self) -> Iterator[Request]:
-        return read_requests(self.config.workload, self.tokenizer, warn=False)
+        return read_requests(self.config.workload, self.tokenizer, quiet=True)
 
     def upload(self, array: NDArray[Any], dtype: str | None = None) -> Any:
         return self.framework.from_numpy(array, self.device, dtype)

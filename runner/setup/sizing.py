@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 
 from fd_ops.cache import CacheLayout
@@ -9,7 +10,7 @@ from fd_ops.cache.display import format_bytes
 from runner.config.schema import FP8, Config, ModelShape
 from runner.errors import RunnerError
 from runner.models.model import Model
-from runner.models.weights import count_parameters, weight_shapes
+from runner.models.weights import weight_shapes
 from runner.workload.survey import Survey
 
 _DEFAULT_FRACTION = 0.5
@@ -42,7 +43,7 @@ def room_for_cache(config: Config, model: Model, dtype: str, survey: Survey, fre
     if decoder is None:
         weights, kept = 0, shape.num_layers * shape.num_heads * shape.head_dim
     else:
-        weights = size * count_parameters(weight_shapes(shape, decoder))
+        weights = size * sum(map(math.prod, weight_shapes(shape, decoder).values()))
         width, kept = max(width, decoder.intermediate_size), _LIVE_COPIES * decoder.vocab_size
     if weights > free:
         raise RunnerError(

@@ -1,13 +1,9 @@
-"""The configured host and disk tiers, and the identity under which blocks are stored."""
+"""The configured host and disk tiers."""
 
 from __future__ import annotations
 
-import hashlib
-import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
-from pathlib import Path
 
 import psutil
 
@@ -18,11 +14,8 @@ from fd_ops.transfer.link.mooncake import import_mooncake
 from fd_ops.transfer.mooncake_store import MooncakeStore, reach_master
 from runner.config.schema import CacheConfig, Config
 from runner.errors import RunnerError
-from runner.models.model import Model
 
 GIB = 1 << 30
-# Change it with anything that changes replay's activations.
-_REPLAY_WEIGHTS = "replay 1"
 
 
 def host_blocks(options: CacheConfig, layout: CacheLayout) -> int:
@@ -103,23 +96,3 @@ def build_tiers(config: Config, cache: KVCache) -> CacheTiers | None:
         rank=config.parallel.rank,
         tensor_parallel_size=config.parallel.tensor_parallel_size,
     )
-
-
-def model_identity(config: Config, model: Model, dtype: str) -> str:
-    """All that K and V depend on besides the tokens, the cache's layout and the rank."""
-    identity = {"shape": asdict(model.shape), "dtype": dtype, "exact": config.deterministic}
-    if model.checkpoint is None or model.decoder is None:
-        identity["weights"] = _REPLAY_WEIGHTS
-    else:
-        # By content: fine-tuning in place keeps the name, and a copy elsewhere should still hit.
-        identity["weights"] = [_digest(path) for path in model.checkpoint.weight_files()]
-        identity["decoder"] = asdict(model.decoder)
-    return json.dumps(identity, sort_keys=True)
-
-
-def _digest(path: Path) -> str:
-    digest = hashlib.sha256()
-    with path.open("rb") as file:
-        while piece := file.read(1 << 20):
-            digest.update(piece)
-    return digest.hexdigest()

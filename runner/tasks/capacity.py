@@ -48,7 +48,7 @@ def capacity(config: Config) -> CapacityResult:
         layout,
         num_host_blocks,
         survey_workload(config, tokenizer, None),
-        lambda: read_requests(config.workload, tokenizer, warn=False),
+        lambda: read_requests(config.workload, tokenizer, quiet=True),
     )
     points, whole = simulation.run_each(sizes or [None])
     return CapacityResult(

@@ -12,16 +12,12 @@ from numpy.typing import NDArray
 
 from fd_ops.cache import Image
 from runner.config.schema import MAX_SEQUENCE_TOKENS
-from runner.errors import RunnerError
-from runner.files.fields import Fields
-from runner.workload.tokenizer import Messages, Tokenizer
+from runner.files.objects import Object
+from runner.files.records import convert, keyword
+from runner.workload.rows import PLACEHOLDER, PROMPT_KEYS, Images, Message, Row, Trace
+from runner.workload.tokenizer import Tokenizer
 
-PLACEHOLDER = -1  # the token id of an image's positions
 DEFAULT_NEW_TOKENS = 32
-PROMPT_KEYS = ("prompt", "messages", "prompt_token_ids", "hash_ids")
-OTHER_KEYS = ("request_id", "cache_salt", "multimodal_inputs", "output_length", "input_length")
-IMAGES_KEYS = ("mm_positions", "mm_hashes")  # of multimodal_inputs
-PLACE_KEYS = ("offset", "length")  # of each of mm_positions
 MAX_PROMPT_CHARS = MAX_SEQUENCE_TOKENS  # a million tokens of text take about a quarter of this
 _TOKEN_MASK = 2**31 - 1
 
@@ -57,122 +53,89 @@ class RowParser:
     max_new_tokens: int | None
     trace_block_size: int = 512
 
-    def parse(self, index: int, row: Fields) -> Request:
-        token_ids = self._prompt(row)
-        if not 0 < len(token_ids) <= MAX_SEQUENCE_TOKENS:
-            raise row.error(
-                f"a prompt must have 1 to {MAX_SEQUENCE_TOKENS:,} tokens, got {len(token_ids):,}"
+    def parse(self, index: int, values: Object, where: str) -> Request:
+        """Of `plain` values. Raises a ValueError for a bad row."""
+        given = [key for key in PROMPT_KEYS if key in values]
+        if len(given) != 1:
+            found = " and ".join(given) or f"none among {reprlib.repr(list(values))}"
+            raise ValueError(f"a row needs exactly one of {', '.join(PROMPT_KEYS)}; found {found}")
+        if values.get("multimodal_inputs") == {}:
+            del values["multimodal_inputs"]
+        row = convert(values, Row)
+        ids = self._trace(convert(values, Trace)) if "hash_ids" in values else self._prompt(row)
+        token_ids = np.asarray(ids, np.int32)
+        if not 0 < len(ids) <= MAX_SEQUENCE_TOKENS:
+            raise ValueError(
+                f"a prompt must have 1 to {MAX_SEQUENCE_TOKENS:,} tokens, got {len(ids):,}"
             )
-        images = _images(row, len(token_ids))
-        if "prompt_token_ids" in row:
-            _check_placeholders(row, token_ids, images)
+        new_tokens = self.max_new_tokens or DEFAULT_NEW_TOKENS
+        if row.output_length is not None:
+            # Traces record 0 for a request that was cut off; its prefill still yields one token.
+            new_tokens = max(1, min(row.output_length, self.max_new_tokens or row.output_length))
         return Request(
             index=index,
-            request_id=row.label("request_id", str(index)),
+            request_id=str(index if row.request_id is None else row.request_id),
             token_ids=token_ids,
-            max_new_tokens=self._new_tokens(row),
-            images=images,
-            cache_salt=row.label("cache_salt") if "cache_salt" in row else None,
-            source=next(key for key in PROMPT_KEYS if key in row),
-            where=row.where,
+            max_new_tokens=new_tokens,
+            images=_images(row.multimodal_inputs or Images([], []), token_ids),
+            cache_salt=None if row.cache_salt is None else str(row.cache_salt),
+            source=given[0],
+            where=where,
         )
 
-    def _prompt(self, row: Fields) -> NDArray[np.int32]:
-        given = [key for key in PROMPT_KEYS if key in row]
-        if len(given) != 1:
-            found = " and ".join(given) or f"none among {reprlib.repr(list(row))}"
-            raise row.error(f"a row needs exactly one of {', '.join(PROMPT_KEYS)}; found {found}")
-        if "hash_ids" in row:
-            return self._trace_prompt(row)
-        if "prompt_token_ids" in row:
-            return row.integers("prompt_token_ids", np.int32, PLACEHOLDER)
-        prompt = row.text("prompt") if "prompt" in row else _messages(row)
-        _check_text_length(row, prompt)
-        try:
-            if isinstance(prompt, str):
-                return np.array(self.tokenizer.encode(prompt), np.int32)
-            return np.array(self.tokenizer.encode_chat(prompt), np.int32)
-        except RunnerError as error:
-            raise row.error(str(error)) from error
+    def _prompt(self, row: Row) -> list[int]:
+        if row.prompt_token_ids is not None:
+            return row.prompt_token_ids
+        turns = [{"role": keyword(m.role), "content": _content(m)} for m in row.messages or ()]
+        length = len(row.prompt or "") + sum(len(text) for turn in turns for text in turn.values())
+        if length > MAX_PROMPT_CHARS:  # tokenizing needs many times the text's memory
+            raise ValueError(f"a prompt may have {MAX_PROMPT_CHARS:,} characters, got {length:,}")
+        if row.prompt is None:
+            return self.tokenizer.encode_chat(turns)
+        return self.tokenizer.encode(row.prompt)
 
-    def _trace_prompt(self, row: Fields) -> NDArray[np.int32]:
+    def _trace(self, trace: Trace) -> NDArray[np.int32]:
         """Equal ids become equal runs of tokens; other ids differ within a run's first three."""
-        size = self.trace_block_size
-        length = row.integer("input_length", maximum=MAX_SEQUENCE_TOKENS)
-        ids = row.integers("hash_ids", np.uint64)
+        size, length = self.trace_block_size, trace.input_length
+        if max(trace.hash_ids, default=0) >= 2**64:
+            raise ValueError("hash_ids must be below 2**64")
+        ids = np.array(trace.hash_ids, np.uint64)
         if len(ids) != -(-length // size):
-            raise row.error(
+            raise ValueError(
                 f"input_length {length} needs {-(-length // size)} hash_ids of {size} tokens, but "
                 f"there are {len(ids)}; set workload.trace_block_size to the trace's block size"
             )
         runs = np.repeat((ids & _TOKEN_MASK).astype(np.int32), size).reshape(-1, size)
-        if ids.max() > _TOKEN_MASK:
-            runs[:, 1:2] ^= (ids[:, None] >> 31 & _TOKEN_MASK).astype(np.int32)
-            runs[:, 2:3] ^= (ids[:, None] >> 62).astype(np.int32)
+        runs[:, 1:2] ^= (ids[:, None] >> 31 & _TOKEN_MASK).astype(np.int32)
+        runs[:, 2:3] ^= (ids[:, None] >> 62).astype(np.int32)
         return runs.reshape(-1)[:length]
 
-    def _new_tokens(self, row: Fields) -> int:
-        if "output_length" not in row:
-            return self.max_new_tokens or DEFAULT_NEW_TOKENS
-        # Traces record 0 for a request that was cut off; its prefill still yields one token.
-        wanted = max(1, row.integer("output_length", minimum=0, maximum=MAX_SEQUENCE_TOKENS))
-        return min(wanted, self.max_new_tokens or wanted)
+
+def _content(message: Message) -> str:
+    if isinstance(message.content, str):
+        return message.content
+    if any(keyword(part.type) != "text" or part.text is None for part in message.content):
+        raise ValueError("a message may hold only text; give images with prompt_token_ids")
+    return "".join(part.text or "" for part in message.content)
 
 
-def _check_text_length(row: Fields, prompt: str | Messages) -> None:
-    """Before tokenizing, which needs many times the text's memory."""
-    texts = [prompt] if isinstance(prompt, str) else [t for turn in prompt for t in turn.values()]
-    if (length := sum(map(len, texts))) > MAX_PROMPT_CHARS:
-        raise row.error(f"a prompt may have {MAX_PROMPT_CHARS:,} characters, got {length:,}")
-
-
-def _messages(row: Fields) -> Messages:
-    turns = row.children("messages")
-    if not turns:
-        raise row.error("messages is empty")
-    for turn in turns:
-        if extra := [key for key in turn if key not in ("role", "content")]:
-            raise row.error(f"a message may have role and content, but not {reprlib.repr(extra)}")
-    return [{"role": turn.keyword("role"), "content": _content(turn)} for turn in turns]
-
-
-def _content(turn: Fields) -> str:
-    if not isinstance(turn.raw("content"), list):
-        return turn.text("content")
-    parts = turn.children("content")
-    if any(part.keyword("type") != "text" for part in parts):
-        raise turn.error("a message may hold only text; give images with prompt_token_ids")
-    return "".join(part.text("text") for part in parts)
-
-
-def _images(row: Fields, num_tokens: int) -> tuple[Image, ...]:
-    if "multimodal_inputs" not in row or row.raw("multimodal_inputs") == {}:
-        return ()
-    inputs = row.child("multimodal_inputs")
-    places, hashes = inputs.children("mm_positions"), inputs.labels("mm_hashes")
+def _images(inputs: Images, token_ids: NDArray[np.int32]) -> tuple[Image, ...]:
+    places, hashes = inputs.mm_positions, inputs.mm_hashes
     if len(places) != len(hashes):
-        raise row.error(f"there are {len(places)} mm_positions but {len(hashes)} mm_hashes")
-    if not all(hashes):
-        raise row.error("mm_hashes holds an empty hash")
-    images = [
-        Image(place.integer("offset", minimum=0), place.integer("length"), image_hash)
-        for place, image_hash in zip(places, hashes, strict=True)
-    ]
+        raise ValueError(f"there are {len(places)} mm_positions but {len(hashes)} mm_hashes")
+    if "" in hashes:
+        raise ValueError("mm_hashes holds an empty hash")
+    images = [Image(p.offset, p.length, str(h)) for p, h in zip(places, hashes, strict=True)]
     images.sort(key=lambda image: image.offset)
     for first, second in itertools.pairwise(images):
         if first.end > second.offset:
-            raise row.error(f"the images at offsets {first.offset} and {second.offset} overlap")
-    if images and images[-1].end > num_tokens:
-        raise row.error(f"an image ends at {images[-1].end}, after the {num_tokens} prompt tokens")
-    return tuple(images)
-
-
-def _check_placeholders(
-    row: Fields, token_ids: NDArray[np.int32], images: tuple[Image, ...]
-) -> None:
-    """A placeholder without a hash would make different images look alike to the cache."""
+            raise ValueError(f"the images at offsets {first.offset} and {second.offset} overlap")
+    if images and (end := images[-1].end) > len(token_ids):
+        raise ValueError(f"an image ends at {end}, after the {len(token_ids)} prompt tokens")
+    # A placeholder without a hash would make different images look alike to the cache.
     stray = token_ids == PLACEHOLDER
     for image in images:
         stray[image.offset : image.end] = False
     if stray.any():
-        raise row.error(f"prompt_token_ids[{stray.argmax()}] is -1, but no image covers it")
+        raise ValueError(f"prompt_token_ids[{stray.argmax()}] is -1, but no image covers it")
+    return tuple(images)

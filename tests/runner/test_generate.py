@@ -7,10 +7,12 @@ import numpy as np
 import pytest
 
 from runner.errors import RunnerError
+from runner.models.weights import EMBEDDING, HEAD
 from tests.runner.perplexity import perplexity
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
+safetensors = pytest.importorskip("safetensors.torch")
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # How far below the reference's best logit a chosen token may be.
@@ -175,6 +177,48 @@ def test_a_cut_weights_file_is_refused(generate, tiny, tmp_path):
     shard.write_bytes(shard.read_bytes()[:-100])
     with pytest.raises(RunnerError, match=f"{shard.name}: cannot be read"):
         generate(folder, "framework=torch")
+
+
+def rewrite(path, change):
+    tensors = safetensors.load_file(path)
+    change(tensors)
+    safetensors.save_file(tensors, path, metadata={"format": "pt"})
+
+
+@pytest.mark.parametrize("stored", [[EMBEDDING], [HEAD], [EMBEDDING, HEAD]], ids=" ".join)
+def test_a_tied_pair_follows_the_checkpoint_as_in_transformers(generate, tiny, tmp_path, stored):
+    def store(tensors):
+        embedding = tensors.pop(EMBEDDING)
+        pair = {EMBEDDING: embedding, HEAD: embedding.roll(1, 0)}
+        tensors |= {name: pair[name] for name in stored}
+
+    tiny("qwen3")[1].save_pretrained(folder := tmp_path / "tied")
+    rewrite(folder / "model.safetensors", store)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    result = generate(folder, "device=cpu", "cache=fp32", "framework=numpy")
+    assert worst_choice(model, tiny_prompts(), result) < FLOAT32
+
+
+def test_the_index_decides_between_two_copies(generate, tiny, tmp_path):
+    def run_with_index(owner):
+        index["weight_map"][EMBEDDING] = owner
+        index["weight_map"] = {name: file for name, file in index["weight_map"].items() if file}
+        index_path.write_text(json.dumps(index))
+        options = ["device=cpu", "cache=fp32", "framework=numpy", f"cache.disk_path='{tmp_path}'"]
+        return generate(folder, options)
+
+    folder, model = edited(tiny("llama")[0], tmp_path), tiny("llama")[1]
+    index = json.loads((index_path := folder / "model.safetensors.index.json").read_text())
+    right, *_, last = sorted(set(index["weight_map"].values()))
+    assert index["weight_map"][EMBEDDING] == right
+    stale = model.get_input_embeddings().weight.data.roll(1, 0)
+    rewrite(folder / last, lambda tensors: tensors.update({EMBEDDING: stale}))
+    assert worst_choice(model, tiny_prompts(), run_with_index(last)) > HALF
+    result = run_with_index(right)
+    assert worst_choice(model, tiny_prompts(), result) < FLOAT32
+    assert result.prefix_cache.disk_tokens == 0  # the same files, but other weights
+    with pytest.raises(RunnerError, match=f"{EMBEDDING} is in {right} too"):
+        run_with_index(None)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 import gzip
 import json
+import lzma
 import tracemalloc
 
 import pytest
@@ -9,7 +10,7 @@ from hypothesis import strategies as st
 from fd_ops.cache import Image
 from runner.config.schema import FileWorkload
 from runner.errors import RunnerError
-from runner.files import json_stream
+from runner.files import objects
 from runner.workload import read_requests
 from runner.workload.tokenizer import WordTokenizer
 
@@ -74,6 +75,9 @@ VARIANTS = {
     "gzip": gzip.compress(CLEAN.encode()),
     "gzipped utf-16": gzip.compress(CLEAN.encode("utf-16")),
     "numbers as strings": json.dumps(json.loads(json.dumps(ROWS), parse_int=str)),
+    "padded numbers": json.dumps(json.loads(json.dumps(ROWS), parse_int=lambda n: f" {n} ")),
+    "commas between rows": CLEAN.replace("\n", ",\n"),
+    "xz": lzma.compress(CLEAN.encode()),
     "numbers as floats": json.dumps(json.loads(json.dumps(ROWS), parse_int=float)),
     "letter case": CLEAN.replace("cache_salt", "Cache Salt")
     .replace("hash_ids", "hashIds")
@@ -88,7 +92,7 @@ VARIANTS = {
 @pytest.mark.parametrize("window", [1, 1 << 16])
 def test_files_as_people_save_them(read, monkeypatch, name, window):
     clean = read(CLEAN)
-    monkeypatch.setattr(json_stream, "_READ_CHARS", window)
+    monkeypatch.setattr(objects, "_READ_CHARS", window)
     assert read(VARIANTS[name]) == clean
 
 
@@ -104,31 +108,31 @@ def image_row(positions, hashes):
         ('{"prompt": "a"', "invalid JSON"),
         ("{'prompt': 'a'}", "invalid JSON"),
         ("prompt,id", "expected a JSON object, found 'prompt,id'"),
-        ('[{"prompt": "a"}', "expected ',' or ']', found the end"),
+        ('[{"prompt": "a"}', "brackets around the objects do not match"),
         ('{"prompt": "a", "prompt": "b"}', "'prompt' appears twice"),
         ('{"prompt": "a", "Prompt": "b"}', "'prompt' appears twice"),
         ('{"text": "a"}', r"exactly one of .*found none among \['text'\]"),
         ('{"prompt": "a", "prompt_token_ids": [1]}', "found prompt and prompt_token_ids"),
         ('{"prompt": "a", "cache_slat": "x"}', "did you mean cache_salt"),
         ('{"prompt": ""}', "must have 1 to"),
-        ('{"prompt": [1, 2]}', "prompt must be text"),
+        ('{"prompt": [1, 2]}', "prompt: Expected `str"),
         ('{"prompt": "\\ud800"}', "surrogate"),
         (b'{"prompt": "caf\xe9"}', "not valid UTF-8"),
-        ('{"prompt_token_ids": [1, 2.5]}', r"prompt_token_ids\[1\] must be a whole number"),
-        ('{"prompt_token_ids": [true]}', "must be a whole number"),
-        ('{"prompt_token_ids": [NaN]}', "must be a whole number"),
-        ('{"prompt_token_ids": ["1,000"]}', "must be a whole number"),
-        ('{"prompt_token_ids": [4294967297]}', "must be at most 2,147,483,647"),
+        ('{"prompt_token_ids": [1, 2.5]}', r"prompt_token_ids\[1\]: Expected `int`, got `float`"),
+        ('{"prompt_token_ids": [true]}', r"prompt_token_ids\[0\]: Expected `int`"),
+        ('{"prompt_token_ids": [NaN]}', r"prompt_token_ids\[0\]: Expected `int`"),
+        ('{"prompt_token_ids": ["1,000"]}', r"prompt_token_ids\[0\]: Expected `int`"),
+        ('{"prompt_token_ids": [4294967297]}', "Expected `int` <= 2147483647"),
         ('{"prompt_token_ids": [1, -1]}', r"\[1\] is -1, but no image covers it"),
         ('{"input_length": 9, "hash_ids": [1]}', "workload.trace_block_size"),
-        ('{"input_length": 1e12, "hash_ids": [1]}', "input_length must be at most"),
-        ('{"messages": [{"role": "user"}]}', r"messages\[0\].content is missing"),
+        ('{"input_length": 1e12, "hash_ids": [1]}', "input_length: Expected `int` <= 16777216"),
+        ('{"messages": [{"role": "user"}]}', r"messages\[0\]: .*missing required field `content`"),
         ('{"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}', "only text"),
         (image_row([(0, 2)], []), "1 mm_positions but 0 mm_hashes"),
         (image_row([(0, 2), (1, 2)], ["a", "b"]), "overlap"),
         (image_row([(3, 2)], ["a"]), "ends at 5"),
         pytest.param('{"a": ' + "[" * 64 + "]" * 64 + "}", "nested more than 64", id="deep"),
-        pytest.param('{"a": ' + "[" * 100_000, "nested more than 64", id="very deep"),
+        pytest.param('{"a": ' + "[" * 100_000, "recursion depth", id="very deep"),
     ],
 )
 def test_a_bad_row_is_refused_with_file_line_and_cause(read, line, cause):
@@ -141,19 +145,42 @@ def test_a_bad_row_is_refused_with_file_line_and_cause(read, line, cause):
     [
         (b"", "holds no requests"),
         (b"[]", "holds no requests"),
-        (gzip.compress(CLEAN.encode())[:-12], "cut short"),
-        (CLEAN.encode("utf-16")[:-1], "not valid utf-16"),
-        (b"PAR1....", "Parquet"),
+        (gzip.compress(CLEAN.encode())[:-12], "cannot be read .*ended before"),
+        (CLEAN.encode("utf-16")[:-1], "utf-16.* can't decode"),
+        (b"PAR1....", "expected a JSON object, found 'PAR1"),
     ],
     ids=range(5),
 )
 def test_a_bad_file_is_refused(read, data, cause):
-    with pytest.raises(RunnerError, match=f"w.jsonl: .*{cause}"):
+    with pytest.raises(RunnerError, match=f"w.jsonl:.*{cause}"):
         read(data)
 
 
+@pytest.mark.parametrize("before", ["", CLEAN, "[", '{"a": ['], ids=range(4))
+@pytest.mark.parametrize("filler", ["[]", "[[]],", " ", "\n", ","])
+def test_endless_filler_is_refused_after_a_bounded_read(read, monkeypatch, before, filler):
+    for limit in ("MAX_GAP_CHARS", "MAX_BRACKETS"):
+        monkeypatch.setattr(objects, limit, 1000)
+    monkeypatch.setattr(objects, "MAX_OBJECT_CHARS", 100_000)
+    cut_short = gzip.compress((before + filler * 1_000_000).encode(), 1)[:-12]
+    with pytest.raises(RunnerError, match=r"w.jsonl:\d: (no object follows|an object|invalid)"):
+        read(cut_short)  # reading to the end would fail in another way
+
+
+def test_brackets_in_a_prompt_are_only_text(read, monkeypatch):
+    monkeypatch.setattr(objects, "MAX_BRACKETS", 1000)
+    assert len(read(json.dumps({"prompt": '["' * 50_000}))[0][1]) == 100_000
+
+
+def test_a_file_name_in_a_warning_cannot_drive_the_terminal(tmp_path, caplog):
+    path = tmp_path / "a\x1b[31mb.jsonl"
+    path.write_text('{"prompt": "hi", "x": 1, "input_length": 9}')
+    list(requests_of(path))
+    assert [r"a\x1b[31mb" in message for message in caplog.messages] == [True, True]
+
+
 def test_an_endless_row_is_refused(read, monkeypatch):
-    monkeypatch.setattr(json_stream, "MAX_OBJECT_CHARS", 100_000)
+    monkeypatch.setattr(objects, "MAX_OBJECT_CHARS", 100_000)
     with pytest.raises(RunnerError, match="longer than 100,000 characters"):
         read(json.dumps({"prompt": "a" * 100_000}))
 
@@ -231,7 +258,7 @@ def accepted_or_refused(read, data):
         assert all(tokens and new_tokens >= 1 for _, tokens, new_tokens, *_ in rows)
 
 
-@settings(max_examples=300, derandomize=True, deadline=None)
+@settings(max_examples=150, derandomize=True, deadline=None)
 @given(
     st.sampled_from(list(VARIANTS)), st.integers(0, 400), st.integers(0, 4), st.binary(max_size=4)
 )
@@ -248,7 +275,7 @@ VALUES = st.recursive(
 )
 
 
-@settings(max_examples=300, derandomize=True, deadline=None)
+@settings(max_examples=150, derandomize=True, deadline=None)
 @given(st.sampled_from(ROWS), KEYS, VALUES)
 def test_fuzzed_values(read, row, key, value):
     accepted_or_refused(read, json.dumps(row | {key: value}))

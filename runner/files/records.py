@@ -1,0 +1,58 @@
+"""From a JSON object to a struct: forgiving about spelling, and strict about meaning."""
+
+import re
+import sys
+from functools import lru_cache
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+
+from runner.files.objects import unique
+
+T = TypeVar("T")
+Count = Annotated[int, msgspec.Meta(ge=1, le=2**63 - 1)]
+Index = Annotated[int, msgspec.Meta(ge=0)]
+Positive = Annotated[float, msgspec.Meta(gt=0, le=sys.float_info.max)]
+MAX_NESTING = 64
+_TEXT_KEYS = ("prompt", "content", "text", "request_id", "cache_salt", "mm_hashes")
+_PADDED = re.compile(r"\s*\+?0*(-?[0-9][0-9.e+-]*|true|false)\s*", re.IGNORECASE)
+_UNDECODABLE = re.compile("[\ud800-\udfff]")
+
+
+@lru_cache(maxsize=256)
+def plain_key(key: str) -> str:
+    """Bring "Request ID", "request-id" and "requestId" to "request_id"."""
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", key.strip())
+    return re.sub(r"[\s_-]+", "_", words).lower()
+
+
+def plain(value: Any, key: str = "", depth: int = 0) -> Any:
+    """With plain keys, without nulls, and without padding around a number that is a string."""
+    if isinstance(value, dict | list) and depth >= MAX_NESTING:
+        raise ValueError(f"nested more than {MAX_NESTING} deep")
+    if isinstance(value, dict):
+        pairs = unique([(plain_key(k), item) for k, item in value.items() if item is not None])
+        return {k: plain(item, k, depth + 1) for k, item in pairs.items()}
+    if isinstance(value, list):
+        return [item if type(item) is int else plain(item, key, depth + 1) for item in value]
+    if not isinstance(value, str):
+        return value
+    if key not in _TEXT_KEYS:
+        return padded[1] if len(value) < 100 and (padded := _PADDED.fullmatch(value)) else value
+    if not value.isascii() and _UNDECODABLE.search(value):
+        raise ValueError(f"{key} is not valid UTF-8, or holds half of a surrogate pair")
+    return value
+
+
+def convert(values: Any, kind: type[T]) -> T:
+    """Of `plain` values. Numbers and flags may be strings. Raises a ValueError."""
+    try:
+        return msgspec.convert(values, kind, strict=False)
+    except msgspec.ValidationError as error:
+        cause, _, path = str(error).partition(" - at `$")
+        raise ValueError(f"{path.strip('.`')}: {cause}" if path else cause) from error
+
+
+def keyword(text: str) -> str:
+    """One of a fixed set of words, so letter case and padding carry no meaning."""
+    return text.strip().lower()
