@@ -2,12 +2,21 @@
 
 import hashlib
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pytest
 
-from fd_ops.cache import CacheLayout, CacheManager, CacheTiers, KVCache, Lease
+from fd_ops.cache import (
+    CacheLayout,
+    CacheManager,
+    CacheTiers,
+    DraftRule,
+    FullRule,
+    KeepRule,
+    KVCache,
+    Lease,
+)
 from fd_ops.devices import Device
 
 CPU = Device("cpu", 0)
@@ -32,6 +41,32 @@ def small_layout(num_blocks, **changes):
     return CacheLayout(num_blocks=num_blocks, **options | changes)
 
 
+@dataclass(frozen=True)
+class WindowRule(KeepRule):
+    """A token reads itself and the `window - 1` tokens before it."""
+
+    window: int
+
+    @property
+    def name(self):
+        return f"window {self.window}"
+
+    def first_needed(self, num_tokens):
+        return max(0, num_tokens - self.window + 1)
+
+
+def mixed_layout(full=8, window=8, draft=0, rule=None):
+    """Window and full layers in turn, with different pages. The arguments count blocks."""
+    (fp8,) = small_layout(1).groups
+    fp16 = replace(fp8, cache_format="fp16", scale_dtype=None, num_kv_heads=2)
+    groups = [
+        replace(fp16, name="window", layers=[0, 2], num_blocks=window, rule=rule or WindowRule(6)),
+        replace(fp8, name="full", layers=[1, 3], num_blocks=full, rule=FullRule()),
+        replace(fp8, name="mtp", layers=[4], num_blocks=draft, rule=DraftRule()),
+    ]
+    return CacheLayout.from_groups(group for group in groups if group.num_blocks)
+
+
 @dataclass(eq=False)
 class Request:
     tokens: list
@@ -53,18 +88,15 @@ class Request:
 
 
 class Engine:
-    def __init__(self, layout, device=CPU, *, tiers=None, identity="weights", **options):
+    def __init__(
+        self, layout, device=CPU, *, tiers=None, identity="weights", cache=None, **options
+    ):
         framework = "numpy" if device.kind == "cpu" else "torch"
         self.layout, self.identity = layout, identity
-        self.cache = KVCache(layout, framework=framework, device=device)
+        self.cache = cache or KVCache(layout, framework=framework, device=device)
         self.tiers = CacheTiers(self.cache, **tiers or {})
-        self.manager = CacheManager(
-            layout.num_blocks,
-            layout.block_size,
-            num_draft_blocks=layout.num_draft_blocks,
-            identity=identity,
-            tiers=self.tiers,
-            **{"eviction": "lru"} | options,
+        self.manager = CacheManager.from_layout(
+            layout, identity=identity, tiers=self.tiers, **{"eviction": "lru"} | options
         )
 
     def __enter__(self):
@@ -84,10 +116,9 @@ class Engine:
         if request.allocation is None:
             request.computed = request.draft_computed = request.lease.cached_tokens
         request.allocation = allocation
-        for copy in allocation.copies:
-            self.cache.copy_block(*copy)
-        for copy in allocation.draft_copies:
-            self.cache.copy_block(*copy, draft=True)
+        for group, copies in allocation.block_copies.items():
+            for copy in copies:
+                self.cache.copy_block(*copy, group=group)
         return True
 
     def allocate_with_error(self, request, calls):
@@ -103,7 +134,7 @@ class Engine:
             return call
 
         with pytest.MonkeyPatch.context() as patch:
-            for mover in (self.manager._model.mover, self.manager._draft.mover):
+            for mover in (pool.mover for pool in self.manager._pools.values()):
                 for name in ("claim", "swap_out", "swap_in", "load", "wait"):
                     patch.setattr(mover, name, failing(getattr(mover, name)))
             try:
@@ -113,28 +144,31 @@ class Engine:
         return False
 
     def forward(self, request, end):
-        """Writes the tokens up to `end`, checks every entry of the sequence, and commits."""
+        """Writes the tokens up to `end`, checks every entry that the step reads, and commits."""
         draft_end = min(end, len(request.tokens) - 1)
-        self._layers(request, request.allocation.block_ids, request.computed, end, draft=False)
-        if blocks := request.allocation.draft_block_ids:
-            self._layers(request, blocks, request.draft_computed, draft_end, draft=True)
+        for name, table in request.allocation.block_tables.items():
+            group = self.layout.group(name)
+            if group.rule.optional:
+                self._layers(request, group, table, request.draft_computed, draft_end)
+            else:
+                self._layers(request, group, table, request.computed, end)
         request.computed, request.draft_computed = end, draft_end
         self.manager.commit(request.lease, end, num_draft_tokens=draft_end)
 
-    def _layers(self, request, table, start, end, draft):
+    def _layers(self, request, group, table, start, end):
         framework, device = self.cache.framework, self.cache.device
-        places = np.divmod(np.arange(end), self.layout.block_size)
-        blocks = framework.from_numpy(np.array(table)[places[0]], device)
-        offsets = framework.from_numpy(places[1], device)
-        entries = request.entries(end, draft)
-        for number, (spec, tensor) in enumerate(self.cache.tensors()):
-            if (spec.layer >= self.layout.num_layers) != draft:
-                continue
+        first = group.rule.first_needed(start)
+        places = np.divmod(np.arange(first, end), group.block_size)
+        ids = np.array(table)[places[0]]
+        assert (ids >= 0).all(), f"{group.name} lacks a block: {table}"
+        blocks, offsets = (framework.from_numpy(a, device) for a in (ids, places[1]))
+        entries, new = request.entries(end, group.rule.lookahead)[first:], start - first
+        for number, (spec, tensor) in enumerate(self.cache.tensors(group.name)):
             self.tiers.wait(spec.layer)
-            want = entries ^ np.uint8(number)
+            want = entries ^ np.uint8(16 * spec.layer + number)
             want = (want if len(spec.shape) == 4 else want[:, 0]).astype(spec.dtype)
-            tensor[blocks[start:], 0, offsets[start:]] = framework.from_numpy(want, device)[start:]
-            got = framework.to_numpy(tensor[blocks, 0, offsets])
+            tensor[blocks[new:], -1, offsets[new:]] = framework.from_numpy(want, device)[new:]
+            got = framework.to_numpy(tensor[blocks, -1, offsets])
             assert np.array_equal(got, want), f"wrong contents in {spec}"
 
     def run(self, tokens, images=(), salt=None):
@@ -149,4 +183,5 @@ class Engine:
 
     def evict_all(self, name=99):
         """Fills the device with another prompt."""
-        self.run(prompt(name, self.layout.num_blocks * self.layout.block_size))
+        required = (group for group in self.layout.groups if not group.rule.optional)
+        self.run(prompt(name, min(g.num_blocks for g in required) * self.layout.block_size))

@@ -4,6 +4,7 @@ import random
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -13,9 +14,14 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_stat
 
 from fd_ops.cache import DiskStore, Image
 
-from .engine import Engine, small_layout
+from .engine import Engine, mixed_layout, small_layout
 
-POOLS = ("device", "host", "draft", "draft_host")
+LAYOUTS = {
+    "dense": small_layout(9),
+    "drafts": small_layout(9, num_draft_layers=1, draft_block_ratio=0.8),
+    "window": mixed_layout(full=12, window=7),
+    "window and drafts": mixed_layout(full=9, window=9, draft=7),
+}
 NUMBERS = st.integers(0, 1000)
 
 
@@ -27,12 +33,12 @@ def random_prompt(rng):
 
 
 class Machine(RuleBasedStateMachine):
-    def __init__(self, device, eviction, drafts, disk):
+    def __init__(self, device, eviction, layout, disk):
         super().__init__()
         self.folder = tempfile.TemporaryDirectory()
         stores = [DiskStore(self.folder.name, 1 << 14)] if disk else []
         self.engine = Engine(
-            small_layout(9, num_draft_layers=drafts, draft_block_ratio=0.8),
+            LAYOUTS[layout],
             device,
             tiers={"num_host_blocks": 5, "stores": stores},
             eviction=eviction,
@@ -43,6 +49,9 @@ class Machine(RuleBasedStateMachine):
 
     def pick(self, number):
         return self.live[number % len(self.live)] if self.live else None
+
+    def step_end(self, request, count):
+        return min(max(request.computed, request.lease.cached_tokens) + count, len(request.tokens))
 
     @rule(seed=NUMBERS, salt=st.sampled_from([None, None, "tenant"]))
     def admit(self, seed, salt):
@@ -70,8 +79,8 @@ class Machine(RuleBasedStateMachine):
     @rule(number=NUMBERS, count=st.integers(1, 20))
     def compute(self, number, count):
         request = self.pick(number)
-        if request and self.engine.allocate(request, len(request.tokens)):
-            self.engine.forward(request, min(request.computed + count, len(request.tokens)))
+        if request and self.engine.allocate(request, self.step_end(request, count)):
+            self.engine.forward(request, self.step_end(request, count))
             request.committed = True
             if request.computed == len(request.tokens):
                 request.tokens.append(0)
@@ -82,7 +91,7 @@ class Machine(RuleBasedStateMachine):
         request = self.pick(number)
         if request and not hasattr(request, "committed") and tokens < request.lease.cached_tokens:
             assert self.manager.cut(request.lease, tokens).cached_tokens <= tokens
-            request.allocation = None
+            request.allocation, request.computed = None, 0
 
     @rule(number=NUMBERS)
     def abort(self, number):
@@ -93,7 +102,9 @@ class Machine(RuleBasedStateMachine):
     @rule(count=st.integers(1, 9))
     def evict(self, count):
         lease = self.manager.match([7])
-        self.manager.allocate(lease, 4 * min(count, self.manager.usage().available or 1))
+        groups = [group.name for group in self.engine.layout.groups if not group.rule.optional]
+        available = min(self.manager.usage(group=group).available for group in groups)
+        self.manager.allocate(lease, 4 * min(count, available or 1))
         self.manager.release(lease)
 
     @rule(number=NUMBERS)
@@ -113,7 +124,7 @@ class Machine(RuleBasedStateMachine):
 
     @invariant()
     def the_books_balance(self):
-        for tiered in (self.manager._model, self.manager._draft):
+        for tiered in self.manager._pools.values():
             for pool in (tiered.device, tiered.host):
                 usage, blocks = pool.usage(), range(pool.capacity)
                 held = [block for block in blocks if pool.references(block)]
@@ -125,28 +136,43 @@ class Machine(RuleBasedStateMachine):
 
     @invariant()
     def blocks_to_be_written_are_private(self):
-        pool = self.manager._model.device
         for request in self.live:
-            if request.allocation is not None:
-                for block in request.allocation.block_ids[request.computed // 4 :]:
+            for group, table in (
+                request.allocation.block_tables.items() if request.allocation else ()
+            ):
+                pool = self.manager._pools[group].device
+                for block in table[request.computed // 4 :]:
                     assert pool.references(block) == 1 and block not in pool.index.values()
 
     def teardown(self):
         with self.folder, self.engine:
             for request in self.live:
                 self.manager.release(request.lease)
-            assert [self.manager.usage(pool).held for pool in POOLS] == [0] * len(POOLS)
+            for group, pool in product(self.engine.layout.groups, ("device", "host")):
+                assert self.manager.usage(pool, group=group.name).held == 0
 
 
+@pytest.mark.parametrize("examples", [6, pytest.param(40, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
-    ("eviction", "drafts", "disk"),
-    [("lru", 0, False), ("adaptive", 1, False), ("lru", 1, True), ("adaptive", 0, True)],
+    ("eviction", "layout", "disk"),
+    [
+        ("lru", "dense", False),
+        ("adaptive", "dense", True),
+        ("adaptive", "drafts", False),
+        ("lru", "drafts", True),
+        ("adaptive", "window", False),
+        ("lru", "window and drafts", True),
+    ],
 )
-def test_any_order_of_calls(device, eviction, drafts, disk):
+def test_any_order_of_calls(device, eviction, layout, disk, examples):
     options = settings(
-        max_examples=25, stateful_step_count=80, deadline=None, derandomize=True, database=None
+        max_examples=examples,
+        stateful_step_count=80,
+        deadline=None,
+        derandomize=True,
+        database=None,
     )
-    run_state_machine_as_test(lambda: Machine(device, eviction, drafts, disk), settings=options)
+    run_state_machine_as_test(lambda: Machine(device, eviction, layout, disk), settings=options)
 
 
 def test_several_threads(device, tmp_path):

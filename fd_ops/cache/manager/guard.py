@@ -1,4 +1,4 @@
-"""The manager's lock, which also remembers a change that Ctrl-C stopped halfway."""
+"""The manager's lock, which also remembers a change that was stopped halfway."""
 
 from __future__ import annotations
 
@@ -16,23 +16,27 @@ _HARMLESS = "_fd_ops_raised_while_waiting"
 
 
 class Guarded:
-    """Python may raise KeyboardInterrupt between any two lines, and books that are half changed
-    would hand out wrong blocks. Putting signals off instead would cost every call two system
-    calls, and leave no way out of a store that hangs."""
+    """Books that are half changed would hand out wrong blocks, so they are not used again.
+
+    Ctrl-C can leave them so, between any two lines, and so can an eviction policy that raises.
+    """
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._torn_by: str | None = None
 
+    def _tear(self, cause: str) -> None:
+        self._torn_by = self._torn_by or cause
+
     def _note(self, error: BaseException) -> None:
         if not isinstance(error, Exception) and not hasattr(error, _HARMLESS):
-            self._torn_by = type(error).__name__
+            self._tear(type(error).__name__)
 
 
 def exclusive(
     method: Callable[Concatenate[_Owner, _Arguments], _Result],
 ) -> Callable[Concatenate[_Owner, _Arguments], _Result]:
-    """Runs a method under the lock, unless an earlier one was interrupted."""
+    """Runs a method under the lock, unless an earlier one was stopped halfway."""
 
     @functools.wraps(method)
     def call(self: _Owner, /, *args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
@@ -64,5 +68,7 @@ def waiting_for_a_store() -> Iterator[None]:
     try:
         yield
     except BaseException as error:
-        setattr(error, _HARMLESS, True)
+        # A second Ctrl-C may have stopped the store from waiting for its threads.
+        if not isinstance(error.__context__, KeyboardInterrupt):
+            setattr(error, _HARMLESS, True)
         raise

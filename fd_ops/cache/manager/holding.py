@@ -1,35 +1,56 @@
-"""The blocks that one sequence holds in one tiered pool."""
+"""The blocks that one sequence holds in one group."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
-from fd_ops.cache.manager.results import BlockCopy, Tier
+from fd_ops.cache.manager.results import NO_BLOCK, BlockCopy, Tier
+from fd_ops.cache.manager.search import Search
 from fd_ops.cache.manager.tiered_pool import TieredPool
 
-_ABSENT = -1  # in a block table: matched in a lower tier, and not loaded yet
 _HOST_SLACK = 1 / 32  # of the host's blocks, which may be dropped early to make a hit faster
 
 
 class Holding:
-    """Starts as a match, whose blocks may be in any tier; `grow` brings them to the device."""
+    """One block table. Its lists are indexed by a block's position in the sequence.
 
-    def __init__(
-        self, pool: TieredPool, block_size: int, keys: Sequence[bytes], tiers: list[Tier]
-    ) -> None:
+    It starts with the keys of a prompt and no blocks. `resume_at` holds a match, in any tiers,
+    `load` brings it to the device, `grow` adds blocks to write to, `publish` makes them findable,
+    and `advance` gives back those that the group's rule no longer needs.
+    """
+
+    def __init__(self, pool: TieredPool, keys: list[bytes]) -> None:
         self.pool = pool
-        self.tiers = tiers  # where each matched block was found
-        self.blocks = [_ABSENT] * len(tiers)
-        self.written = list(keys[: len(tiers)])  # keys of the leading blocks with final contents
-        self._block_size = block_size
+        self.length = len(keys) * pool.block_size  # tokens that are matched or committed
+        self.blocks = [NO_BLOCK] * len(keys)
+        self.tiers: list[Tier] = ["device"] * len(keys)  # where each matched block was found
+        self.written = keys  # of the leading blocks with final contents, whether held or not
+        self.copy_reported = False
+        self._start = len(keys)  # no block before this position is needed
+        self._absent: list[int] = []  # positions matched in a lower tier, and not loaded yet
+        self._host_blocks: dict[int, int] = {}  # by position, held until they are loaded
         self._partial = False  # the last matched block is kept in part, and will be written to
         self._copy_source: int | None = None  # held until the engine has copied it
-        self.copy_reported = False
-        self._absent = list(range(len(tiers)))
+
+    def search(self, in_stores: bool = True) -> Search:
+        """A search for shorter matches, which knows of the blocks that are matched already."""
+        return Search(self.pool, self.written, self._start, self.tiers[self._start :], in_stores)
+
+    def resume_at(self, num_tokens: int, search: Search) -> None:
+        """Holds what a match of this length needs, where `search` found it, and nothing else."""
+        needed = self.pool.needed(num_tokens)
+        self._truncate(num_tokens)
+        gained = range(needed.start, self._start)
+        if not gained:
+            return
+        self._start = gained.start
+        skipped = gained.start - search.start
+        self.tiers[gained.start : gained.stop] = search.tiers[skipped : skipped + len(gained)]
+        self._absent[:0] = gained
         self._hold_resident()
-        on_host = [position for position in self._absent if tiers[position] == "host"]
-        held = pool.host.hold([keys[position] for position in on_host])
-        self._host_blocks = dict(zip(on_host, held, strict=True))
+        on_host = [p for p in self._absent if p in gained and self.tiers[p] == "host"]
+        held = self.pool.host.hold([self.written[position] for position in on_host])
+        self._host_blocks = dict(zip(on_host, held, strict=True)) | self._host_blocks
 
     @property
     def first_absent(self) -> int | None:
@@ -43,28 +64,35 @@ class Holding:
         held = device.hold([self.written[position] for position in resident])
         for position, block in zip(resident, held, strict=True):
             self.blocks[position] = block
-        self._absent = [position for position in self._absent if self.blocks[position] == _ABSENT]
+        self._absent = [position for position in self._absent if self.blocks[position] == NO_BLOCK]
 
-    def cut(self, num_tokens: int) -> None:
+    def _truncate(self, num_tokens: int) -> None:
         """Lets go of everything after the first `num_tokens` tokens, in every tier."""
-        keep = -(-num_tokens // self._block_size)
+        keep = -(-num_tokens // self.pool.block_size)
+        self.length = num_tokens
         self.copy_reported = False  # the engine drops the allocations made before a cut
-        self.pool.device.release([block for block in self.blocks[keep:] if block != _ABSENT])
+        self._give_back(self.blocks[max(keep, self._start) :])
+        self._start = min(self._start, keep)
         given_up = [position for position in self._host_blocks if position >= keep]
         self.pool.host.release([self._host_blocks.pop(position) for position in given_up])
         self._absent = [position for position in self._absent if position < keep]
         if keep <= len(self.written):
-            self.drop_copy_source()
-            self._partial = num_tokens % self._block_size != 0
+            self._drop_copy_source()
+            self._partial = num_tokens % self.pool.block_size != 0
         del self.blocks[keep:], self.tiers[keep:], self.written[keep:]
+
+    def _give_back(self, blocks: list[int]) -> None:
+        self.pool.device.release(
+            [b for b in blocks if b != NO_BLOCK] if NO_BLOCK in blocks else blocks
+        )
 
     def reserve(self, num_tokens: int) -> bool:
         """Whether `load` and `grow` will find the blocks that they need."""
         device = self.pool.device
         if self._absent:
             self._hold_resident()
-        needed = len(self._absent) + self._blocks_short_of(num_tokens)
-        if self._partial and (shared := self.blocks[len(self.written) - 1]) != _ABSENT:
+        needed = len(self._absent) + len(self._lacking(num_tokens))
+        if self._partial and (shared := self.blocks[len(self.written) - 1]) != NO_BLOCK:
             if needed == device.available and device.references(shared) == 1:
                 # No room for a copy, and no other reader: take the block out of the cache.
                 self.pool.mover.claim([shared])
@@ -74,8 +102,27 @@ class Holding:
                 needed += 1
         return needed <= device.available
 
-    def _blocks_short_of(self, num_tokens: int) -> int:
-        return max(0, -(-num_tokens // self._block_size) - len(self.blocks))
+    def _lacking(self, num_tokens: int) -> Sequence[int]:
+        """The positions without a block that a step up to `num_tokens` writes, after the match."""
+        if num_tokens <= self.length:
+            return ()
+        size, blocks = self.pool.block_size, self.blocks
+        first = max(self.pool.rule.first_written(self.length, num_tokens) // size, len(self.tiers))
+        end = -(-num_tokens // size)
+        new = range(max(first, len(blocks)), end)
+        if NO_BLOCK not in blocks[first:end]:
+            return new
+        return [*(p for p, block in enumerate(blocks[first:end], first) if block == NO_BLOCK), *new]
+
+    def _place(self, positions: Sequence[int], blocks: list[int]) -> None:
+        """Enters blocks in the table, at positions in ascending order."""
+        table = self.blocks
+        if positions[0] == len(table) and positions[-1] == len(table) + len(blocks) - 1:
+            table += blocks
+            return
+        table += [NO_BLOCK] * (positions[-1] + 1 - len(table))
+        for position, block in zip(positions, blocks, strict=True):
+            table[position] = block
 
     def _own_last_block(self) -> None:
         self._partial = False
@@ -89,10 +136,8 @@ class Holding:
         if not self._absent and not self._host_blocks:
             return None
         pool, absent = self.pool, self._absent
-        taken = pool.take(len(absent) + self._early_tail(num_tokens))
-        for position, block in zip(absent, taken, strict=False):
-            self.blocks[position] = block
-        self.blocks += taken[len(absent) :]
+        if positions := [*absent, *self._early_tail(num_tokens)]:
+            self._place(positions, pool.take(len(positions)))
         self._absent = []
         failed = self._load_stored([p for p in absent if p not in self._host_blocks])
         loaded = [position for position in absent if failed is None or position < failed]
@@ -105,17 +150,17 @@ class Holding:
         self._host_blocks = {}
         return failed
 
-    def _early_tail(self, num_tokens: int) -> int:
-        """How many blocks after the match to take in the same eviction as the match's own.
+    def _early_tail(self, num_tokens: int) -> Sequence[int]:
+        """The positions after the match to fill in the same eviction as the match's own.
 
         A second eviction's first layer would queue behind the first one's last. But only a
         second one can move its blocks into the room that the match leaves on the host.
         """
-        tail, host = self._blocks_short_of(num_tokens), self.pool.host.usage()
-        overflow = len(self._absent) + tail - host.free
+        tail, host = self._lacking(num_tokens), self.pool.host.usage()
+        overflow = len(self._absent) + len(tail) - host.free
         room_left_by_match = len(self._host_blocks)
-        dropped_early = min(tail, overflow, room_left_by_match)
-        return tail if dropped_early <= _HOST_SLACK * host.capacity else 0
+        dropped_early = min(len(tail), overflow, room_left_by_match)
+        return tail if dropped_early <= _HOST_SLACK * host.capacity else ()
 
     def _load_stored(self, positions: list[int]) -> int | None:
         if not positions:
@@ -138,39 +183,68 @@ class Holding:
             last = len(self.written) - 1
             self._copy_source, self.blocks[last] = self.blocks[last], self.pool.take(1)[0]
             self._own_last_block()
-        if count := self._blocks_short_of(num_tokens):
-            self.blocks += self.pool.take(count)
+        if positions := self._lacking(num_tokens):
+            self._place(positions, self.pool.take(len(positions)))
         if self._copy_source is None or self.copy_reported:
             return ()
         # The engine copies all layers at once, and either block may be part of a running swap.
         self.pool.mover.wait()
         return (BlockCopy(self._copy_source, self.blocks[len(self.written)]),)
 
-    def drop_copy_source(self) -> None:
+    def _drop_copy_source(self) -> None:
         if self._copy_source is not None:
             self.pool.device.release([self._copy_source])
             self._copy_source = None
 
-    def publish(self, keys: Sequence[bytes]) -> None:
-        """`keys` are those of all the written blocks, from the first on."""
-        start = len(self.written)
-        if len(keys) > start:
-            fresh, blocks = keys[start:], self.blocks[start : len(keys)]
-            self.written += fresh
-            self.pool.publish(fresh, blocks)
-            self.pool.mover.save(fresh, blocks)
+    def publish(self, num_tokens: int, keys: list[bytes]) -> None:
+        """Makes the blocks findable that a step up to `num_tokens` has filled; `keys` are new."""
+        first = self.pool.rule.first_written(min(self.length, num_tokens), num_tokens)
+        # A block that waited for the token after it may lie before this step.
+        skips = first > self.length
+        start = max(len(self.written), first // self.pool.block_size if skips else 0)
+        self.written += keys
+        keys, blocks = self._held_from(start)
+        if keys:
+            self.pool.publish(keys, blocks)
+            self.pool.mover.save(keys, blocks)
+
+    def _held_from(self, start: int) -> tuple[list[bytes], list[int]]:
+        """The keys and ids of the written blocks that are in the table, from this position on."""
+        keys, blocks = self.written[start:], self.blocks[start : len(self.written)]
+        if NO_BLOCK in blocks:
+            keys = [key for key, block in zip(keys, blocks, strict=True) if block != NO_BLOCK]
+            blocks = [block for block in blocks if block != NO_BLOCK]
+        return keys, blocks
+
+    def advance(self, num_tokens: int) -> bool:
+        """Notes that so many tokens are written. Returns whether the table has changed."""
+        start = self.pool.needed(num_tokens).start
+        self.length = num_tokens
+        self._drop_copy_source()
+        if start <= self._start:
+            return False
+        behind = self.blocks[self._start : start]
+        self.blocks[self._start : start] = [NO_BLOCK] * len(behind)
+        self._start = start
+        self._give_back(behind)
+        return True
 
     def finish(self) -> None:
         """Releases a sequence that ran, so that all its written blocks count as just used."""
-        device, count = self.pool.device, len(self.written)
-        self.drop_copy_source()
+        device = self.pool.device
+        self._drop_copy_source()
         self.pool.record(self.written)
+        keys, blocks = self._held_from(self._start)
         findable = []
-        if list(map(device.index.get, self.written)) != self.blocks[:count]:
+        if list(map(device.index.get, keys)) != blocks:
             # Where a twin was published first, it takes our block's place; if it has been evicted
             # since, ours takes its place.
-            self.pool.publish(self.written, self.blocks[:count])
-            findable = device.hold(self.written)
-        device.release(self.blocks)
+            self.pool.publish(keys, blocks)
+            findable = device.hold(keys)
+        self._give_back(self.blocks[self._start :])
         device.release(findable)
         self.blocks, self.written = [], []
+
+    def abandon(self) -> None:
+        """Releases a sequence without counting its blocks as used."""
+        self._truncate(0)

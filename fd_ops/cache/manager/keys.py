@@ -84,7 +84,7 @@ class KeyChain:
     def __init__(
         self, block_size: int, token_ids: TokenIds, images: Iterable[Image], salt: str | None
     ) -> None:
-        self._block_size = block_size
+        self.block_size = block_size
         self._tokens = bytearray(_pack_tokens(token_ids))
         self._salt = b"" if salt is None else _text_field(b"S", "cache_salt", salt)
         self._images = self._checked(list(images))
@@ -109,16 +109,27 @@ class KeyChain:
         """Hangs the chain from `root`, forgetting any keys computed so far."""
         self.root = root
         self._keys: list[bytes] = []
-        self._draft_keys: list[bytes] = []
+        self._keys_by_lookahead: dict[int, list[bytes]] = {}
 
     def append(self, token_ids: TokenIds) -> None:
         self._tokens += _pack_tokens(token_ids)
 
-    def keys(self, num_tokens: int) -> list[bytes]:
-        """The keys of the full blocks among the first `num_tokens` tokens."""
-        count = min(num_tokens, len(self)) // self._block_size
+    def keys(self, num_tokens: int, lookahead: int = 0, start: int = 0) -> list[bytes]:
+        """The keys of the full blocks among the first `num_tokens` tokens, from block `start` on.
+
+        With `lookahead`, a key also covers so many tokens after its block, once they are known.
+        """
+        count = max(0, min(num_tokens, len(self) - lookahead)) // self.block_size
+        self._extend(count)
+        if not lookahead:
+            return self._keys[start:count]
+        keys = self._keys_by_lookahead.setdefault(lookahead, [])
+        keys += [self._with_next_tokens(block, lookahead) for block in range(len(keys), count)]
+        return keys[start:count]
+
+    def _extend(self, count: int) -> None:
         keys, tokens = self._keys, self._tokens
-        stride = self._block_size * _TOKEN_BYTES
+        stride = self.block_size * _TOKEN_BYTES
         parent_header, token_header = _field_header(b"P", 32), _field_header(b"T", stride)
         key = keys[-1] if keys else sha256(field(b"R", self.root) + self._salt).digest()
         for block in range(len(keys), count):
@@ -129,18 +140,13 @@ class KeyChain:
                 data += _image_fields(self._images_by_block[block])
             key = sha256(data).digest()
             keys.append(key)
-        return keys[:count]
 
-    def draft_keys(self, num_tokens: int) -> list[bytes]:
-        """Like `keys`, for draft layers, whose entry at a position depends on the next token."""
-        keys = self.keys(min(num_tokens, len(self) - 1))
-        for block in range(len(self._draft_keys), len(keys)):
-            after = (block + 1) * self._block_size
-            token = bytes(self._tokens[after * _TOKEN_BYTES : (after + 1) * _TOKEN_BYTES])
-            images = [i for i in self._images_by_block.get(block + 1, ()) if i.offset <= after]
-            data = field(b"D", keys[block]) + field(b"T", token) + _image_fields(images)
-            self._draft_keys.append(sha256(data).digest())
-        return self._draft_keys[: len(keys)]
+    def _with_next_tokens(self, block: int, count: int) -> bytes:
+        start = (block + 1) * self.block_size
+        tokens = bytes(self._tokens[start * _TOKEN_BYTES : (start + count) * _TOKEN_BYTES])
+        images = [i for i in self._images if i.offset < start + count and start < i.end]
+        data = field(b"D", self._keys[block]) + field(b"T", tokens) + _image_fields(images)
+        return sha256(data).digest()
 
     def outside_images(self, position: int) -> int:
         """The last position at or before `position` where a cut splits no image."""

@@ -3,99 +3,155 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterable
+from functools import partial
 
 from fd_ops.cache.manager.holding import Holding
 from fd_ops.cache.manager.keys import KeyChain
-from fd_ops.cache.manager.results import Allocation, Lookup, StopReason
+from fd_ops.cache.manager.results import TIERS, Allocation, Lookup, StopReason, allocation_of
+from fd_ops.cache.manager.search import Search, longest_for_all
+from fd_ops.cache.manager.tiered_pool import TieredPool
 
 
 class LeaseState:
-    """A sequence's holdings in the model's pool and the draft pool, kept in step.
+    """A sequence's holdings, one for each group that it runs with, kept in step.
 
     Only the manager touches it, under its lock.
     """
 
-    def __init__(
-        self,
-        chain: KeyChain,
-        block_size: int,
-        whole_images: bool,
-        model: Holding,
-        draft: Holding | None,
-    ) -> None:
+    def __init__(self, chain: KeyChain, pools: Iterable[TieredPool], whole_images: bool) -> None:
         self.chain = chain
-        self.model = model
-        self.draft = draft
+        self.holdings: list[Holding] = []
         self.prompt_tokens = len(chain)
         self.room = 0  # tokens that the blocks have room for; 0 before an allocation, after a cut
         self.committed = False
         self.counted = False  # its lookup is in the manager's totals
         self.stale = False  # the manager was reset while it lived
         self.lookup = Lookup(stop=StopReason.NEVER_SEEN)
-        self._block_size = block_size
+        self._pools = list(pools)
         self._whole_images = whole_images
-
-    @property
-    def holdings(self) -> list[Holding]:
-        return [self.model] if self.draft is None else [self.model, self.draft]
+        self._allocation: Allocation | None = None  # the last one, while the tables are unchanged
 
     def boundary(self, position: int) -> int:
         return self.chain.outside_images(position) if self._whole_images else position
 
-    def cut(self, num_tokens: int, reason: StopReason) -> None:
-        kept = self.boundary(num_tokens)
-        for holding in self.holdings:
-            holding.cut(kept)
-        self.room = 0
-        self._describe(kept, StopReason.IMAGE if kept < num_tokens else reason)
+    def match(self, limit: int, stop: StopReason) -> None:
+        """Holds the longest prefix that every group can resume. `stop` is why `limit` ends it."""
+        self.holdings = [self._holding(p, limit) for p in self._pools if not p.rule.optional]
+        searches = [holding.search() for holding in self.holdings]
+        length = longest_for_all(searches, self._known_length())
+        if length < limit:
+            evicted = any(s.lacked and s.pool.was_evicted(s.lacked) for s in searches)
+            stop = StopReason.EVICTED if evicted else StopReason.NEVER_SEEN
+        joined = [p for p in self._pools if p.rule.optional and self._join(p, length)]
+        if joined:
+            searches += [holding.search() for holding in self.holdings[len(searches) :]]
+            if (shorter := longest_for_all(searches, min(length, self._known_length()))) < length:
+                length, stop = shorter, StopReason.DRAFT
+        self._resume_at(length, searches, stop)
+        if self.boundary(length) < length:
+            self.cut(length, stop)
+
+    def _known_length(self) -> int:
+        return min(holding.length for holding in self.holdings)
+
+    def _holding(self, pool: TieredPool, num_tokens: int) -> Holding:
+        return Holding(pool, self.chain.keys(num_tokens, pool.rule.lookahead))
+
+    def _join(self, pool: TieredPool, length: int) -> bool:
+        """Adds an optional group. One that has no room for the prompt must not shorten a match."""
+        if not pool.capacity:
+            return False
+        holding = self._holding(pool, length)
+        search = holding.search()
+        holding.resume_at(search.longest(holding.length), search)
+        if not holding.reserve(len(self.chain)):
+            holding.abandon()
+            return False
+        self.holdings.append(holding)
+        return True
+
+    def cut(self, num_tokens: int, reason: StopReason, in_stores: bool = True) -> None:
+        """Shortens the match to a length of at most `num_tokens` at which all groups can resume."""
+        searches = [holding.search(in_stores) for holding in self.holdings]
+        length = longest_for_all(searches, num_tokens, self.boundary)
+        in_image = self.boundary(num_tokens) < num_tokens
+        self._resume_at(length, searches, StopReason.IMAGE if in_image else reason)
+
+    def _resume_at(self, num_tokens: int, searches: list[Search], stop: StopReason) -> None:
+        self.room, self._allocation = 0, None
+        for holding, search in zip(self.holdings, searches, strict=True):
+            holding.resume_at(num_tokens, search)
+        self._describe(num_tokens, stop)
 
     def _describe(self, num_tokens: int, stop: StopReason) -> None:
-        tiers, size = self.model.tiers, self._block_size
+        """A block's tokens count under the slowest tier that a required group has them in."""
+        tiers, *others = (h.tiers for h in self.holdings if not h.pool.rule.optional)
+        if others:
+            tiers = list(map(partial(max, key=TIERS.index), tiers, *others))
+        size = self.chain.block_size
         tokens = {tier: count * size for tier, count in Counter(tiers).items()}
         if tiers:
             tokens[tiers[-1]] -= len(tiers) * size - num_tokens
         self.lookup = Lookup(stop=stop, **{f"{tier}_tokens": n for tier, n in tokens.items()})
 
     def allocate(self, num_tokens: int) -> Allocation | None:
+        size = self.chain.block_size
+        if self._allocation is not None and self.room - size < num_tokens <= self.room:
+            return self._allocation  # as in most steps of decoding
         num_tokens = max(num_tokens, self.lookup.cached_tokens)
-        if not self.room and not self._load(num_tokens):
+        if not (self._reserve(num_tokens) if self.room else self._load(num_tokens)):
             return None
-        if not self._reserve(num_tokens):
-            return None
-        copies = self.model.grow(num_tokens)
-        draft_copies = () if self.draft is None else self.draft.grow(num_tokens)
+        self._allocation = None
+        copies = {h.pool.name: copy for h in self.holdings if (copy := h.grow(num_tokens))}
         # Only now, so that an allocation that raised can be made again.
-        self.room = len(self.model.blocks) * self._block_size
+        self.room = min(len(holding.blocks) for holding in self.holdings) * size
         for holding in self.holdings:
             holding.copy_reported = True
-        return Allocation(
-            block_ids=tuple(self.model.blocks),
-            copies=copies,
-            draft_block_ids=None if self.draft is None else tuple(self.draft.blocks),
-            draft_copies=draft_copies,
-        )
+        tables = {holding.pool.name: tuple(holding.blocks) for holding in self.holdings}
+        self._allocation = allocation_of(tables, {})
+        return allocation_of(tables, copies) if copies else self._allocation
 
     def _reserve(self, num_tokens: int) -> bool:
-        if not self.model.reserve(num_tokens):
-            return False
-        if self.draft is not None and not self.draft.reserve(num_tokens):
-            self._let_go(self.draft)
-            self.draft = None
+        """Whether the required groups have room. Optional ones come last, and leave without."""
+        for holding in self.holdings.copy():
+            if not holding.reserve(num_tokens):
+                if not holding.pool.rule.optional:
+                    return False
+                self._let_go(holding)
+                self.holdings.remove(holding)
         return True
 
     def _load(self, num_tokens: int) -> bool:
         """Starts loading the match, once it is known that the whole allocation will fit."""
-        if not self._reserve(num_tokens):
-            return False
+        while self._reserve(num_tokens):
+            # A shorter match may need blocks that the longer one did not, so all start again.
+            if all(self._load_or_cut(holding, num_tokens) for holding in self.holdings):
+                self._describe(self.lookup.cached_tokens, self.lookup.stop)
+                return self._reserve(num_tokens)
+        return False
+
+    def _load_or_cut(self, holding: Holding, num_tokens: int) -> bool:
+        unfilled = holding.first_absent
+        try:
+            unfilled = holding.load(num_tokens)
+            if unfilled is not None:
+                self.cut(unfilled * self.chain.block_size, StopReason.LOAD_FAILED)
+        except BaseException:
+            if unfilled is not None:  # without the stores, this cut cannot fail
+                self.cut(unfilled * self.chain.block_size, StopReason.LOAD_FAILED, in_stores=False)
+            raise
+        return unfilled is None
+
+    def commit(self, num_tokens: int, num_optional_tokens: int, publish: bool) -> None:
+        self.committed = True
         for holding in self.holdings:
-            unfilled = holding.first_absent  # stands if the load raises
-            try:
-                unfilled = holding.load(num_tokens)
-            finally:
-                if unfilled is not None:
-                    self.cut(unfilled * self._block_size, StopReason.LOAD_FAILED)
-        self._describe(self.lookup.cached_tokens, self.lookup.stop)
-        return True
+            rule = holding.pool.rule
+            count = num_optional_tokens if rule.optional else num_tokens
+            if publish and count // self.chain.block_size > len(holding.written):
+                holding.publish(count, self.chain.keys(count, rule.lookahead, len(holding.written)))
+            if count > holding.length and holding.advance(count):
+                self._allocation = None
 
     def release(self) -> None:
         for holding in self.holdings:
@@ -105,11 +161,14 @@ class LeaseState:
         if self.room and not self.stale:
             holding.finish()
         else:
-            holding.cut(0)
+            holding.abandon()
 
 
 class Lease:
-    """What `CacheManager.match` returns. Its blocks stay put until `CacheManager.release`."""
+    """What `CacheManager.match` returns: one request's hold on its blocks, in every group.
+
+    The blocks that it needs stay put until `CacheManager.release`.
+    """
 
     def __init__(self, state: LeaseState) -> None:
         self._state = state

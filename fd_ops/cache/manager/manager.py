@@ -5,26 +5,43 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import asdict
-from typing import Literal, get_args
+from functools import partial
+from typing import Literal
 
 from fd_ops.cache import display
+from fd_ops.cache.layout.layout import CacheLayout
+from fd_ops.cache.layout.rules import DraftRule, FullRule, choose_group
 from fd_ops.cache.manager.eviction import PolicyFactory, policy_factory
 from fd_ops.cache.manager.guard import Guarded, exclusive
-from fd_ops.cache.manager.holding import Holding
 from fd_ops.cache.manager.keys import Image, KeyChain, TokenIds, root_key
 from fd_ops.cache.manager.lease import Lease, LeaseState
-from fd_ops.cache.manager.mover import BlockMover, Tiers
+from fd_ops.cache.manager.mover import BlockMover, PoolSpec, Tiers
+from fd_ops.cache.manager.pool import BlockPool
 from fd_ops.cache.manager.results import Allocation, CacheStats, Lookup, StopReason, Usage
 from fd_ops.cache.manager.tiered_pool import Counters, TieredPool
 from fd_ops.runtime.scalars import check_integer
 
 PoolName = Literal["device", "host", "draft", "draft_host"]
 
+# Whether a name means the host tier, and whether it means the optional group.
+_POOLS = {
+    "device": (False, False),
+    "host": (True, False),
+    "draft": (False, True),
+    "draft_host": (True, True),
+}
+_LONG = 1 << 40  # tokens
+
 
 class CacheManager(Guarded):
     """Hands out block ids, and finds the blocks that already hold a prompt's beginning.
 
-    Every method may be called from any thread.
+    The constructor serves a model whose layers are all alike; `from_layout` serves any. Every
+    method may be called from any thread.
+
+    If Ctrl-C stops a call halfway, or the eviction policy raises, later calls raise `RuntimeError`,
+    except `release`, `usage` and `stats`: close the tiers, then make new ones and a new manager.
+    An error from a store or a swap does no such harm, nor does one Ctrl-C in a wait for a store.
 
     Args:
         num_blocks: blocks in each of the model's layers.
@@ -49,30 +66,74 @@ class CacheManager(Guarded):
         identity: str = "",
         tiers: Tiers | None = None,
     ) -> None:
+        groups = [PoolSpec("model", check_integer(num_blocks, "num_blocks", 1), FullRule())]
+        self.block_size = check_integer(block_size, "block_size", 1)
+        if count := check_integer(num_draft_blocks, "num_draft_blocks"):
+            groups.append(PoolSpec("draft", count, DraftRule()))
+        self._open(
+            groups, enable_prefix_caching, disable_chunked_mm_input, eviction, identity, tiers
+        )
+
+    @classmethod
+    def from_layout(
+        cls,
+        layout: CacheLayout,
+        *,
+        enable_prefix_caching: bool = True,
+        disable_chunked_mm_input: bool = False,
+        eviction: str | PolicyFactory = "adaptive",
+        identity: str = "",
+        tiers: Tiers | None = None,
+    ) -> CacheManager:
+        """A manager for the blocks of every group of `layout`, with the constructor's options."""
+        if not isinstance(layout, CacheLayout):
+            raise TypeError(f"layout must be a CacheLayout, got {type(layout).__name__}")
+        self = cls.__new__(cls)
+        groups = [PoolSpec(g.name, int(g.num_blocks), g.rule) for g in layout.groups]
+        self.block_size = int(layout.block_size)
+        self._open(
+            groups, enable_prefix_caching, disable_chunked_mm_input, eviction, identity, tiers
+        )
+        return self
+
+    def _open(
+        self,
+        groups: list[PoolSpec],
+        caching: bool,
+        whole_images: bool,
+        eviction: str | PolicyFactory,
+        identity: str,
+        tiers: Tiers | None,
+    ) -> None:
         super().__init__()
-        check_integer(num_blocks, "num_blocks", 1)
-        check_integer(block_size, "block_size", 1)
-        check_integer(num_draft_blocks, "num_draft_blocks")
         if tiers is not None and not hasattr(tiers, "_attach"):
             raise TypeError(f"tiers must be a CacheTiers, got {tiers!r}")
-        if tiers is not None and not enable_prefix_caching:
+        if tiers is not None and not caching:
             raise ValueError("tiers hold cached prefixes, so they need enable_prefix_caching=True")
-        self.num_blocks = int(num_blocks)
-        self.block_size = int(block_size)
-        self._caching = enable_prefix_caching
-        self._whole_images = disable_chunked_mm_input
+        self._caching = caching
+        self._whole_images = whole_images
         self._tiers = tiers
         self._root = self._root_of(identity)
-        make_policy = policy_factory(eviction)
-        movers = (BlockMover(), BlockMover())
+        make_pool = partial(BlockPool, make_policy=policy_factory(eviction), on_failure=self._tear)
+        # A group that needs every block finds a miss at once, and spares the others their search.
+        groups.sort(key=lambda group: (group.rule.optional, group.rule.first_needed(_LONG)))
+        movers = [BlockMover() for _ in groups]
         if tiers is not None:
-            movers = tiers._attach(num_blocks, block_size, num_draft_blocks)
+            movers = tiers._attach(groups, self.block_size)
         self._counters = Counters()
-        self._model = TieredPool(num_blocks, make_policy, movers[0], self._counters)
-        self._draft = TieredPool(num_draft_blocks, make_policy, movers[1], self._counters)
+        self._rules = {group.name: group.rule for group in groups}
+        self._pools = {
+            group.name: TieredPool(group, self.block_size, make_pool, mover, self._counters)
+            for group, mover in zip(groups, movers, strict=True)
+        }
         self._leases: dict[Lease, LeaseState] = {}
         self._tokens: Counter[str] = Counter(prompt_tokens=0)
         self._stops = {reason.value: 0 for reason in StopReason}
+
+    @property
+    def num_blocks(self) -> int:
+        """The blocks in each layer of a model whose layers are one group."""
+        return self.usage().capacity
 
     def _root_of(self, identity: str) -> bytes:
         if self._tiers is not None and self._tiers.persistent and identity == "":
@@ -84,57 +145,42 @@ class CacheManager(Guarded):
     ) -> Lease:
         """Finds and holds the longest cached beginning of a prompt, short of its last token.
 
+        That is the longest length at which every group can resume.
         Nothing is moved or evicted yet. Every lease must be released, even if it never runs.
         """
         chain = KeyChain(self.block_size, token_ids, images, cache_salt)
         if not len(chain):
             raise ValueError("token_ids must hold at least one token")
         chain.start(self._root)
-        self._keys(chain)  # hash outside the lock
+        if self._caching:
+            chain.keys(len(chain) - 1)  # hash outside the lock
         return self._admit(chain)
 
     @exclusive
     def _admit(self, chain: KeyChain) -> Lease:
         if chain.root != self._root:
             chain.start(self._root)
-        state = self._match(chain)
+        state = LeaseState(chain, self._pools.values(), self._whole_images)
+        try:
+            if self._caching:
+                limit = (len(chain) - 1) // self.block_size * self.block_size
+                state.match(limit, StopReason.LAST_TOKEN)
+            else:
+                state.match(0, StopReason.DISABLED)
+        except BaseException:
+            state.release()
+            raise
         lease = Lease(state)
         self._leases[lease] = state
         return lease
-
-    def _keys(self, chain: KeyChain) -> list[bytes]:
-        return chain.keys(len(chain) - 1) if self._caching else []
-
-    def _match(self, chain: KeyChain) -> LeaseState:
-        keys = self._keys(chain)
-        tiers = self._model.find(keys)
-        if len(tiers) < len(keys):
-            evicted = self._model.was_evicted(keys[len(tiers)])
-            stop = StopReason.EVICTED if evicted else StopReason.NEVER_SEEN
-        else:
-            stop = StopReason.LAST_TOKEN if self._caching else StopReason.DISABLED
-        draft = self._match_draft(chain, len(tiers)) if self._draft.capacity else None
-        if draft is not None and len(draft.tiers) < len(tiers):
-            tiers, stop = tiers[: len(draft.tiers)], StopReason.DRAFT
-        model = Holding(self._model, self.block_size, keys, tiers)
-        state = LeaseState(chain, self.block_size, self._whole_images, model, draft)
-        state.cut(len(tiers) * self.block_size, stop)
-        return state
-
-    def _match_draft(self, chain: KeyChain, num_blocks: int) -> Holding | None:
-        """A prompt that the draft pool has no room for keeps its whole match instead."""
-        keys = chain.draft_keys(num_blocks * self.block_size)
-        draft = Holding(self._draft, self.block_size, keys, self._draft.find(keys))
-        if draft.reserve(len(chain)):
-            return draft
-        draft.cut(0)
-        return None
 
     @exclusive
     def cut(self, lease: Lease, num_tokens: int) -> Lookup:
         """Shortens a match to at most `num_tokens`, such as the shortest among an engine's ranks.
 
         Possible until the first `commit`. A cut that shortens the match voids earlier allocations.
+        A group that does not keep every block may make the match shorter than was asked, so ranks
+        cut again until they agree.
         """
         check_integer(num_tokens, "num_tokens")
         state = self._state(lease)
@@ -155,6 +201,7 @@ class CacheManager(Guarded):
 
         Returns None if there are not enough blocks. The first allocation starts loading the
         match from lower tiers, and shortens `lease.cached_tokens` if a stored block is bad.
+        A group that gives blocks back needs the fewest if each call is for one step.
         """
         check_integer(num_tokens, "num_tokens", 1)
         state = self._state(lease)
@@ -182,19 +229,14 @@ class CacheManager(Guarded):
 
         Their full blocks can be matched from now on. The writes may still be queued on the
         current stream. `num_draft_tokens` says the same of the draft layers.
+
+        Blocks that a group's rule no longer needs are given back, and later allocations have -1
+        in their place.
         """
         state = self._state(lease)
         self._check_written(state, "num_tokens", num_tokens)
         self._check_written(state, "num_draft_tokens", num_draft_tokens)
-        state.committed = True
-        if num_tokens > state.lookup.cached_tokens:
-            state.model.drop_copy_source()
-        if state.draft is not None and num_draft_tokens > state.lookup.cached_tokens:
-            state.draft.drop_copy_source()
-        if self._caching and not state.stale:
-            state.model.publish(state.chain.keys(num_tokens))
-            if state.draft is not None:
-                state.draft.publish(state.chain.draft_keys(num_draft_tokens))
+        state.commit(num_tokens, num_draft_tokens, publish=self._caching and not state.stale)
 
     @staticmethod
     def _check_written(state: LeaseState, name: str, count: int) -> None:
@@ -209,11 +251,8 @@ class CacheManager(Guarded):
 
     def release(self, lease: Lease) -> None:
         """Ends a lease: finished, aborted or preempted. Committed full blocks stay cached."""
-        try:
+        if not self._torn_by:  # a refusal from a `finally` would hide the cause
             self._release(lease)
-        except RuntimeError:
-            if not self._torn_by:  # an error from a `finally` would hide the interruption
-                raise
 
     @exclusive
     def _release(self, lease: Lease) -> None:
@@ -234,28 +273,33 @@ class CacheManager(Guarded):
             else:
                 self._cut(state, 0, StopReason.NEVER_SEEN)
                 state.chain.start(self._root)
-        self._model.clear()
-        self._draft.clear()
+        for pool in self._pools.values():
+            pool.clear()
 
-    def usage(self, pool: PoolName = "device") -> Usage:
-        pools = {
-            "device": self._model.device,
-            "host": self._model.host,
-            "draft": self._draft.device,
-            "draft_host": self._draft.host,
-        }
-        if pool not in pools:
-            raise ValueError(f"pool must be one of {', '.join(pools)}, got {pool!r}")
+    def usage(self, pool: PoolName = "device", *, group: str | None = None) -> Usage:
+        """How one group's blocks on the "device" or the "host" are used.
+
+        `group` is the group's name. It can be left out if the model's layers are one group, and
+        the pools "draft" and "draft_host" then mean the draft layers.
+        """
+        if pool not in _POOLS:
+            raise ValueError(f"pool must be one of {', '.join(_POOLS)}, got {pool!r}")
+        on_host, optional = _POOLS[pool]
+        if optional and not any(rule.optional for rule in self._rules.values()):
+            return Usage(capacity=0, free=0, cached=0, held=0)
+        tiered = self._pools[choose_group(self._rules, group, optional)]
         with self._lock:
-            return pools[pool].usage()
+            return (tiered.host if on_host else tiered.device).usage()
 
     def stats(self) -> CacheStats:
+        """The totals since the manager was made. Counts of blocks are summed over the groups."""
+        movers = [pool.mover for pool in self._pools.values()]
         with self._lock:
             return CacheStats(
                 lookups=sum(self._stops.values()),
                 stops=dict(self._stops),
-                load_errors=self._model.mover.load_errors + self._draft.mover.load_errors,
-                save_errors=self._model.mover.save_errors + self._draft.mover.save_errors,
+                load_errors=sum(mover.load_errors for mover in movers),
+                save_errors=sum(mover.save_errors for mover in movers),
                 **self._tokens,
                 **asdict(self._counters),
             )
@@ -267,7 +311,12 @@ class CacheManager(Guarded):
         return display.as_html(*self._shown())
 
     def _shown(self) -> tuple[str, display.Rows, dict[str, Usage]]:
-        pools = {name: use for name in get_args(PoolName) if (use := self.usage(name)).capacity}
+        pools = {
+            f"{tier}, {group}" if len(self._pools) > 1 else tier: use
+            for group in self._pools
+            for tier in ("device", "host")
+            if (use := self.usage(tier, group=group)).capacity
+        }
         stats = self.stats()
         hits = f"{stats.hit_token_ratio:.1%} of {stats.prompt_tokens:,} prompt tokens"
         title = f"CacheManager for blocks of {self.block_size} tokens"

@@ -3,13 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
+from fd_ops.cache.layout.rules import KeepRule
 from fd_ops.cache.manager.results import Tier
 
 
+class PoolSpec(NamedTuple):
+    """All that the manager knows of a `LayerGroup`."""
+
+    name: str
+    num_blocks: int
+    rule: KeepRule
+
+
 class BlockMover:
-    """Moves the blocks of one pool. Moves take effect in the order of the calls.
+    """Moves the blocks of one group. Moves take effect in the order of the calls.
 
     This base moves nothing and stores nothing, which is all that a simulation needs.
     """
@@ -54,22 +63,17 @@ class Tiers(Protocol):
 
     persistent: bool  # its blocks outlive the process
 
-    def _attach(
-        self, num_blocks: int, block_size: int, num_draft_blocks: int
-    ) -> tuple[BlockMover, BlockMover]:
-        """The movers of the model's pool and of the draft pool, if the sizes are the cache's."""
+    def _attach(self, groups: Sequence[PoolSpec], block_size: int) -> list[BlockMover]:
+        """The mover of each group, if these are the cache's groups."""
 
 
 class SimulatedTiers:
-    """A host tier without tensors."""
+    """A host tier without tensors, with `num_host_blocks` blocks for each group."""
 
     persistent = False
 
     def __init__(self, num_host_blocks: int) -> None:
         self._num_host_blocks = num_host_blocks
 
-    def _attach(
-        self, num_blocks: int, block_size: int, num_draft_blocks: int
-    ) -> tuple[BlockMover, BlockMover]:
-        size = self._num_host_blocks
-        return BlockMover(size), BlockMover(size if num_draft_blocks else 0)
+    def _attach(self, groups: Sequence[PoolSpec], block_size: int) -> list[BlockMover]:
+        return [BlockMover(self._num_host_blocks if g.num_blocks else 0) for g in groups]

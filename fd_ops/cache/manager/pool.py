@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 from fd_ops.cache.manager.eviction import PolicyFactory
 from fd_ops.cache.manager.results import Usage
+
+_Argument = TypeVar("_Argument")
+_Result = TypeVar("_Result")
 
 
 class BlockPool:
@@ -13,12 +17,17 @@ class BlockPool:
 
     The state is flat lists indexed by block id: an object per block would make the garbage
     collector's work grow with the pool.
+
+    If the policy raises, nobody knows what it still has, so `on_failure` is told the cause.
     """
 
-    def __init__(self, capacity: int, make_policy: PolicyFactory) -> None:
+    def __init__(
+        self, capacity: int, make_policy: PolicyFactory, on_failure: Callable[[str], None]
+    ) -> None:
         self.capacity = capacity
         self.index: dict[bytes, int] = {}
         self._policy = make_policy(capacity)
+        self._on_failure = on_failure
         self._free = list(range(capacity - 1, -1, -1))
         self._references = [0] * capacity
         self._keys: list[bytes | None] = [None] * capacity
@@ -36,7 +45,14 @@ class BlockPool:
         return self._references[block]
 
     def record(self, keys: Sequence[bytes]) -> None:
-        self._policy.record(keys)
+        self._ask(self._policy.record, keys)
+
+    def _ask(self, method: Callable[[_Argument], _Result], argument: _Argument) -> _Result:
+        try:
+            return method(argument)
+        except Exception as error:
+            self._on_failure(f"{error!r} from {type(self._policy).__name__}")
+            raise
 
     def hold(self, keys: Sequence[bytes]) -> list[int]:
         """Takes a reference on the block of each key."""
@@ -45,7 +61,7 @@ class BlockPool:
         references = self._references
         blocks = [self.index[key] for key in keys]
         cached = [key for key, block in zip(keys, blocks, strict=True) if not references[block]]
-        self._policy.remove(cached)
+        self._ask(self._policy.remove, cached)
         self._num_cached -= len(cached)
         for block in blocks:
             references[block] += 1
@@ -57,7 +73,7 @@ class BlockPool:
         Also returns the keys evicted for them, which belonged to the last blocks, in order.
         """
         num_free = min(count, len(self._free))
-        evicted = self._victims(count - num_free) if count > num_free else []
+        evicted = self._ask(self._victims, count - num_free) if count > num_free else []
         blocks = [self._free.pop() for _ in range(num_free)]
         self._num_cached -= len(evicted)
         blocks += map(self.index.pop, evicted)
@@ -109,7 +125,7 @@ class BlockPool:
                     cached.append(key)
         self._free += reversed(freed)
         self._num_cached += len(cached)
-        self._policy.add(cached)
+        self._ask(self._policy.add, cached)
 
     def discard(self, keys: Sequence[bytes]) -> None:
         """Forgets whichever of these keys are here."""

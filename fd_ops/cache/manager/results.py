@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, cast, get_args
 
 Tier = Literal["device", "host", "disk", "remote"]
+TIERS = get_args(Tier)  # fastest first
+NO_BLOCK = -1  # in a block table
 
 
 class StopReason(str, Enum):
@@ -37,7 +39,11 @@ class _TokensByTier:
 
 @dataclass(frozen=True, kw_only=True)
 class Lookup(_TokensByTier):
-    """Where one prompt's reusable tokens were found."""
+    """Where one prompt's reusable tokens were found.
+
+    With several groups, a token counts under the slowest tier from which one of its blocks comes,
+    draft layers aside. If no group needs its block, it counts under the device.
+    """
 
     stop: StopReason
 
@@ -61,20 +67,80 @@ class CacheStats(_TokensByTier):
 
 
 class BlockCopy(NamedTuple):
-    """Copy block `source` over block `target`, in every layer of its pool, scales included."""
+    """Copy block `source` over block `target`, in every layer of its group, scales included."""
 
     source: int
     target: int
 
 
+Tables = Mapping[str, tuple[int, ...]]
+Copies = Mapping[str, tuple[BlockCopy, ...]]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Allocation:
-    """A sequence's blocks, and the copies to make before its next forward pass writes to them."""
+    """A sequence's blocks, and the copies to make before its next forward pass writes to them.
+
+    `block_tables` and `block_copies` serve every layout. The other attributes are for a model whose
+    layers are all alike, and raise `ValueError` if it has groups besides "model" and "draft".
+
+    Attributes:
+        block_ids: the block table of the model's layers.
+        copies: the copies to make in them, with `KVCache.copy_block`.
+        draft_block_ids: that of the draft layers, or None if this sequence runs without drafts.
+        draft_copies: the copies to make in those.
+    """
 
     block_ids: tuple[int, ...]
     copies: tuple[BlockCopy, ...] = ()
-    draft_block_ids: tuple[int, ...] | None = None  # None: this sequence runs without drafts
+    draft_block_ids: tuple[int, ...] | None = None
     draft_copies: tuple[BlockCopy, ...] = ()
+
+    @property
+    def block_tables(self) -> Tables:
+        """Each group's block ids in the order of the sequence, by the group's name.
+
+        An entry is -1 where the group's rule needs no block. An optional group that had no room is
+        left out, and the sequence runs without it from then on.
+        """
+        tables = {"model": self.block_ids, "draft": self.draft_block_ids}
+        return {group: table for group, table in tables.items() if table is not None}
+
+    @property
+    def block_copies(self) -> Copies:
+        """The copies to make with `KVCache.copy_block`, for each group that has any."""
+        copies = {"model": self.copies, "draft": self.draft_copies}
+        return {group: pairs for group, pairs in copies.items() if pairs}
+
+
+@dataclass(frozen=True)
+class _ByGroup:
+    """As the first base of an allocation, it makes these the only dataclass fields."""
+
+    block_tables: Tables = field(default_factory=dict, hash=False)
+    block_copies: Copies = field(default_factory=dict, hash=False)
+
+
+class _GroupedAllocation(_ByGroup, Allocation):
+    block_tables: Any = None  # hides the properties
+    block_copies: Any = None
+
+    def _refuse(self) -> Any:
+        groups = ", ".join(self.block_tables)
+        raise ValueError(f"the groups are {groups}: use block_tables and block_copies")
+
+    block_ids = copies = draft_block_ids = draft_copies = cast(Any, property(_refuse))
+
+
+def allocation_of(tables: Tables, copies: Copies) -> Allocation:
+    if "model" not in tables or len(tables) > 1 + ("draft" in tables):
+        return _GroupedAllocation(tables, copies)
+    return Allocation(
+        block_ids=tables["model"],
+        copies=copies.get("model", ()),
+        draft_block_ids=tables.get("draft"),
+        draft_copies=copies.get("draft", ()),
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

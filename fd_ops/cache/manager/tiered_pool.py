@@ -1,13 +1,12 @@
-"""A device pool with the tiers below it, and the part of it that one sequence holds."""
+"""The blocks of one group: a pool on the device, with the tiers below it."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
-from fd_ops.cache.manager.eviction import PolicyFactory
 from fd_ops.cache.manager.key_table import KeyTable
-from fd_ops.cache.manager.mover import BlockMover
+from fd_ops.cache.manager.mover import BlockMover, PoolSpec
 from fd_ops.cache.manager.pool import BlockPool
 from fd_ops.cache.manager.results import Tier
 
@@ -19,22 +18,37 @@ class Counters:
     swapped_in_blocks: int = 0
 
 
-@dataclass
 class TieredPool:
     """A block goes to the host when the device evicts it, and leaves the host when it comes
     back, so the two capacities add up. Stores get a copy as soon as a block is published."""
 
-    capacity: int
-    make_policy: PolicyFactory
-    mover: BlockMover
-    counters: Counters = field(default_factory=Counters)
-
-    def __post_init__(self) -> None:
-        self.device = BlockPool(self.capacity, self.make_policy)
-        self.host = BlockPool(self.mover.num_host_blocks, self.make_policy)
+    def __init__(
+        self,
+        group: PoolSpec,
+        block_size: int,
+        make_pool: Callable[[int], BlockPool],
+        mover: BlockMover,
+        counters: Counters,
+    ) -> None:
+        self.name, self.capacity, self.rule = group
+        self.block_size = block_size
+        self.mover = mover
+        self.counters = counters
+        self.device = make_pool(self.capacity)
+        self.host = make_pool(mover.num_host_blocks)
         self._evicted = KeyTable(self.capacity + self.host.capacity)
 
-    def find(self, keys: Sequence[bytes]) -> list[Tier]:
+    def needed(self, num_tokens: int) -> range:
+        """The positions of the blocks that a sequence of this length needs, by the group's rule."""
+        first = self.rule.first_needed(num_tokens)
+        if not 0 <= first <= num_tokens:
+            raise ValueError(
+                f"{type(self.rule).__name__}.first_needed({num_tokens}) must be from 0 to "
+                f"{num_tokens}, got {first}"
+            )
+        return range(first // self.block_size, -(-num_tokens // self.block_size))
+
+    def find(self, keys: Sequence[bytes], in_stores: bool) -> list[Tier]:
         """The fastest tier of each key, up to the first that is nowhere."""
         tiers: list[Tier] = []
         device, host = self.device.index, self.host.index
@@ -42,11 +56,11 @@ class TieredPool:
         for key in keys:
             tier: Tier | None = "device" if key in device else "host" if key in host else None
             if tier is None:
-                if key not in stored:
+                if in_stores and key not in stored:
                     # Doubling batches: few round trips for a long hit, little work for a miss.
                     batch = keys[len(tiers) : len(tiers) + max(8, len(stored))]
                     stored.update(zip(batch, self.mover.find(batch), strict=True))
-                tier = stored[key]
+                tier = stored.get(key)
                 if tier is None:
                     break
             tiers.append(tier)

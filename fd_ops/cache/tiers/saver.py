@@ -6,7 +6,6 @@ import logging
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from itertools import compress
 
 from fd_ops.cache.manager.guard import waiting_for_a_store
@@ -73,8 +72,6 @@ class Saver:
         self._thread.submit(int).result()
 
     def close(self) -> None:
-        with suppress(RuntimeError):  # closed before, or the thread is another process's
-            self.flush()  # unlike the join in `shutdown`, it can be repeated after Ctrl-C
         self._thread.shutdown()
 
     def _save_batch(self) -> None:

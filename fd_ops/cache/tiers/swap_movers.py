@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from hashlib import sha256
 from itertools import groupby
 
-from fd_ops.cache.layout.layout import CacheLayout
+from fd_ops.cache.layout.group import LayerGroup
 from fd_ops.cache.layout.tensors import KVCache
 from fd_ops.cache.manager.guard import waiting_for_a_store
 from fd_ops.cache.manager.keys import field
@@ -15,7 +14,7 @@ from fd_ops.cache.manager.mover import BlockMover
 from fd_ops.cache.manager.results import Tier
 from fd_ops.cache.tiers.saver import Saver
 from fd_ops.cache.tiers.store import BlockStore, Buffer
-from fd_ops.ops.swap import BlockSwapper, Swap
+from fd_ops.ops.swap import BlockSwapper
 from fd_ops.runtime.streams import Stream
 
 # Pinned memory between the device and the stores, in each direction; at least two blocks.
@@ -23,61 +22,50 @@ from fd_ops.runtime.streams import Stream
 _STAGING_BYTES = 128 << 20
 
 
-def staging_blocks(layout: CacheLayout) -> int:
-    fitting = _STAGING_BYTES // (layout.block_bytes + layout.draft_block_bytes)
-    return max(2, min(fitting, layout.num_blocks))
-
-
 class HostMover(BlockMover):
-    def __init__(self, swapper: BlockSwapper, num_host_blocks: int, draft: bool) -> None:
+    """Owns one group's host memory: the host tier's blocks, then `extra` more."""
+
+    def __init__(
+        self, cache: KVCache, group: LayerGroup, num_host_blocks: int, extra: int = 0
+    ) -> None:
         super().__init__(num_host_blocks)
-        self._swapper = swapper
-        self._draft = draft
+        self.swapper = _swapper(cache, group, num_host_blocks + extra)
 
     def swap_out(self, blocks: Sequence[int], host_blocks: Sequence[int]) -> None:
-        self._start(partial(self._swapper.swap_out, by_layer=True), blocks, host_blocks)
+        self.swapper.swap_out(blocks, host_blocks, by_layer=True)
 
     def swap_in(self, host_blocks: Sequence[int], blocks: Sequence[int]) -> None:
-        self._start(self._swapper.swap_in, blocks, host_blocks)
-
-    def _start(
-        self, swap: Callable[..., Swap], blocks: Sequence[int], host_blocks: Sequence[int]
-    ) -> None:
-        if self._draft:
-            swap((), (), draft_device_ids=blocks, draft_host_ids=host_blocks)
-        else:
-            swap(blocks, host_blocks)
+        self.swapper.swap_in(blocks, host_blocks)
 
     def wait(self) -> None:
-        self._swapper.wait()
+        self.swapper.wait()
 
     def flush(self) -> None:
-        self._swapper.synchronize()
+        self.swapper.synchronize()
 
     def close(self) -> None:
-        """The swapper is shared, and closed by its owner."""
+        self.swapper.close()
 
 
 class StoreMover(HostMover):
-    """Loads pass through the host blocks that follow the host tier's."""
+    """Loads pass through the extra host blocks. `description` enters every stored key."""
 
     def __init__(
         self,
-        swappers: Sequence[BlockSwapper],
-        num_host_blocks: int,
-        draft: bool,
         cache: KVCache,
+        group: LayerGroup,
+        num_host_blocks: int,
         stores: Sequence[BlockStore],
-        shape: str,
+        description: str,
     ) -> None:
-        super().__init__(swappers[0], num_host_blocks, draft)
-        self._outgoing = swappers[1]
+        fitting = _STAGING_BYTES // sum(each.block_bytes for each in cache.layout.groups)
+        staging = max(2, min(fitting, group.num_blocks))
+        super().__init__(cache, group, num_host_blocks, staging)
+        # Saves have a swapper of their own, so that `wait` never waits for one.
+        self._outgoing = _swapper(cache, group, staging)
         self._framework, self._device = cache.framework, cache.device
         self._stores = stores
-        if draft:
-            shape += f" draft_layers={cache.layout.num_draft_layers}"
-        self._shape = field(b"L", shape.encode())
-        staging = staging_blocks(cache.layout)
+        self._description = field(b"L", description.encode())
         slots = range(num_host_blocks, num_host_blocks + staging)
         # One half is read into while the other is copied to the device.
         self._halves = [slots[: staging // 2], slots[staging // 2 :]]
@@ -89,7 +77,7 @@ class StoreMover(HostMover):
         return self._saver.errors
 
     def _store_keys(self, keys: Sequence[bytes]) -> list[bytes]:
-        return [sha256(self._shape + field(b"K", key)).digest() for key in keys]
+        return [sha256(self._description + field(b"K", key)).digest() for key in keys]
 
     @waiting_for_a_store()
     def _locate(self, store_keys: list[bytes]) -> list[BlockStore | None]:
@@ -114,8 +102,8 @@ class StoreMover(HostMover):
     def load(self, keys: Sequence[bytes], blocks: Sequence[int]) -> list[Tier]:
         store_keys = self._store_keys(keys)
         tiers: list[Tier] = []
-        for store, group in groupby(self._locate(store_keys)):
-            part = slice(len(tiers), len(tiers) + len(list(group)))
+        for store, run in groupby(self._locate(store_keys)):
+            part = slice(len(tiers), len(tiers) + len(list(run)))
             if store is not None:
                 tiers += [store.tier] * self._load_from(store, store_keys[part], blocks[part])
             if len(tiers) < part.stop:
@@ -128,7 +116,7 @@ class StoreMover(HostMover):
         while done < len(keys):
             self._halves.reverse()
             slots = self._halves[0][: len(keys) - done]
-            buffers = [self._swapper.host_block(slot, draft=self._draft) for slot in slots]
+            buffers = [self.swapper.host_block(slot) for slot in slots]
             try:
                 with waiting_for_a_store():
                     count = store.get(keys[done : done + len(slots)], buffers)
@@ -148,8 +136,8 @@ class StoreMover(HostMover):
 
     def _fetch(self, blocks: list[int]) -> list[Buffer]:
         slots = list(range(len(blocks)))
-        self._start(self._outgoing.swap_out, blocks, slots)
-        return [self._outgoing.host_block(slot, draft=self._draft) for slot in slots]
+        self._outgoing.swap_out(blocks, slots)
+        return [self._outgoing.host_block(slot) for slot in slots]
 
     def refresh(self, keys: Sequence[bytes]) -> None:
         if keys and not self._closed:
@@ -165,3 +153,13 @@ class StoreMover(HostMover):
     def close(self) -> None:
         self._closed = True
         self._saver.close()
+        self._outgoing.close()
+        super().close()
+
+
+def _swapper(cache: KVCache, group: LayerGroup, num_host_blocks: int) -> BlockSwapper:
+    """A host block has its tensors in the order of `group.specs()`, which is a stored format."""
+    layers = (cache[layer] for layer in group.layers)
+    return BlockSwapper(
+        [(c.k_cache, c.v_cache, c.k_scale, c.v_scale) for c in layers], num_host_blocks
+    )

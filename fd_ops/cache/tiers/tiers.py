@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
+from fd_ops.cache.layout.identity import describe_stored
 from fd_ops.cache.layout.layout import CacheLayout
 from fd_ops.cache.layout.tensors import KVCache
-from fd_ops.cache.manager.mover import BlockMover
+from fd_ops.cache.manager.mover import BlockMover, PoolSpec
 from fd_ops.cache.tiers.store import BlockStore
-from fd_ops.cache.tiers.swap_movers import HostMover, StoreMover, staging_blocks
-from fd_ops.ops.swap import BlockSwapper
+from fd_ops.cache.tiers.swap_movers import HostMover, StoreMover
 from fd_ops.runtime.scalars import check_integer
 
 # The movers that may still be reading each cache, even if their tiers were dropped unclosed.
@@ -23,12 +23,20 @@ class CacheTiers:
     """Host memory and stores for the blocks of `cache`; give it to one `CacheManager`.
 
     The manager starts swaps, and the engine calls `wait(layer)` before it touches each layer.
+    Close the tiers, or use them in a `with`, before `KVCache.clear`. Blocks are stored in their
+    contiguous form, so caches with different strides can share a store.
 
     Args:
-        num_host_blocks: the size of the host tier. Draft layers get as many blocks.
-        host_bytes: the same as a budget for K, V, scales and draft layers together.
+        cache: the tensors whose blocks are moved.
+        num_host_blocks: the size of the host tier. Each group of layers gets so many blocks.
+        host_bytes: the same as a budget for all groups together, scales included.
         stores: searched in order, and all written to. They are closed with this object.
-        rank, tensor_parallel_size: which heads the cache holds, for stores that ranks share.
+        rank: which heads the cache holds, for stores that ranks share.
+        tensor_parallel_size: how many ranks there are.
+
+    Attributes:
+        num_host_blocks: the blocks that each group has in the host tier.
+        persistent: whether there are stores, whose blocks outlive the process.
     """
 
     def __init__(
@@ -51,57 +59,55 @@ class CacheTiers:
         self.persistent = bool(self._stores)
         self._attached = False
         self._cache, self._first_layer = cache, weakref.ref(cache[0])
-        staging = staging_blocks(layout) if self._stores else 0
-        # Saves have a swapper of their own, so that `wait` never waits for one.
-        self._swappers = [_swapper(cache, self.num_host_blocks + staging)]
-        if self._stores:
-            self._swappers.append(_swapper(cache, staging))
-        shape = _describe(layout, rank, tensor_parallel_size)
-        self._movers = [
-            StoreMover(self._swappers, self.num_host_blocks, draft, cache, self._stores, shape)
-            if self._stores
-            else HostMover(self._swappers[0], self.num_host_blocks, draft)
-            for draft in ((False, True) if layout.num_draft_blocks else (False,))
-        ]
-        _take_over(cache, self._movers)
-
-    def _attach(
-        self, num_blocks: int, block_size: int, num_draft_blocks: int
-    ) -> tuple[BlockMover, BlockMover]:
-        given = dict(num_blocks=num_blocks, block_size=block_size)
-        if num_draft_blocks:  # a manager may leave the draft layers unused
-            given["num_draft_blocks"] = num_draft_blocks
-        for name, value in given.items():
-            if value != getattr(self._layout, name):
-                raise ValueError(
-                    f"{name} is {value}, but the tiers' cache has {getattr(self._layout, name)}"
+        self._movers: dict[str, HostMover] = {}
+        for group in layout.groups:
+            if group.num_blocks and self._stores:
+                text = describe_stored(layout, group, rank, tensor_parallel_size)
+                self._movers[group.name] = StoreMover(
+                    cache, group, self.num_host_blocks, self._stores, text
                 )
+            elif group.num_blocks:
+                self._movers[group.name] = HostMover(cache, group, self.num_host_blocks)
+        # Each layer's group, and its place among the group's layers.
+        self._places = {n: (g.name, i) for g in layout.groups for i, n in enumerate(g.layers)}
+        _take_over(cache, list(self._movers.values()))
+
+    def _attach(self, groups: Sequence[PoolSpec], block_size: int) -> list[BlockMover]:
+        _check_manager(self._layout, groups, block_size)
         if self._attached or not self._movers:
             raise ValueError("these tiers are closed, or belong to another CacheManager")
         self._attached = True
-        return self._movers[0], self._movers[1] if num_draft_blocks else BlockMover()
+        return [self._movers.get(group.name, BlockMover()) for group in groups]
 
     def wait(self, layer: int | None = None) -> None:
         """Makes the current stream, not the caller, wait for the swaps of one layer or of all."""
         if self._cache[0] is not self._first_layer():
             raise RuntimeError("the cache was rebuilt, so it needs new tiers and a new manager")
-        self._swappers[0].wait(layer)
+        if layer is None:
+            for mover in self._movers.values():
+                mover.wait()
+            return
+        group, place = self._places[check_integer(layer, "layer", 0, len(self._places) - 1)]
+        if group in self._movers:
+            self._movers[group].swapper.wait(place)
 
     def flush(self) -> None:
         """Returns when every swap is done and every committed block has been stored."""
-        for mover in self._movers:
+        for mover in self._movers.values():
             mover.flush()
 
     def close(self) -> None:
-        """Flushes, then lets go of the host memory, the stores and the cache's tensors."""
-        for mover in self._movers:
-            mover.close()
-        self._movers = []
-        for swapper in self._swappers:
-            swapper.close()
-        stores, self._stores = self._stores, []
-        for store in stores:
-            store.close()
+        """Flushes, then lets go of the host memory, the stores and the cache's tensors.
+
+        If one of them raises, the others are still closed. Closing again does no harm.
+        """
+        with suppress(Exception):  # if it lasts, closing raises it again
+            self.flush()  # first, so that Ctrl-C in this wait closes nothing and loses no save
+        parts: list[HostMover | BlockStore] = [*self._movers.values(), *self._stores]
+        self._movers, self._stores = {}, []
+        with ExitStack() as stack:
+            for part in reversed(parts):
+                stack.callback(part.close)
 
     def __enter__(self) -> CacheTiers:
         return self
@@ -136,26 +142,28 @@ def _host_blocks(layout: CacheLayout, count: int, budget: int | None) -> int:
         return count
     if count:
         raise ValueError("give num_host_blocks or host_bytes, not both")
-    block_bytes = layout.block_bytes + layout.draft_block_bytes
+    block_bytes = sum(group.block_bytes for group in layout.groups)
     check_integer(budget, f"host_bytes, for blocks of {block_bytes} bytes,", block_bytes)
     return budget // block_bytes
 
 
-def _swapper(cache: KVCache, num_host_blocks: int) -> BlockSwapper:
-    layers = [(layer.k_cache, layer.v_cache, layer.k_scale, layer.v_scale) for layer in cache]
-    split = cache.layout.num_layers
-    return BlockSwapper(
-        layers[:split],
-        num_host_blocks,
-        draft_layers=layers[split:],
-        num_host_draft_blocks=num_host_blocks if cache.layout.num_draft_blocks else 0,
-    )
-
-
-def _describe(layout: CacheLayout, rank: int, tensor_parallel_size: int) -> str:
-    """What, besides tokens and weights, a stored block's bytes depend on. A stored format."""
-    return (
-        f"layers={layout.num_layers} heads={layout.num_kv_heads} head_dim={layout.head_dim} "
-        f"block_size={layout.block_size} dtype={layout.dtype} scales={layout.scale_dtype} "
-        f"mla={layout.mla:d} rank={rank}/{tensor_parallel_size}"
-    )
+def _check_manager(layout: CacheLayout, groups: Sequence[PoolSpec], block_size: int) -> None:
+    """A manager has the cache's groups, but may leave out optional ones."""
+    if block_size != layout.block_size:
+        raise ValueError(
+            f"block_size is {block_size}, but the tiers' cache has {layout.block_size}"
+        )
+    counts = {group.name: group.num_blocks for group in layout.groups}
+    given = {group.name: group.rule.name for group in groups}
+    wanted = {g.name: g.rule.name for g in layout.groups if g.name in given or not g.rule.optional}
+    if given != wanted:
+        raise ValueError(
+            f"the manager's groups and rules are {given}, but the tiers' cache has {wanted}: "
+            "use CacheManager.from_layout(cache.layout)"
+        )
+    for name, count, rule in groups:
+        if count != counts[name]:
+            raise ValueError(
+                f"{'num_draft_blocks' if rule.optional else 'num_blocks'} is {count}, "
+                f"but the tiers' cache has {counts[name]} in group {name!r}"
+            )

@@ -11,6 +11,8 @@ class EvictionPolicy(Protocol):
 
     Keys are uniformly random 32-byte strings. They come in sequence order, and a block is of
     no use without the ones before it, so later keys should be evicted first.
+
+    If a method raises, the error reaches the manager's caller, and the manager refuses later calls.
     """
 
     def record(self, keys: Sequence[bytes]) -> None:
