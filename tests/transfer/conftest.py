@@ -64,9 +64,10 @@ def connect():
 
 @pytest.fixture
 def pair(connect, device):
-    def linked(layout=PLAIN):
-        cache = new_cache(layout, device)
-        sender, receiver = (f.result() for f in connect(new_cache(layout, device, True), cache))
+    def linked(layout=PLAIN, strided=""):
+        source = new_cache(layout, device, filled=True, strided="sender" in strided)
+        cache = new_cache(layout, device, strided="receiver" in strided)
+        sender, receiver = (future.result() for future in connect(source, cache))
         return sender, receiver, cache
 
     return linked

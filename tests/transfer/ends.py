@@ -1,13 +1,36 @@
 """Caches with known contents, and the two ends of a link as processes that take commands."""
 
 import dataclasses
+import functools
 import time
 
-from fd_ops.cache import CacheLayout
-from fd_ops.devices import Device
+from fd_ops.cache import CacheLayout, DraftRule, KeepRule
 from fd_ops.transfer import CacheReceiver, CacheSender, Channel, Chunk, SharedCache
 
-from .helpers import bits, native_framework, noise, overwrite
+from .helpers import bits, native_framework, noise, overwrite, shareable_zeros
+
+
+@dataclasses.dataclass(frozen=True)
+class LastBlock(KeepRule):
+    """A window of one block."""
+
+    name = "window 16"
+
+    def first_needed(self, num_tokens):
+        return max(0, num_tokens - 16)
+
+
+def mixed(**window):
+    """Two kinds of layers in turn, and a draft layer. No two groups have the same page."""
+    (full,), changed = PLAIN.groups, dataclasses.replace
+    fp8 = changed(full, cache_format="block_wise_fp8", scale_dtype="float32", num_blocks=6)
+    groups = [
+        changed(fp8, **dict(name="window", layers=[0, 2], rule=LastBlock()) | window),
+        changed(full, name="mtp", layers=[4], num_blocks=4, head_dim=128, rule=DraftRule()),
+        changed(full, name="full", layers=[1, 3]),
+    ]
+    return CacheLayout.from_groups(groups)
+
 
 PLAIN = CacheLayout(num_layers=4, num_blocks=12, num_kv_heads=2, head_dim=64, block_size=16)
 LAYOUTS = {
@@ -16,13 +39,30 @@ LAYOUTS = {
         PLAIN, dtype="uint8", scale_dtype="bfloat16", num_draft_layers=1, draft_block_ratio=0.75
     ),
     "mla": dataclasses.replace(PLAIN, num_kv_heads=1, head_dim=576, mla=True),
+    "mixed": mixed(),
     # A layer of 70 blocks fills every staging slot of the Mooncake transport.
     "large": CacheLayout(num_layers=1, num_blocks=72, num_kv_heads=8, head_dim=128, block_size=256),
 }
 
 
-def new_cache(layout, device, filled=False):
-    cache = SharedCache(layout, framework=native_framework(device), device=Device.parse(device))
+def in_token_rows(device):
+    """An allocator of views: blocks are token-major, and each token's V follows its K."""
+
+    @functools.cache
+    def pool(layer, shape, dtype):
+        num_blocks, num_heads, block_size, *row = shape
+        return shareable_zeros((num_blocks, block_size, 2, num_heads, *row), dtype, device)
+
+    def view(spec):
+        side = int(spec.kind.startswith("value"))
+        return pool(spec.layer, spec.shape, spec.dtype)[:, :, side].swapaxes(1, 2)
+
+    return view
+
+
+def new_cache(layout, device, filled=False, strided=False):
+    where = dict(framework=native_framework(device), device=device)
+    cache = SharedCache(layout, **where, allocator=in_token_rows(device) if strided else None)
     for seed, (spec, tensor) in enumerate(cache.tensors() if filled else ()):
         overwrite(tensor, noise(spec.shape, spec.dtype, seed))
     return cache
@@ -62,7 +102,7 @@ def send(sender, order, blocks, num_tokens, layers, draft_blocks=()):
 
 def end(role, layout, device, address, token=None, transport="ipc", timeout=10):
     """Connects, then evaluates each command that it is given. A port of 0 makes it listen."""
-    cache = new_cache(LAYOUTS[layout], device, filled=role == "sender")
+    cache = new_cache(LAYOUTS[layout], device, filled=role == "sender", strided=layout == "mixed")
     begin = Channel.listen if address.endswith(":0") else Channel.connect
     channel = begin(address, token=token, timeout=timeout)
     yield channel.address

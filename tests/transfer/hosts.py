@@ -4,9 +4,11 @@ Mooncake listens on every interface, so no test starts it anywhere else.
 """
 
 import contextlib
+import functools
 import importlib.util
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 from typing import NamedTuple
 
@@ -36,12 +38,24 @@ def _namespace(ip, unshare):
         yield Host(ip, enter), holder.pid
 
 
+@functools.cache
+def what_to_install():
+    """Why Mooncake's tests cannot run here, or None. Its libraries stay out of this process."""
+    if not importlib.util.find_spec("mooncake"):
+        return "needs Mooncake: pip install 'fd-ops[mooncake]'"
+    if not all(map(shutil.which, ("unshare", "nsenter", "ip"))):
+        return "needs unshare, nsenter and ip: apt-get install util-linux iproute2"
+    load = [sys.executable, "-c", "import mooncake.engine, mooncake.store"]
+    if (loaded := subprocess.run(load, capture_output=True, text=True)).returncode:
+        cause = loaded.stderr.strip().rpartition("\n")[2]
+        return f"Mooncake cannot be loaded ({cause}): apt-get install libcurl4 libibverbs1 libnuma1"
+    return None
+
+
 @contextlib.contextmanager
 def two_hosts():
-    if not importlib.util.find_spec("mooncake"):
-        pytest.skip("needs the mooncake extra")
-    if not all(map(shutil.which, ("unshare", "nsenter", "ip"))):
-        pytest.skip("needs unshare, nsenter and ip to make network namespaces")
+    if reason := what_to_install():
+        pytest.skip(reason)
     with (
         _namespace("10.77.0.1", ("unshare", "--map-root-user", "--net")) as (first, _),
         _namespace("10.77.0.2", (*first.prefix, "unshare", "--net")) as (second, pid),

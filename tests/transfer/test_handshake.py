@@ -6,11 +6,11 @@ from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 
-from fd_ops.cache import KVCache
+from fd_ops.cache import FullRule, KVCache
 from fd_ops.transfer import CacheReceiver, CacheSender, Channel
 from fd_ops.transfer.link import ipc, messages
 
-from .ends import PLAIN, new_cache
+from .ends import PLAIN, mixed, new_cache
 
 
 @pytest.mark.parametrize(
@@ -28,6 +28,40 @@ def test_both_sides_refuse_to_differ(connect, change, options, message):
     for future in connect(new_cache(PLAIN, "cpu"), other, **options):
         with pytest.raises(ValueError, match=message):
             future.result()
+
+
+@pytest.mark.parametrize(
+    ("change", "field"),
+    [
+        (dict(num_kv_heads=4), "window.num_kv_heads"),
+        (dict(scale_dtype="float16"), "window.scale_dtype"),
+        (dict(rule=FullRule()), "window.rule"),
+    ],
+)
+def test_a_mismatch_names_the_group_and_the_field_alone(connect, change, field):
+    for future in connect(*(new_cache(x, "cpu") for x in (mixed(), mixed(num_blocks=3, **change)))):
+        with pytest.raises(ValueError, match=f"do not agree: {field} is [^;]*$"):
+            future.result()
+
+
+def test_the_terms_of_the_handshake_are_fixed():
+    with Channel.listen() as ours, Channel.connect(ours.address) as theirs:
+        theirs.send(messages.encode(messages.Goodbye("only looking")))
+        with pytest.raises(ConnectionError, match="only looking"):
+            CacheSender(new_cache(PLAIN, "cpu"), ours, identity="weights")
+        assert messages.decode(theirs.receive(10)).terms == {
+            "num_layers": "4",
+            "num_draft_layers": "0",
+            "num_kv_heads": "2",
+            "head_dim": "64",
+            "block_size": "16",
+            "dtype": "bfloat16",
+            "scale_dtype": "None",
+            "mla": "False",
+            "identity": "weights",
+            "transport": "ipc",
+            "device": "cpu",
+        }
 
 
 @pytest.mark.parametrize("slow", [False, True])
@@ -104,7 +138,7 @@ def test_a_side_leaves_a_stuck_peer_which_later_learns_why(monkeypatch, failure,
     monkeypatch.setattr(ipc.IpcOutgoing, "open", open_when_resumed)
     monkeypatch.setattr(ipc.IpcIncoming, "open", open_or_fail)
     ours, theirs = new_cache(PLAIN, "cpu"), new_cache(PLAIN, "cpu")
-    patience = 3600 if isinstance(failure, KeyboardInterrupt) else 3
+    patience = 3600 if isinstance(failure, KeyboardInterrupt) else 1.5
     with ThreadPoolExecutor(2) as threads, Channel.listen() as listening:
         sender = threads.submit(CacheSender, ours, listening)
         connecting = Channel.connect(listening.address, timeout=3600)

@@ -2,11 +2,12 @@
 
 import os
 import signal
+import sys
 
 import pytest
 
 from .ends import end
-from .hosts import TOKEN
+from .hosts import TOKEN, what_to_install
 
 
 @pytest.fixture
@@ -27,20 +28,33 @@ def pair(hosts, spawn, monkeypatch):
     return linked
 
 
-def test_scales_drafts_and_chunks_travel(pair):
-    sender, receiver = pair("fp8_draft")
-    receiver.ask("link.request('a', 50, [9, 4, 11, 0], num_held_blocks=1, draft_blocks=range(4))")
-    sender.ask("send(link, order := events(link, 1)[0], [1, 2, 3], 40, range(5), [8, 7, 6])")
-    sender.ask("send(link, order, [1, 2, 3, 10], 50, range(5), [8, 7, 6, 5]), link.finish(order)")
+def test_groups_of_strided_layers_travel_in_chunks(pair):
+    sender, receiver = pair("mixed")
+    wanted = {"full": [9, 4, 11, 0], "window": [-1, -1, 1, 3], "mtp": [3, 2, 1, 0]}
+    ours = {"full": [1, 2, 3, 10], "window": [-1, 0, 2, 4], "mtp": [0, 1, 2, 3]}
+    receiver.ask(f"link.request('a', 50, {wanted}, num_held_blocks=1)")
+    sender.ask(f"send(link, order := events(link, 1)[0], {ours}, 40, range(5))")
+    sender.ask(f"send(link, order, {ours}, 50, range(5)), link.finish(order)")
     sender.finish()  # closing must not cut off what is under way
-    assert "Arrived(request_id='a', payload=b'', has_drafts=True)" in receiver.ask(
-        "events(link, 1)"
-    )
-    want = [{0: 10, 4: 2, 11: 3}] * 4 + [{0: 8, 1: 7, 2: 6, 3: 5}]
+    arrived = "[Arrived(request_id='a', payload=b'', has_drafts=True)]"
+    assert receiver.ask("events(link, 1)") == arrived
+    want = [{1: 2, 3: 4}, {0: 10, 4: 2, 11: 3}] * 2 + [{0: 3, 1: 2, 2: 1, 3: 0}]
     assert receiver.ask("sources(cache)") == repr(want)
     receiver.finish()
 
 
+def test_a_missing_system_library_skips_with_the_remedy(tmp_path, monkeypatch):
+    (tmp_path / "mooncake.py").write_text("raise ImportError('libnuma.so.1: no such file')")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.delitem(sys.modules, "mooncake", raising=False)
+    monkeypatch.setattr("shutil.which", lambda name: name)
+    assert what_to_install.__wrapped__().endswith(
+        "libnuma.so.1: no such file): apt-get install libcurl4 libibverbs1 libnuma1"
+    )
+
+
+@pytest.mark.slow
 def test_a_layer_larger_than_the_staging_memory(pair):
     sender, receiver = pair("large")
     receiver.ask(
@@ -66,6 +80,7 @@ def test_a_late_piece_of_an_aborted_request_is_dropped(pair):
     assert receiver.ask("sources(cache)") == repr([{3: 7}] * 4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGSTOP])
 def test_a_dead_or_frozen_sender_gives_the_blocks_back(pair, stop):
     sender, receiver = pair("plain", timeout=1)
@@ -76,6 +91,7 @@ def test_a_dead_or_frozen_sender_gives_the_blocks_back(pair, stop):
     receiver.finish()
 
 
+@pytest.mark.slow
 def test_a_frozen_receiver_does_not_hang_the_sender(pair):
     sender, receiver = pair("plain", timeout=1)
     receiver.ask("link.request('a', 32, [3, 4])")

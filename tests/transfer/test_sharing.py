@@ -16,6 +16,7 @@ from fd_ops.devices import Device
 from fd_ops.transfer import AttachedCache, OwnerGoneError, SharedCache, shared_zeros
 from fd_ops.transfer.sharing import names
 
+from .ends import LAYOUTS, new_cache, sources
 from .helpers import (
     bits,
     eventually,
@@ -159,7 +160,10 @@ def test_names_are_private_checked_and_removed(framework, device, like, namespac
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (dict(version=2), "in format 2"),
+        (dict(version=3), "in format 3"),
+        (dict(strides=[1 << 20, 2048, 128, 2]), "its memory has only"),
+        (dict(strides=[-4096, 2048, 128, 2]), "does not describe a tensor"),
+        (dict(strides=[2]), "does not describe a tensor"),
         (dict(offset=1 << 30), "its memory has only"),
         (dict(offset=-64), "does not describe a tensor"),
         (dict(handle="00"), "an IPC handle has 64 bytes"),
@@ -235,11 +239,12 @@ def test_the_importer_notices_a_dead_owner_and_unmaps(framework, device, like, s
     eventually(lambda: not is_mapped(token))
 
 
-def test_killed_owners_leave_nothing_and_live_ones_keep_theirs(spawn, namespace):
+@pytest.mark.parametrize("kills", [2, pytest.param(10, marks=pytest.mark.slow)])
+def test_killed_owners_leave_nothing_and_live_ones_keep_theirs(spawn, namespace, kills):
     ours = shared_zeros(SHAPE, "float16", "numpy")
     fd_ops.set_data_ipc(ours, "ours")
     tokens = []
-    for _ in range(10):
+    for _ in range(kills):
         child = spawn(owner, "cpu")
         tokens.append(child.read())
         assert len(shared_files(namespace)) == 3
@@ -297,6 +302,40 @@ def test_a_whole_cache_is_shared_under_fastdeploys_names(framework, device, spaw
     with pytest.raises(OwnerGoneError, match="is dead"):
         cache.check()
     cache.clear()
+
+
+def strided_owner(device):
+    cache = new_cache(LAYOUTS["mixed"], device, filled=True, strided=True)
+    yield cache.publish()
+    yield repr(sources(cache))
+
+
+def test_groups_of_strided_layers_are_shared_both_ways(framework, device, spawn):
+    child, text = spawn(strided_owner, device), str(device)
+    child.read()
+    counts = [AttachedCache.published_blocks(0, text, layer=layer) for layer in range(5)]
+    assert counts == [6, 12, 6, 12, 4]
+    cache = AttachedCache(LAYOUTS["mixed"], framework=framework.name, device=text)
+    assert cache.device == device
+    want = [{block: block for block in range(count)} for count in counts]
+    assert sources(cache) == want
+    cache.copy_block(5, 1, group="window")
+    framework.synchronize(device)
+    want[0][1] = want[2][1] = 5
+    assert child.ask() == repr(want)
+    cache.clear()
+
+
+@pytest.mark.parametrize("name", ["torch", pytest.param("paddle", marks=pytest.mark.paddle)])
+def test_each_framework_attaches_a_view_with_its_strides(name):
+    framework, pool = frameworks.get(name), shared_zeros((6, 16, 2, 2, 64), "bfloat16", "numpy")
+    v = pool[:, :, 1].swapaxes(1, 2)
+    fd_ops.set_data_ipc(v, "v")
+    assert names.read("v")[0]["version"] == 2
+    view = fd_ops.share_external_data_(framework.empty((0,), "bfloat16"), "v", SHAPE)
+    pool[:] = noise(pool.shape, "bfloat16", 0)
+    np.testing.assert_array_equal(bits(view), bits(v))
+    fd_ops.unset_data_ipc(v, "v", True, True)
 
 
 def test_calls_without_a_tensor_use_the_chosen_device(framework, device, monkeypatch):

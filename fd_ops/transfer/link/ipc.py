@@ -6,16 +6,15 @@ import contextlib
 import os
 import secrets
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
-import numpy as np
 import psutil
 
 from fd_ops.cache.layout import TensorSpec
 from fd_ops.runtime.blocks import copy_table
 from fd_ops.runtime.memory import Route
 from fd_ops.transfer.link.messages import Message
-from fd_ops.transfer.link.transport import Fields, Incoming, Outgoing, Run
+from fd_ops.transfer.link.transport import Fields, Incoming, Moves, Outgoing
 from fd_ops.transfer.sharing import names
 from fd_ops.transfer.sharing import tensors as sharing
 from fd_ops.transfer.sharing.owners import Owner, OwnerWatch
@@ -58,10 +57,8 @@ class IpcOutgoing(Outgoing):
             for ours, theirs in zip(self.layers, self._attachments, strict=True)
         ]
 
-    def send(self, layer: int, runs: Sequence[Run]) -> None:
-        src_ids = np.concatenate([run.src_ids for run in runs])
-        dst_ids = np.concatenate([run.dst_ids for run in runs])
-        group = (self._tables[layer], src_ids, dst_ids)
+    def send(self, layer: int, moves: Moves) -> None:
+        group = (self._tables[layer], moves[1], moves[2])
         self.stream.copy(Route.DEVICE_TO_DEVICE, [group], ("blocks", "the receiver's blocks"))
 
 

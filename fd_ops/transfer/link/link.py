@@ -46,6 +46,8 @@ class Link(ABC, Generic[EventT, TransportT]):
     ) -> None:
         self._cache = cache
         self._channel = channel
+        groups = cache.layout.groups
+        self._group_of = {layer: i for i, group in enumerate(groups) for layer in group.layers}
         self._lock = threading.Condition()  # guards the events and the requests, and wakes `poll`
         self._events: list[EventT] = []
         self._error: str | None = None

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import msgspec
 
-PROTOCOL_VERSION = 1
+PROTOCOL_VERSION = 2
 
 Count = Annotated[int, msgspec.Meta(ge=0)]
 
@@ -38,9 +38,10 @@ class Goodbye(Message, frozen=True):
 
 
 class Wanted(msgspec.Struct, frozen=True):
-    """The receiver's blocks for a prompt's blocks from `first` on. It holds the earlier ones."""
+    """In one group, the prompt's block `positions[i]` goes to the receiver's `blocks[i]`."""
 
-    first: Count
+    held: Count  # leading blocks that the receiver has already
+    positions: list[Count]
     blocks: list[Count]
 
 
@@ -50,8 +51,7 @@ class Expect(Message, frozen=True):
     serial: int
     request_id: str
     num_tokens: Count
-    model: Wanted
-    draft: Wanted
+    groups: list[Wanted]  # in the layout's order
     payload: bytes
 
 
@@ -71,11 +71,12 @@ class Closed(Message, frozen=True):
 
 
 class Piece(Message, frozen=True):
-    """To the receiver: blocks of one layer wait in a staging slot, one run after another."""
+    """To the receiver: blocks of one layer wait in a staging slot, side by side."""
 
     slot: Count
     layer: Count
-    runs: list[tuple[int, Count, Count]]  # serial, first index in its Wanted.blocks, count
+    serials: list[Count]  # of each block's request
+    blocks: list[Count]  # where each goes
 
 
 class Taken(Message, frozen=True):

@@ -10,7 +10,7 @@ from __future__ import annotations
 import importlib
 import os
 import queue
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -18,10 +18,10 @@ from typing import Any
 import numpy as np
 
 from fd_ops.cache.layout.tensors import KVCache
-from fd_ops.runtime.blocks import CopyTable, Ids, copy_table, side_by_side
+from fd_ops.runtime.blocks import BlockArray, Ids, copy_table, side_by_side
 from fd_ops.runtime.memory import HostBuffer, Route
 from fd_ops.transfer.link.messages import Message, Piece, Taken
-from fd_ops.transfer.link.transport import Fields, Incoming, Outgoing, Run, Transport
+from fd_ops.transfer.link.transport import Fields, Incoming, Moves, Outgoing, Transport
 
 _SLOT_BYTES = 16 << 20
 _SLOTS = 4
@@ -37,7 +37,7 @@ def import_mooncake(module: str) -> ModuleType:
     except ImportError as error:
         raise ValueError(
             f"Mooncake cannot be loaded ({error}): pip install 'fd-ops[mooncake]', "
-            "and install the system's libibverbs (Debian: libibverbs1)"
+            "and install its system libraries (Debian: libcurl4 libibverbs1 libnuma1)"
         ) from None
 
 
@@ -55,14 +55,16 @@ class _Staged(Transport):
     def __init__(self, cache: KVCache, num_slots: int) -> None:
         super().__init__(cache)
         self._module = import_mooncake("engine")
-        self._block_bytes = sum(array.block_bytes for array in self.layers[0])
-        self._slot_blocks = max(1, _SLOT_BYTES // self._block_bytes)
-        self._slot_bytes = self._slot_blocks * self._block_bytes
+        self._block_bytes = [sum(array.block_bytes for array in layer) for layer in self.layers]
+        self._slot_bytes = max(_SLOT_BYTES, *self._block_bytes)
         self._buffer = HostBuffer(num_slots * self._slot_bytes, cache.device)
-        self._staged = [
-            side_by_side(arrays, self._buffer.address, num_slots * self._slot_blocks)
-            for arrays in self.layers
-        ]
+
+    def _capacity(self, layer: int) -> int:
+        return self._slot_bytes // self._block_bytes[layer]
+
+    def _staged(self, layer: int, slot: int) -> list[BlockArray]:
+        address = self._buffer.address + slot * self._slot_bytes
+        return side_by_side(self.layers[layer], address, self._capacity(layer))
 
     def offer(self, local_host: str) -> Fields:
         host = f"[{local_host}]" if ":" in local_host else local_host
@@ -89,21 +91,21 @@ class _Staged(Transport):
 class MooncakeOutgoing(_Staged, Outgoing):
     def __init__(self, cache: KVCache) -> None:
         super().__init__(cache, _SLOTS)
-        self._tables = list(map(copy_table, self.layers, self._staged))
         self._free: queue.SimpleQueue[int | None] = queue.SimpleQueue()
         self._lent: set[int] = set()
         for slot in range(_SLOTS):
             self._free.put(slot)
 
-    def send(self, layer: int, runs: Sequence[Run]) -> None:
-        for piece in _cut(runs, self._slot_blocks):
+    def send(self, layer: int, moves: Moves) -> None:
+        capacity = self._capacity(layer)
+        for start in range(0, moves.shape[1], capacity):
+            serials, src_ids, dst_ids = moves[:, start : start + capacity]
             slot = self._take_slot()
-            src_ids = np.concatenate([run.src_ids for run in piece])
-            staged_ids = slot * self._slot_blocks + np.arange(len(src_ids))
-            group = (self._tables[layer], src_ids, staged_ids)
+            table = copy_table(self.layers[layer], self._staged(layer, slot))
+            group = (table, src_ids, np.arange(len(src_ids)))
             self.stream.copy(Route.DEVICE_TO_HOST, [group], ("blocks", "the staging blocks"))
             self.stream.synchronize()
-            self._post(Piece(slot, layer, [(r.serial, r.start, len(r.src_ids)) for r in piece]))
+            self._post(Piece(slot, layer, serials.tolist(), dst_ids.tolist()))
 
     def handle(self, message: Message) -> None:
         if not isinstance(message, Taken) or message.slot not in self._lent:
@@ -129,35 +131,18 @@ class MooncakeOutgoing(_Staged, Outgoing):
         return slot
 
 
-def _cut(runs: Sequence[Run], limit: int) -> Iterator[list[Run]]:
-    """The runs in groups of at most `limit` blocks."""
-    piece: list[Run] = []
-    room = limit
-    for serial, start, src_ids, dst_ids in runs:
-        while len(src_ids):
-            piece.append(Run(serial, start, src_ids[:room], dst_ids[:room]))
-            taken = len(piece[-1].src_ids)
-            start, src_ids, dst_ids = start + taken, src_ids[taken:], dst_ids[taken:]
-            room -= taken
-            if not room:
-                yield piece
-                piece, room = [], limit
-    if piece:
-        yield piece
-
-
 class MooncakeIncoming(_Staged, Incoming):
     def __init__(self, cache: KVCache) -> None:
         super().__init__(cache, 1)
-        self._tables: list[CopyTable] = list(map(copy_table, self._staged, self.layers))
 
     def fetch(self, piece: Piece) -> None:
-        count = sum(count for _, _, count in piece.runs)
-        if piece.layer >= len(self.layers) or not 0 < count <= self._slot_blocks:
+        count = len(piece.blocks)
+        if piece.layer >= len(self.layers) or not 0 < count <= self._capacity(piece.layer):
             raise ConnectionError(f"the peer announced {count} blocks of layer {piece.layer}")
         source = int(self._peer["address"]) + piece.slot * int(self._peer["slot_bytes"])
+        nbytes = count * self._block_bytes[piece.layer]
         status = self._engine.transfer_sync_read(
-            self._peer["segment"], self._buffer.address, source, count * self._block_bytes
+            self._peer["segment"], self._buffer.address, source, nbytes
         )
         if status:
             _abandoned.append((self._engine, self._buffer))
@@ -167,6 +152,6 @@ class MooncakeIncoming(_Staged, Incoming):
         self._post(Taken(piece.slot))
 
     def scatter(self, layer: int, staged_ids: Ids, dst_ids: Ids) -> None:
-        group = (self._tables[layer], staged_ids, dst_ids)
+        group = (copy_table(self._staged(layer, 0), self.layers[layer]), staged_ids, dst_ids)
         self.stream.copy(Route.HOST_TO_DEVICE, [group], ("the staging blocks", "blocks"))
         self.stream.synchronize()

@@ -10,15 +10,19 @@ from types import MappingProxyType
 
 import numpy as np
 
+from fd_ops.cache.layout import LayerGroup
 from fd_ops.runtime.blocks import Ids, as_ids
 from fd_ops.runtime.scalars import check_integer
 from fd_ops.transfer.link.ipc import IpcIncoming
 from fd_ops.transfer.link.link import Link
 from fd_ops.transfer.link.messages import Abort, Closed, Expect, Message, Piece, Wanted
 from fd_ops.transfer.link.mooncake import MooncakeIncoming
+from fd_ops.transfer.link.tables import BlockTables, by_group
 from fd_ops.transfer.link.transport import Incoming
 
 __all__ = ["Arrived", "CacheReceiver", "Failed", "Released"]
+
+_NOBODY = -1
 
 
 @dataclass(frozen=True)
@@ -48,7 +52,7 @@ class Released:
 @dataclass
 class _Transfer:
     request_id: str
-    blocks: list[Ids]  # to be filled: the model's, then the draft layers'
+    blocks: list[Ids]  # to be filled, in each group
     wanted: bool = True
 
 
@@ -68,14 +72,14 @@ class CacheReceiver(Link[Arrived | Failed | Released, Incoming]):
         self._transfers: dict[int, _Transfer] = {}  # by serial
         self._serials: dict[str, int] = {}
         self._counter = itertools.count()
-        layout = self._cache.layout
-        self._filling = [np.zeros(n, bool) for n in (layout.num_blocks, layout.num_draft_blocks)]
+        # In each group, the serial of the request that a block belongs to.
+        self._owners = [np.full(group.num_blocks, _NOBODY) for group in self._cache.layout.groups]
 
     def request(
         self,
         request_id: str,
         num_tokens: int,
-        blocks: Sequence[int],
+        blocks: BlockTables,
         *,
         num_held_blocks: int = 0,
         draft_blocks: Sequence[int] = (),
@@ -84,28 +88,40 @@ class CacheReceiver(Link[Arrived | Failed | Released, Incoming]):
     ) -> None:
         """Asks for a prompt's cache, once the framework's current stream is done with the blocks.
 
-        `blocks` are this side's, from the prompt's start; the first `num_held_blocks` are already
-        filled, and are skipped. Likewise `draft_blocks`, if any. `payload` goes to the sender.
+        Args:
+            request_id: names the request in the events, and is free again after its last one.
+            num_tokens: the length of the prompt.
+            blocks: this side's block table, from the prompt's start, or each group's by its name
+                (`Allocation.block_tables`). Optional groups may be left out. An entry of -1 is
+                skipped, and is allowed where the group's rule no longer needs the block.
+            num_held_blocks: so many leading blocks are filled already, and are skipped.
+            draft_blocks: the draft layers' table, if `blocks` lacks it.
+            num_held_draft_blocks: as `num_held_blocks`, for the draft layers.
+            payload: bytes for the sender's engine, such as the prompt.
+
+        Raises:
+            ValueError: a table is too short, or an id is out of range, repeated or in transfer.
         """
         if not isinstance(request_id, str):
             raise TypeError(f"request_id must be a string, got {request_id!r}")
         num_tokens = check_integer(num_tokens, "num_tokens", 1)
-        count = -(-num_tokens // self._cache.layout.block_size)
-        model = _wanted(blocks, num_held_blocks, count, "blocks")
-        count = count if len(draft_blocks) else 0
-        draft = _wanted(draft_blocks, num_held_draft_blocks, count, "draft_blocks")
-        transfer = _Transfer(request_id, [as_ids(pool.blocks, "blocks") for pool in (model, draft)])
+        layout = self._cache.layout
+        tables = by_group(layout, blocks, draft_blocks)
+        wanted = [
+            _wanted(group, *table, num_tokens, num_held_blocks, num_held_draft_blocks)
+            for group, table in zip(layout.groups, tables, strict=True)
+        ]
+        transfer = _Transfer(request_id, [as_ids(each.blocks, "blocks") for each in wanted])
         self._transport.check_cache()
         self._current_stream().synchronize()
         with self._lock:
-            self._check_free(transfer)
+            self._check_free(transfer, [name for name, _ in tables])
             if self._error is not None:
                 return self._emit(Failed(request_id, self._error), Released(request_id))
             serial = next(self._counter)
-            self._post(Expect(serial, request_id, num_tokens, model, draft, bytes(payload)))
+            self._post(Expect(serial, request_id, num_tokens, wanted, bytes(payload)))
             self._transfers[serial], self._serials[request_id] = transfer, serial
-            for filling, ids in zip(self._filling, transfer.blocks, strict=True):
-                filling[ids] = True
+            self._assign(transfer, serial)
 
     def abort(self, request_id: str) -> None:
         """Gives up on a request. `Released` follows, unless its last event is already waiting."""
@@ -115,16 +131,16 @@ class CacheReceiver(Link[Arrived | Failed | Released, Incoming]):
                 self._post(Abort(serial))
                 self._give_up(serial)
 
-    def _check_free(self, transfer: _Transfer) -> None:
+    def _check_free(self, transfer: _Transfer, names: list[str]) -> None:
         if transfer.request_id in self._serials:
             raise ValueError(f"the request {transfer.request_id!r} is still in transfer")
-        names = ("blocks", "draft_blocks")
-        for name, filling, ids in zip(names, self._filling, transfer.blocks, strict=True):
-            if len(ids) and not 0 <= ids.min() <= ids.max() < len(filling):
-                bad = ids.min() if ids.min() < 0 else ids.max()
-                raise ValueError(f"{name} has {bad}, but there are {len(filling)} blocks")
-            if len(np.unique(ids)) < len(ids) or filling[ids].any():
+        for name, owners, ids in zip(names, self._owners, transfer.blocks, strict=True):
+            if len(np.unique(ids)) < len(ids) or (owners[ids] != _NOBODY).any():
                 raise ValueError(f"{name} must not repeat, or belong to another transfer")
+
+    def _assign(self, transfer: _Transfer, owner: int) -> None:
+        for owners, ids in zip(self._owners, transfer.blocks, strict=True):
+            owners[ids] = owner
 
     def _give_up(self, serial: int) -> None:
         self._transfers[serial].wanted = False
@@ -135,10 +151,9 @@ class CacheReceiver(Link[Arrived | Failed | Released, Incoming]):
         self._remove(serial, Released(self._transfers[serial].request_id))
 
     def _remove(self, serial: int, *events: Arrived | Failed | Released) -> None:
-        transfer = self._transfers[serial]
-        for filling, ids in zip(self._filling, transfer.blocks, strict=True):
-            filling[ids] = False
-        del self._transfers[serial], self._serials[transfer.request_id]
+        transfer = self._transfers.pop(serial)
+        del self._serials[transfer.request_id]
+        self._assign(transfer, _NOBODY)
         self._emit(*events)
 
     def _handle(self, message: Message) -> None:
@@ -155,18 +170,10 @@ class CacheReceiver(Link[Arrived | Failed | Released, Incoming]):
         if self._error is not None:
             return
         transport.fetch(piece)
-        pool = int(piece.layer >= self._cache.layout.num_layers)
-        staged_ids: list[int] = []
-        dst_ids: list[int] = []
-        # Under the lock, so that an abort comes wholly before the write or after it.
-        with self._lock:
-            offset = 0
-            for serial, start, count in piece.runs:
-                if serial in self._transfers:
-                    staged_ids += range(offset, offset + count)
-                    dst_ids += self._transfers[serial].blocks[pool][start : start + count].tolist()
-                offset += count
-            transport.scatter(piece.layer, as_ids(staged_ids, "runs"), as_ids(dst_ids, "runs"))
+        ids, owners = as_ids(piece.blocks, "blocks"), self._owners[self._group_of[piece.layer]]
+        with self._lock:  # so that an abort comes wholly before the write or after it
+            still_wanted = np.flatnonzero(owners[ids] == piece.serials)
+            transport.scatter(piece.layer, still_wanted, ids[still_wanted])
 
     def _settle(self, closed: Closed) -> None:
         with self._lock:
@@ -199,8 +206,21 @@ class CacheReceiver(Link[Arrived | Failed | Released, Incoming]):
         super()._finish()
 
 
-def _wanted(blocks: Sequence[int], held: int, count: int, name: str) -> Wanted:
-    if len(blocks) < count:
-        raise ValueError(f"{name} must have {count} ids for these tokens, got {len(blocks)}")
-    held = check_integer(held, f"num_held_{name}", 0, count)
-    return Wanted(held, as_ids(blocks, name)[held:count].tolist())
+def _wanted(
+    group: LayerGroup, name: str, table: Ids, num_tokens: int, held: int, held_drafts: int
+) -> Wanted:
+    count = -(-num_tokens // group.block_size)
+    if group.rule.optional:
+        count = count if len(table) else 0
+        held = check_integer(held_drafts, "num_held_draft_blocks", 0, count)
+    else:
+        held = check_integer(held, "num_held_blocks", 0, count)
+    if len(table) < count:
+        raise ValueError(f"{name} must have {count} ids for these tokens, got {len(table)}")
+    positions = np.arange(held, count)
+    needed = positions >= group.rule.first_needed(num_tokens) // group.block_size
+    positions = positions[needed | (table[positions] != -1)]
+    ids = table[positions]
+    if len(bad := ids[(ids < 0) | (ids >= group.num_blocks)]):
+        raise ValueError(f"{name} has {bad[0]}, but there are {group.num_blocks} blocks")
+    return Wanted(held, positions.tolist(), ids.tolist())

@@ -7,8 +7,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from types import MappingProxyType
 
-from fd_ops.cache.layout.tensors import KVCache
-from fd_ops.runtime.blocks import Ids, as_ids
+import numpy as np
+
+from fd_ops.cache.layout import CacheLayout
+from fd_ops.runtime.blocks import as_ids
 from fd_ops.runtime.scalars import check_integer
 from fd_ops.runtime.streams import Event
 from fd_ops.transfer.link.channel import check_size
@@ -16,7 +18,8 @@ from fd_ops.transfer.link.ipc import IpcOutgoing
 from fd_ops.transfer.link.link import Link
 from fd_ops.transfer.link.messages import Abort, Closed, Expect, Message, encode
 from fd_ops.transfer.link.mooncake import MooncakeOutgoing
-from fd_ops.transfer.link.transport import Outgoing, Run
+from fd_ops.transfer.link.tables import BlockTables, by_group
+from fd_ops.transfer.link.transport import Moves, Outgoing
 
 __all__ = ["CacheSender", "Cancelled", "Chunk", "Order", "Step"]
 
@@ -27,16 +30,15 @@ class Order:
     It holds the prompt's first `num_held_blocks` blocks already, and wants the other `num_blocks`.
     """
 
-    def __init__(self, message: Expect, num_layers: int) -> None:
+    def __init__(self, message: Expect, layout: CacheLayout) -> None:
         self.request_id = message.request_id
         self.num_tokens = message.num_tokens
         self.payload = message.payload
-        self.num_held_blocks = message.model.first
-        self.num_blocks = len(message.model.blocks)
         self._serial = message.serial
-        pools = (message.model, message.draft)
-        self._wanted = [(pool.first, as_ids(pool.blocks, "blocks")) for pool in pools]
-        self._sent = [0] * num_layers  # of the wanted blocks
+        self._wanted = list(zip(layout.groups, message.groups, strict=True))
+        self.num_held_blocks = next(w.held for group, w in self._wanted if not group.rule.optional)
+        self.num_blocks = -(-self.num_tokens // layout.block_size) - self.num_held_blocks
+        self._sent = [0] * layout.total_layers  # of the wanted blocks
         self._dropped = False
 
     def __repr__(self) -> str:
@@ -55,11 +57,13 @@ class Cancelled:
 class Chunk:
     """A request's part in a step, after which its first `num_tokens` tokens are written.
 
-    `blocks` and `draft_blocks` are this side's, from the prompt's start.
+    `blocks` and `draft_blocks` are this side's block tables, as in `CacheReceiver.request`. An
+    entry may be -1 if its block has been sent or is not wanted. Only a prompt's last chunk sends
+    a block that is partly filled.
     """
 
     order: Order
-    blocks: Sequence[int]
+    blocks: BlockTables
     num_tokens: int
     draft_blocks: Sequence[int] = field(default=(), kw_only=True)
 
@@ -69,7 +73,7 @@ class Step:
 
     def __init__(self, sender: CacheSender, chunks: Sequence[Chunk]) -> None:
         self._sender = sender
-        self._ready = [(chunk.order, _ready_blocks(chunk, sender._cache)) for chunk in chunks]
+        self._ready = [(chunk.order, _ready(chunk, sender._cache.layout)) for chunk in chunks]
 
     def send(self, layer: int) -> None:
         """Sends a layer once the work now on the framework's current stream, its write included,
@@ -83,24 +87,24 @@ class Step:
         self._sender._release_sources()
 
 
-def _ready_blocks(chunk: Chunk, cache: KVCache) -> list[Ids]:
-    """Our model and draft blocks that are complete and wanted. A middle chunk's last is not."""
-    order, layout = chunk.order, cache.layout
+def _ready(chunk: Chunk, layout: CacheLayout) -> list[Moves]:
+    """In each group, the wanted blocks that are complete, including those sent before."""
+    order = chunk.order
     tokens = check_integer(chunk.num_tokens, "num_tokens", 0, order.num_tokens)
     count, rest = divmod(tokens, layout.block_size)
     count += bool(rest) and tokens == order.num_tokens
-    if len(chunk.blocks) < count:
-        raise ValueError(f"{tokens} tokens need {count} blocks, got {len(chunk.blocks)}")
-    given = (
-        (chunk.blocks, "blocks", layout.num_blocks),
-        (chunk.draft_blocks, "draft_blocks", layout.num_draft_blocks),
-    )
-    ready = []
-    for (blocks, name, limit), (first, wanted) in zip(given, order._wanted, strict=True):
-        ids = as_ids(blocks, name)[first:count][: len(wanted)]
-        for block in (ids.min(), ids.max()) if len(ids) else ():
-            check_integer(block, f"each of {name}", 0, limit - 1)
-        ready.append(ids)
+    tables, ready = by_group(layout, chunk.blocks, chunk.draft_blocks), []
+    for (name, table), (group, wanted) in zip(tables, order._wanted, strict=True):
+        if len(table) < count and not group.rule.optional:
+            raise ValueError(f"{tokens} tokens need {count} blocks, got {len(table)} in {name}")
+        positions = as_ids(wanted.positions, "positions")
+        ids = table[positions[positions < min(count, len(table))]]
+        unsent = ids[min(order._sent[layer] for layer in group.layers) :]
+        if not order._dropped and len(unsent):
+            for block in (unsent.min(), unsent.max()):
+                check_integer(block, f"each wanted id of {name}", 0, group.num_blocks - 1)
+        serials = np.full_like(ids, order._serial)
+        ready.append(np.array([serials, ids, wanted.blocks[: len(ids)]], np.int64))
     return ready
 
 
@@ -126,19 +130,25 @@ class CacheSender(Link[Order | Cancelled, Outgoing]):
         return Step(self, chunks)
 
     def finish(self, order: Order, payload: bytes = b"") -> None:
-        """Tells the receiver, once the blocks are there, that it has the whole prompt."""
-        layout = self._cache.layout
+        """Tells the receiver, once the blocks are there, that it has the whole prompt.
+
+        Raises `ValueError` if a layer has blocks left to send. Draft layers may: the receiver then
+        learns that it has no drafts. `payload` goes to its engine, and may have up to 16 MiB.
+        """
         with self._lock:
             if order._serial not in self._orders:
                 return
-            model, draft = (len(wanted) for _, wanted in order._wanted)
-            for layer, sent in enumerate(order._sent[: layout.num_layers]):
-                if sent < model:
+            drafts = []
+            for group, wanted in order._wanted:
+                layer = min(group.layers, key=order._sent.__getitem__)
+                sent, count = order._sent[layer], len(wanted.blocks)
+                if sent < count and not group.rule.optional:
                     raise ValueError(
-                        f"{order} is not done: layer {layer} has sent {sent} of {model} blocks"
+                        f"{order} is not done: layer {layer} has sent {sent} of {count} blocks"
                     )
-            drafts = order._sent[layout.num_layers :]
-            has_drafts = bool(drafts) and min(drafts) == draft and draft + order._wanted[1][0] > 0
+                if group.rule.optional and wanted.held + count:
+                    drafts.append(sent == count)
+            has_drafts = bool(drafts) and all(drafts)
             self._close(order, Closed(order._serial, None, bytes(payload), has_drafts))
 
     def fail(self, order: Order, cause: str) -> None:
@@ -147,31 +157,28 @@ class CacheSender(Link[Order | Cancelled, Outgoing]):
             if order._serial in self._orders:
                 self._close(order, Closed(order._serial, str(cause)))
 
-    def _send(self, layer: int, ready: list[tuple[Order, list[Ids]]]) -> None:
-        check_integer(layer, "layer", 0, len(self._cache) - 1)
-        pool = int(layer >= self._cache.layout.num_layers)
+    def _send(self, layer: int, ready: list[tuple[Order, list[Moves]]]) -> None:
+        group = self._group_of[check_integer(layer, "layer", 0, len(self._group_of) - 1)]
         with self._lock:
-            runs = []
-            for order, blocks in ready:
-                start, end = order._sent[layer], len(blocks[pool])
-                if start < end and order._serial in self._orders:
-                    wanted = order._wanted[pool][1]
-                    run = Run(order._serial, start, blocks[pool][start:], wanted[start:end])
-                    runs.append((order, run))
-                    order._sent[layer] = end
-            if not runs:
+            parts = []
+            for order, moves in ready:
+                unsent = moves[group][:, order._sent[layer] :]
+                if unsent.size and order._serial in self._orders:
+                    parts.append((order, unsent))
+                    order._sent[layer] += unsent.shape[1]
+            if not parts:
                 return
-            job = functools.partial(self._copy, layer, runs, self._current_stream().record())
+            job = functools.partial(self._copy, layer, parts, self._current_stream().record())
             if self._transport.inline:
                 self._run(job)
             else:
                 self._jobs.put(job)
 
-    def _copy(self, layer: int, runs: list[tuple[Order, Run]], written: Event) -> None:
-        wanted = [run for order, run in runs if not order._dropped]
+    def _copy(self, layer: int, parts: list[tuple[Order, Moves]], written: Event) -> None:
+        wanted = [moves for order, moves in parts if not order._dropped]
         if wanted and self._error is None:
             self._transport.stream.wait(written)
-            self._transport.send(layer, wanted)
+            self._transport.send(layer, np.concatenate(wanted, axis=1))
 
     def _release_sources(self) -> None:
         if not self._transport.inline:
@@ -195,7 +202,7 @@ class CacheSender(Link[Order | Cancelled, Outgoing]):
 
     def _handle(self, message: Message) -> None:
         if isinstance(message, Expect):
-            self._orders[message.serial] = Order(message, len(self._cache))
+            self._orders[message.serial] = Order(message, self._cache.layout)
             self._emit(self._orders[message.serial])
         elif not isinstance(message, Abort):
             self._transport.handle(message)
@@ -204,5 +211,7 @@ class CacheSender(Link[Order | Cancelled, Outgoing]):
             self._emit(Cancelled(order, "the receiver aborted the request"))
 
     def _fail_all(self, cause: str) -> None:
-        self._emit(*(Cancelled(order, cause) for order in self._orders.values()))
+        for order in self._orders.values():
+            order._dropped = True
+            self._emit(Cancelled(order, cause))
         self._orders.clear()

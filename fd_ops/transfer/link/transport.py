@@ -4,24 +4,18 @@ from __future__ import annotations
 
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable
+
+import numpy as np
+from numpy.typing import NDArray
 
 from fd_ops.cache.layout.tensors import KVCache
-from fd_ops.runtime.blocks import BlockArray, Ids, describe
+from fd_ops.runtime.blocks import BlockArray, describe
 from fd_ops.runtime.streams import Stream
 from fd_ops.transfer.link.messages import Message
 
 Fields = dict[str, str]
-
-
-class Run(NamedTuple):
-    """Consecutive blocks of one request."""
-
-    serial: int
-    start: int  # index in the receiver's list for the request
-    src_ids: Ids
-    dst_ids: Ids
+Moves = NDArray[np.int64]  # [3, blocks]: their requests' serials, our ids, the receiver's ids
 
 
 class Transport(ABC):
@@ -34,7 +28,7 @@ class Transport(ABC):
         self._tensors = cache.tensors()  # held, so that no copy outlives its memory
         self.layers: list[list[BlockArray]] = [[] for _ in range(len(cache))]
         for spec, tensor in self._tensors:
-            self.layers[spec.layer].append(describe(tensor, spec.kind))
+            self.layers[spec.layer].append(describe(tensor, f"{spec.kind} of layer {spec.layer}"))
 
     def check_cache(self) -> None:
         if self.cache[0].k_cache is not self._tensors[0][1]:
@@ -69,7 +63,7 @@ class Outgoing(Transport):
         return False
 
     @abstractmethod
-    def send(self, layer: int, runs: Sequence[Run]) -> None:
+    def send(self, layer: int, moves: Moves) -> None:
         """The source blocks are free again when `stream` has done what this queued."""
 
 

@@ -52,7 +52,7 @@ def share_external_data_(
     like = _describe(cache, "cache")
     attachment = sharing.attach(cache_name, (like.device, chosen_device()), raw=not use_ipc)
     sharing.check_shape(attachment, [operator.index(size) for size in cache_shape], like.dtype)
-    view = attachment.view(frameworks.of(cache))
+    view = attachment.view(frameworks.of(cache), like.dtype)
     _attached.add(attachment)
     return view
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import ExitStack
 
 from fd_ops.cache.layout import CacheLayout, TensorSpec
@@ -16,16 +17,26 @@ __all__ = ["AttachedCache", "SharedCache"]
 
 
 class SharedCache(KVCache):
-    """A zeroed `KVCache` that other processes can map. On the CPU it is in shared memory."""
+    """A `KVCache` that other processes can map, with `AttachedCache` or through a link.
+
+    The arguments are `KVCache`'s. On the CPU the tensors are in shared memory, so an `allocator`
+    must give views of `shared_zeros`. Views keep their strides in the other processes.
+    """
 
     def __init__(
-        self, layout: CacheLayout, *, framework: str = "auto", device: Device | None = None
+        self,
+        layout: CacheLayout,
+        *,
+        framework: str = "auto",
+        device: Device | str | None = None,
+        allocator: Callable[[TensorSpec], Tensor] | None = None,
     ) -> None:
         def in_shared_memory(spec: TensorSpec) -> Tensor:
             return sharing.shared_zeros(spec.shape, spec.dtype, framework)
 
         self._published = ExitStack()
-        allocator = in_shared_memory if device is None or device.kind == "cpu" else None
+        if allocator is None and Device.parse(device or "cpu").kind == "cpu":
+            allocator = in_shared_memory
         super().__init__(layout, framework=framework, device=device, allocator=allocator)
 
     def publish(self, rank: int = 0) -> list[str]:
@@ -52,10 +63,10 @@ class AttachedCache(KVCache):
         rank: int = 0,
         *,
         framework: str = "auto",
-        device: Device | None = None,
+        device: Device | str | None = None,
         exclusive: bool = False,
     ) -> None:
-        place = device or Device("cpu")
+        place = Device.parse(device or "cpu")
         self._claim_name = f"engine_rank{rank}.device{place.index}" if exclusive else None
         self._claim: names.Claim | None = None
         owners: dict[str, sharing.Attachment] = {}  # one attachment of each
@@ -68,16 +79,19 @@ class AttachedCache(KVCache):
                     f"{attachment.name!r} is on {attachment.tensor.device}, not on {place}"
                 )
             owners[attachment.record["owner"]] = attachment
-            return attachment.view(frameworks.get(framework))
+            return attachment.view(frameworks.get(framework), spec.dtype)
 
         self._owners = owners
         super().__init__(layout, framework=framework, device=place, allocator=attach)
 
     @staticmethod
-    def published_blocks(rank: int = 0, device: Device | None = None) -> int:
-        """The `num_blocks` of the cache that is published for `rank`."""
-        first = TensorSpec("key_caches", 0, (), "uint8")
-        return sharing.published_shape(first.shared_name(rank, device.index if device else 0))[0]
+    def published_blocks(
+        rank: int = 0, device: Device | str | None = None, *, layer: int = 0
+    ) -> int:
+        """The `num_blocks` of the group of `layer`, in the cache that is published for `rank`."""
+        keys = TensorSpec("key_caches", layer, (), "uint8")
+        name = keys.shared_name(rank, Device.parse(device or "cpu").index)
+        return sharing.published_shape(name)[0]
 
     def check(self) -> None:
         """Raises `OwnerGoneError` if the cache's owner has ended."""

@@ -12,8 +12,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
 from fd_ops.runtime import frameworks
-from fd_ops.runtime.blocks import BlockArray, contiguous_strides, describe
+from fd_ops.runtime.blocks import BlockArray, contiguous_strides, describe, stored_dtype
 from fd_ops.runtime.devices import Device
 from fd_ops.runtime.frameworks import Tensor, numpy_dtype
 from fd_ops.runtime.memory import memory_for, memory_of
@@ -65,13 +68,13 @@ class Publication:
     def __init__(self, tensor: Tensor, name: str, namespace: str | None = None) -> None:
         self.tensor = tensor
         found = describe(tensor, "tensor")
-        if not found.contiguous:
-            raise ValueError("tensor must be contiguous")
         handle, offset = _export(found)
         # Importers read from other streams, so they must find the tensor's earlier writes done.
         frameworks.of(tensor).synchronize(found.device)
         fields = {"shape": list(found.shape), "dtype": found.dtype, "device": str(found.device)}
         place = {"handle": handle.hex(), "offset": offset, "address": found.address}
+        if not found.contiguous:
+            place |= {"version": names.STRIDED_VERSION, "strides": list(found.strides)}
         self._claim = names.Claim(name, fields | place, namespace)
         self.record = self._claim.record
         _publications[self._claim.path] = self
@@ -118,9 +121,16 @@ class Attachment:
                 f"the owner of {self.name!r}, process {self.record['pid']}, is dead"
             )
 
-    def view(self, framework: frameworks.Framework) -> Tensor:
-        address, shape, _, dtype, device = self.tensor
-        return framework.wrap(address, shape, dtype, device, self)
+    def view(self, framework: frameworks.Framework, dtype: str) -> Tensor:
+        """The tensor with its owner's strides. `dtype` is its own, or FP8's other name."""
+        address, shape, strides, _, device = self.tensor
+        if self.tensor.contiguous:
+            return framework.wrap(address, shape, dtype, device, self)
+        item = numpy_dtype(dtype).itemsize
+        flat = framework.wrap(address, [self.tensor.reach // item], dtype, device, self)
+        if isinstance(flat, np.ndarray):
+            return as_strided(flat, shape, strides, subok=True)
+        return flat.as_strided(list(shape), [stride // item for stride in strides])
 
 
 def attach(
@@ -169,9 +179,9 @@ def _parse(name: str, record: dict[str, Any]) -> tuple[BlockArray, bytes, int]:
         shape = tuple(check_integer(size, "shape", 1) for size in record["shape"])
         address, offset = (check_integer(record[key], key, 0) for key in ("address", "offset"))
         dtype = numpy_dtype(record["dtype"]).name
-        tensor = BlockArray(
-            address, shape, contiguous_strides(shape, dtype), dtype, Device.parse(record["device"])
-        )
+        given = record.get("strides", contiguous_strides(shape, dtype))
+        strides = tuple(check_integer(n, "strides", 1) for _, n in zip(shape, given, strict=True))
+        tensor = BlockArray(address, shape, strides, dtype, Device.parse(record["device"]))
         return tensor, bytes.fromhex(record["handle"]), offset
     except (KeyError, TypeError, ValueError) as error:
         raise ValueError(f"the record of {name!r} does not describe a tensor: {error}") from None
@@ -179,7 +189,7 @@ def _parse(name: str, record: dict[str, Any]) -> tuple[BlockArray, bytes, int]:
 
 def check_shape(attachment: Attachment, shape: Sequence[int], dtype: str) -> None:
     found = attachment.tensor
-    if (tuple(shape), dtype) != (found.shape, found.dtype):
+    if (tuple(shape), stored_dtype(dtype)) != (found.shape, found.dtype):
         raise ValueError(
             f"{attachment.name!r} was shared as {found.dtype} {list(found.shape)}, "
             f"but {dtype} {list(shape)} was asked for"

@@ -1,0 +1,61 @@
+"""Links between caches with several groups of layers, and between strided ones."""
+
+import pytest
+
+from fd_ops.transfer import Arrived, Chunk
+
+from .ends import LAYOUTS, events, send, sources
+
+MIXED = LAYOUTS["mixed"]
+WANTED = {"full": [9, 4, 11, 0], "window": [-1, 5, 1, 3]}
+OURS = {"full": [1, 2, 3, 10], "window": [-1, 0, 2, 4]}
+
+
+@pytest.mark.parametrize("strided", ["", "sender", "receiver", "sender and receiver"])
+def test_each_group_travels_by_its_own_table(pair, strided):
+    sender, receiver, cache = pair(MIXED, strided)
+    tables = WANTED | {"mtp": [3, 2, 1, 0]}
+    receiver.request("a", 50, tables, num_held_blocks=1, num_held_draft_blocks=2)
+    (order,) = events(sender, 1)
+    assert (order.num_held_blocks, order.num_blocks) == (1, 3)
+
+    send(sender, order, {"full": [1, 2, 3], "window": [-1, 0, 2]}, 40, range(5))
+    with pytest.raises(ValueError, match="layer 0 has sent 1 of 3 blocks"):
+        sender.finish(order)
+    send(sender, order, OURS | {"window": [-1, -1, 2, 4]}, 50, range(5), [0, 1, 2, 3])
+    sender.finish(order)
+    assert events(receiver, 1) == [Arrived("a", b"", has_drafts=True)]
+    assert sources(cache) == [{5: 0, 1: 2, 3: 4}, {4: 2, 11: 3, 0: 10}] * 2 + [{1: 2, 0: 3}]
+
+
+@pytest.mark.parametrize("drafting", ["sender", "receiver"])
+def test_drafts_arrive_only_if_both_sides_have_them(pair, drafting):
+    sender, receiver, cache = pair(MIXED)
+    drafts = {drafting: {"mtp": range(4)}}
+    receiver.request("a", 50, WANTED | drafts.get("receiver", {}))
+    send(sender, order := events(sender, 1)[0], OURS | drafts.get("sender", {}), 50, range(5))
+    sender.finish(order)
+    assert events(receiver, 1) == [Arrived("a", b"", has_drafts=False)]
+    assert sources(cache) == [{5: 0, 1: 2, 3: 4}, {9: 1, 4: 2, 11: 3, 0: 10}] * 2 + [{}]
+
+
+def test_bad_tables_are_refused_by_the_name_of_their_group(pair):
+    sender, receiver, _ = pair(MIXED)
+    for tables, message in [
+        ([9, 4, 11, 0], "window and full each have blocks of their own"),
+        (WANTED | {"local": []}, "one of window, mtp, full, got 'local'"),
+        ({"full": WANTED["full"]}, r"blocks\['window'\] must have 4 ids"),
+        (WANTED | {"full": [-1, 4, 11, 0]}, r"blocks\['full'\] has -1"),
+        (WANTED | {"window": [-1, -1, -1, 3]}, r"blocks\['window'\] has -1"),
+        (WANTED | {"window": [-1, 6, 1, 3]}, "has 6, but there are 6 blocks"),
+        (WANTED | {"window": [-1, 1, 1, 3]}, r"blocks\['window'\] must not repeat"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            receiver.request("a", 50, tables)
+    with pytest.raises(ValueError, match="not both"):
+        receiver.request("a", 50, WANTED | {"mtp": range(4)}, draft_blocks=range(4))
+
+    receiver.request("a", 50, WANTED)
+    (order,) = events(sender, 1)
+    with pytest.raises(ValueError, match=r"each wanted id of blocks\['window'\] .* got -1"):
+        sender.step([Chunk(order, OURS | {"window": [-1, -1, 2, 4]}, 50)])
