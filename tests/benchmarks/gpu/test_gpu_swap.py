@@ -10,7 +10,8 @@ import torch
 import fd_ops
 
 from .copies import ROUNDS, memcpy_per_run, one_memcpy, take_turns
-from .data import DEVICE, Step
+from .data import DEVICE, Step, worst_error
+from .test_gpu_attention import TOLERANCE
 from .timing import Graph
 from .workloads import DECODE
 
@@ -18,6 +19,19 @@ pytestmark = pytest.mark.cuda
 
 TOTAL_BYTES = 256 << 20
 NUM_TENSORS = 64
+GIBIBYTE = (NUM_TENSORS, 128, 128 << 10)
+# Axes from the outermost in: L(ayer), S(ide: K or V), N (block), H(ead), B (token of the block).
+CONTIGUOUS = "LSNHB"
+VIEWS = {
+    "token-major": "LSNBH",
+    "K and V in one page": "LNSHB",
+    "K and V in one token-major page": "LNSBH",
+    "all layers in one page": "NLSHB",
+}
+
+
+def random_bytes(shape):
+    return torch.randint(256, shape, dtype=torch.uint8, device=DEVICE)
 
 
 def in_layers(tensors):
@@ -33,7 +47,7 @@ class Swaps:
         rng = np.random.default_rng(0)
         self.ids = [rng.permutation(self.blocks)[: self.blocks // 2] for _ in ("device", "host")]
         shape = (NUM_TENSORS, self.blocks, self.piece)
-        self.cache = torch.randint(256, shape, dtype=torch.uint8, device=DEVICE)
+        self.cache = random_bytes(shape)
         self.tensors, self.original = list(self.cache), self.cache.clone()
         self.scratch = torch.empty(TOTAL_BYTES, dtype=torch.uint8, device=DEVICE)
         self.host = fd_ops.cuda_host_alloc(self.cache.nbytes)
@@ -92,13 +106,68 @@ def test_swap_bandwidth(benchmark, record, swaps, ours, peer, mode):
     assert torch.equal(swaps.cache, swaps.original)
 
 
+class Pages:
+    """Llama-3.1-8B's cache with its axes in some order, and swaps of a random half of it."""
+
+    def __init__(self, order, fp8):
+        row_bytes = 128 if fp8 else 256
+        count = TOTAL_BYTES // (NUM_TENSORS * 8 * 64 * row_bytes)
+        sizes = dict(L=NUM_TENSORS // 2, S=2, N=2 * count, H=8, B=64)
+
+        def pool(element_bytes):
+            memory = random_bytes([*(sizes[axis] for axis in order), element_bytes])
+            return memory.permute(*map(order.index, CONTIGUOUS), 5)
+
+        self.pools = [pool(row_bytes), pool(2)] if fp8 else [pool(row_bytes)]
+        parts = [self.pools[0].view(torch.float8_e4m3fn if fp8 else torch.bfloat16)]
+        parts += [scales.view(torch.bfloat16)[..., 0] for scales in self.pools[1:]]
+        layers = [[side for part in layer for side in part] for layer in zip(*parts, strict=True)]
+        self.swapper = fd_ops.BlockSwapper(layers, 2 * count)
+        self.nbytes = count * self.swapper.block_bytes
+        rng = np.random.default_rng(0)
+        self.ids = [rng.permutation(2 * count)[:count] for _ in ("device", "host")]
+        self.original = [pool.clone() for pool in self.pools]
+        self.swap_out()
+
+    def swap_out(self):
+        self.swapper.swap_out(*self.ids, by_layer=True)
+
+    def swap_in(self):
+        self.swapper.swap_in(*self.ids)
+
+    def check(self):
+        self.swapper.synchronize()
+        for pool in self.pools:
+            pool[:, :, self.ids[0]] = 0
+        self.swap_in()
+        self.swapper.close()
+        assert all(map(torch.equal, self.pools, self.original))
+
+
+@pytest.mark.parametrize("direction", ["swap_out", "swap_in"])
+@pytest.mark.parametrize("cache", ["bf16", "FP8"])
+@pytest.mark.parametrize("view", VIEWS)
+def test_swap_of_a_view(benchmark, record, view, cache, direction):
+    ours, peer = (Pages(order, cache == "FP8") for order in (VIEWS[view], CONTIGUOUS))
+    us, peer_us = take_turns(benchmark, getattr(ours, direction), getattr(peer, direction))
+    row = dict(section="swaps of strided caches", workload=f"{view}, {cache}, {direction}")
+    gbps = ours.nbytes / us / 1e3
+    record(us=us, peer="contiguous", peer_us=peer_us, target=0.95, gbps=gbps, **row)
+    ours.check()
+    peer.check()
+
+
 @pytest.mark.parametrize("direction", ["swap_out", "swap_in"])
 @pytest.mark.parametrize("name", ["b64x4k", "b8x2k"])
 def test_decode_beside_a_swap(benchmark, record, name, direction):
     step = Step(DECODE[name])
     decode = Graph(step.ours(), step.layers)
-    tensors = torch.zeros(NUM_TENSORS, 128, 128 << 10, dtype=torch.uint8, device=DEVICE)
+    original = random_bytes(GIBIBYTE)
+    tensors = original.clone()
     swapper, ids = fd_ops.BlockSwapper(in_layers(tensors), 128), np.arange(128)
+    if direction == "swap_in":
+        swapper.swap_out(ids, ids).synchronize()
+        tensors.zero_()
     alone, beside, swap_seconds = [], [], []
 
     def one_round():
@@ -114,13 +183,21 @@ def test_decode_beside_a_swap(benchmark, record, name, direction):
     gbps = tensors.nbytes / statistics.median(swap_seconds) / 1e9
     record(us=us, peer="alone", peer_us=alone_us, gbps=gbps, **row)
 
+    assert worst_error(decode.result, step.expected()) <= TOLERANCE
+    if direction == "swap_out":
+        tensors.zero_()
+        swapper.swap_in(ids, ids).synchronize()
+    assert torch.equal(tensors, original)
+
 
 @pytest.mark.parametrize("then", ["a swap in", "matrix products"])
 def test_work_behind_an_eviction(benchmark, record, then):
     """Blocks are swapped out, and each layer is used again as soon as it can be, or after all."""
-    tensors = torch.zeros(NUM_TENSORS, 128, 128 << 10, dtype=torch.uint8, device=DEVICE)
+    evicted, loaded = random_bytes(GIBIBYTE), random_bytes(GIBIBYTE)
+    tensors = loaded.clone()
     layers, ids = in_layers(tensors), np.arange(128)
     swapper = fd_ops.BlockSwapper(layers, 256)
+    swapper.swap_out(ids, 128 + ids).synchronize()
     matrix = torch.randn(8192, 8192, dtype=torch.bfloat16, device=DEVICE)
 
     def run(by_layer):
@@ -135,3 +212,11 @@ def test_work_behind_an_eviction(benchmark, record, then):
     us, peer_us = take_turns(benchmark, lambda: run(True), lambda: run(False))
     row = dict(section="work behind a swap out of 1 GiB", workload=then)
     record(us=us, peer="after all layers", peer_us=peer_us, **row)
+
+    tensors.copy_(evicted)
+    run(True)
+    swapper.synchronize()
+    assert torch.equal(tensors, loaded if then == "a swap in" else evicted)
+    tensors.zero_()
+    swapper.swap_in(ids, ids).synchronize()
+    assert torch.equal(tensors, evicted)
