@@ -7,7 +7,7 @@
 #include "fd_ops/types.h"
 #include "fd_ops/write_cache.h"
 
-#define FD_ABI_VERSION 2
+#define FD_ABI_VERSION 3
 
 /* Callers check ranks, shapes, dtypes and strides (csrc/core). A device checks its own limits and
  * whatever it reads from tensors: lengths, block ids, slots and positions. The CPU reports a bad

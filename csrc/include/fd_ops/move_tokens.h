@@ -10,7 +10,7 @@
 typedef struct FdMoveTokensParams {
   FdQueue queue;
   /* [num_layers] in ordinary host memory, not used after the call returns. There is at least one,
-   * and they differ in their addresses alone. */
+   * and they differ in their addresses and strides alone. */
   const FdCache* layers;
   int32_t num_layers;
 

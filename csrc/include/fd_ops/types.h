@@ -16,9 +16,10 @@ typedef enum FdDtype {
   FD_FLOAT32 = 0,
   FD_FLOAT16 = 1,
   FD_BFLOAT16 = 2,
-  FD_UINT8 = 3, /* in a cache: FP8 E4M3 codes */
+  FD_UINT8 = 3,
   FD_INT32 = 4,
   FD_INT64 = 5,
+  FD_FLOAT8_E4M3 = 6,
 } FdDtype;
 
 /* Where an op runs. Work is queued on `stream` and the call returns without waiting for it; the
@@ -35,13 +36,31 @@ typedef struct FdHeads {
   int64_t head_stride;
 } FdHeads;
 
-/* One layer's cache. Every tensor is contiguous. */
+/* How a row, the key or value of one token and head, is stored. */
+typedef enum FdCacheFormat {
+  FD_FORMAT_FP32 = 0,
+  FD_FORMAT_FP16 = 1,
+  FD_FORMAT_BF16 = 2,
+  FD_FORMAT_FP8 = 3, /* E4M3 codes, and a scale for the row (write_cache.h) */
+} FdCacheFormat;
+
+/* [num_blocks, num_kv_heads, block_size] of rows or of scales, no two of which overlap. Strides
+ * count bytes and are positive. A row is contiguous, and the strides of rows are multiples of 16.
+ */
+typedef struct FdPaged {
+  void* data;
+  int64_t block_stride;
+  int64_t head_stride;
+  int64_t token_stride;
+} FdPaged;
+
+/* One layer's cache. Each tensor has strides of its own. */
 typedef struct FdCache {
-  void* k;       /* [num_blocks, num_kv_heads, block_size, head_dim] */
-  void* v;       /* like k; null for MLA, whose V is the first v_head_dim columns of K */
-  void* k_scale; /* [num_blocks, num_kv_heads, block_size]; null unless dtype is FD_UINT8 */
-  void* v_scale; /* like k_scale; null for MLA */
-  FdDtype dtype;
+  FdPaged k;       /* rows of head_dim values */
+  FdPaged v;       /* data is null for MLA, whose V is the first v_head_dim columns of K */
+  FdPaged k_scale; /* data is null unless the format has scales */
+  FdPaged v_scale; /* the same, and null for MLA */
+  FdCacheFormat format;
   FdDtype scale_dtype; /* the model dtype or FD_FLOAT32 */
   int32_t num_blocks;
   int32_t num_kv_heads;

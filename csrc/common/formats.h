@@ -1,0 +1,30 @@
+// What every device needs to know of a cache format.
+#pragma once
+
+#include "fd_ops/types.h"
+
+namespace fd {
+
+struct FormatInfo {
+  const char* name;
+  FdDtype dtype;  // of the cache's tensors
+  int bits;       // of one value
+  bool scaled;    // each row has a scale
+};
+
+// In the order of FdCacheFormat, as in fd_ops/runtime/formats.py. A dtype alone means its first
+// row.
+constexpr FormatInfo kFormats[] = {
+    {"fp32", FD_FLOAT32, 32, false},
+    {"fp16", FD_FLOAT16, 16, false},
+    {"bf16", FD_BFLOAT16, 16, false},
+    {"block_wise_fp8", FD_UINT8, 8, true},
+};
+
+inline int row_bytes(const FdCache& cache) {
+  return cache.head_dim * kFormats[cache.format].bits / 8;
+}
+
+inline int scale_bytes(const FdCache& cache) { return cache.scale_dtype == FD_FLOAT32 ? 4 : 2; }
+
+}  // namespace fd
