@@ -27,18 +27,18 @@ function(fd_cuda_settings target)
 endfunction()
 
 # One small unit for each instance of a kernel, so that they compile in parallel.
-function(fd_add_instance kernel type head_dim fp8)
-  set(unit "${CMAKE_CURRENT_BINARY_DIR}/${kernel}_${type}_${head_dim}_${fp8}.cu")
+function(fd_add_instance kernel type head_dim format)
+  set(unit "${CMAKE_CURRENT_BINARY_DIR}/${kernel}_${type}_${head_dim}_${format}.cu")
   configure_file(attention/${kernel}/instance.cu.in "${unit}" @ONLY)
   set(${kernel}_units ${${kernel}_units} "${unit}" PARENT_SCOPE)
 endfunction()
 
 foreach(type bf16 fp16)
   foreach(head_dim 64 96 128 256 576)
-    foreach(fp8 false true)
-      fd_add_instance(sm80 ${type} ${head_dim} ${fp8})
-      if(NOT fp8 OR head_dim LESS_EQUAL 128)  # has_hopper_kernel in attention/common/tuning.h
-        fd_add_instance(sm90 ${type} ${head_dim} ${fp8})
+    foreach(format Plain Fp8)
+      fd_add_instance(sm80 ${type} ${head_dim} ${format})
+      if(format STREQUAL "Plain" OR head_dim LESS_EQUAL 128)  # has_hopper_kernel in attention/common/tuning.h
+        fd_add_instance(sm90 ${type} ${head_dim} ${format})
       endif()
     endforeach()
   endforeach()

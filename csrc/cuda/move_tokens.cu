@@ -6,6 +6,7 @@
 #include "common/moved_tensors.h"
 #include "cuda/launch.h"
 #include "cuda/ops.h"
+#include "cuda/paged.cuh"
 #include "cuda/ptx/grid.cuh"
 #include "cuda/slots.cuh"
 
@@ -17,18 +18,18 @@ constexpr int kStagedBytes = 64 << 10;
 constexpr int kBlocksPerSm = 3;      // as many as fit in the shared memory of an H100
 constexpr int kMaxSliceBytes = 256;  // wider rows are spread over several blocks
 constexpr int kMaxMoves = kStagedBytes / sizeof(uint32_t);
-constexpr int kMaxTensors = 256;  // in one launch
+constexpr int kMaxTensors = 120;  // in one launch
 
 struct MoveArgs : FdMoveTokensParams {
-  void* tensors[kMaxTensors];
+  FdPaged tensors[kMaxTensors];
   int64_t num_slots;
-  int num_kv_heads, block_size;
+  int num_kv_heads, block_shift;
   int row_units, slice_units, slices;
   Fault* fault;
 };
 static_assert(sizeof(MoveArgs) <= 4096, "a kernel's arguments");
 
-// Rows of the first KV head. They are equal if there is nothing to do.
+// Slots. They are equal if there is nothing to do.
 struct Move {
   int64_t source, target;
 };
@@ -44,12 +45,7 @@ __device__ int64_t checked_slot(const MoveArgs& a, const void* slots, FaultKind 
 __device__ Move find_move(const MoveArgs& a, int i) {
   const int64_t source = checked_slot(a, a.source_slots, FaultKind::kSourceSlot, i);
   const int64_t target = checked_slot(a, a.target_slots, FaultKind::kTargetSlot, i);
-  if (source < 0 || target < 0) return {};
-  const auto row = [&](int64_t slot) {
-    const int64_t offset = slot & (a.block_size - 1);
-    return (slot - offset) * a.num_kv_heads + offset;
-  };
-  return {row(source), row(target)};
+  return source < 0 || target < 0 ? Move{} : Move{source, target};
 }
 
 // A thread copies one Unit at a time.
@@ -60,20 +56,22 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
   Unit* staged = reinterpret_cast<Unit*>(staging);
   const int first = blockIdx.x % a.slices * a.slice_units;
   const int head = blockIdx.x / a.slices % a.num_kv_heads;
-  const int tensor = blockIdx.x / a.slices / a.num_kv_heads;
+  const FdPaged& tensor = a.tensors[blockIdx.x / a.slices / a.num_kv_heads];
   const int width = min(a.slice_units, a.row_units - first);
-  Unit* columns =
-      static_cast<Unit*>(a.tensors[tensor]) + int64_t{head} * a.block_size * a.row_units + first;
+  const auto columns = [&](int64_t slot) {
+    const int token = slot & ((1 << a.block_shift) - 1);
+    return reinterpret_cast<Unit*>(address_in(tensor, slot >> a.block_shift, head, token)) + first;
+  };
   wait_for_predecessor();
 
   for (int i = threadIdx.x; i < a.num_moves * width; i += kThreads) {
     const Move move = find_move(a, i / width);
-    if (move.source != move.target) staged[i] = columns[move.source * a.row_units + i % width];
+    if (move.source != move.target) staged[i] = columns(move.source)[i % width];
   }
   __syncthreads();
   for (int i = threadIdx.x; i < a.num_moves * width; i += kThreads) {
     const Move move = find_move(a, i / width);
-    if (move.source != move.target) columns[move.target * a.row_units + i % width] = staged[i];
+    if (move.source != move.target) columns(move.target)[i % width] = staged[i];
   }
 }
 
@@ -83,9 +81,9 @@ void launch_moves(MoveArgs a, const MovedTensors& group) {
   a.row_units = group.row_bytes / kUnit;
   a.slice_units = std::min({group.row_bytes, kMaxSliceBytes, kStagedBytes / a.num_moves}) / kUnit;
   a.slices = (a.row_units + a.slice_units - 1) / a.slice_units;
-  for (size_t first = 0; first < group.data.size(); first += kMaxTensors) {
-    const int count = std::min<size_t>(kMaxTensors, group.data.size() - first);
-    std::copy_n(group.data.begin() + first, count, a.tensors);
+  for (size_t first = 0; first < group.tensors.size(); first += kMaxTensors) {
+    const int count = std::min<size_t>(kMaxTensors, group.tensors.size() - first);
+    std::copy_n(group.tensors.begin() + first, count, a.tensors);
     launch<move_kernel<Unit>, kStagedBytes>(a.queue, count * a.num_kv_heads * a.slices, kThreads,
                                             a);
   }
@@ -105,16 +103,15 @@ void move_tokens(const FdMoveTokensParams& params) {
   require(params.num_moves <= kMaxMoves, "source_slots must have at most ", kMaxMoves,
           " moves on a GPU, got ", params.num_moves);
   if (params.num_moves == 0) return;
-  const auto groups = moved_tensors(params);
-  for (void* data : groups[0].data) require_aligned("each of k_caches and v_caches", data);
+  std::for_each_n(params.layers, params.num_layers, require_addressable);
   const DeviceGuard guard(params.queue.device_id);
   const FdCache& cache = params.layers[0];
   MoveArgs args{params};
   args.num_slots = int64_t{cache.num_blocks} * cache.block_size;
   args.num_kv_heads = cache.num_kv_heads;
-  args.block_size = cache.block_size;
+  args.block_shift = __builtin_ctz(cache.block_size);
   args.fault = device_info(params.queue.device_id).fault;
-  for (const MovedTensors& group : groups) launch_moves(args, group);
+  for (const MovedTensors& group : moved_tensors(params)) launch_moves(args, group);
 }
 
 }  // namespace fd::cuda

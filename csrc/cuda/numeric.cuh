@@ -1,4 +1,4 @@
-// Conversions between float32 and the packed 16-bit and 8-bit formats, and small arithmetic.
+// Conversions between float32 and packed 16-bit values, and small arithmetic.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -45,27 +45,6 @@ __device__ inline float2 unpack(uint32_t pair) {
   } else {
     return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000)};
   }
-}
-
-// Four E4M3 codes as two float16 pairs, exactly: bytes 0 and 1, then bytes 2 and 3.
-__device__ inline uint2 widen_fp8(uint32_t codes) {
-  uint2 pairs;
-#if __CUDA_ARCH__ >= 890
-  asm("{ .reg .b16 low, high;\n"
-      "mov.b32 {low, high}, %2;\n"
-      "cvt.rn.f16x2.e4m3x2 %0, low;\n"
-      "cvt.rn.f16x2.e4m3x2 %1, high; }"
-      : "=r"(pairs.x), "=r"(pairs.y)
-      : "r"(codes));
-#else
-  // Move exponent and mantissa to float16's places; the two biases differ by 8.
-  const auto widen = [](uint32_t high_bytes) {
-    const uint32_t moved = (high_bytes & 0x80008000) | ((high_bytes & 0x7f007f00) >> 1);
-    return bits_as<uint32_t>(__hmul2(bits_as<half2>(moved), __float2half2_rn(256.f)));
-  };
-  pairs = {widen(__byte_perm(codes, 0, 0x1404)), widen(__byte_perm(codes, 0, 0x3424))};
-#endif
-  return pairs;
 }
 
 __device__ inline void swap(float& a, float& b) {

@@ -1,9 +1,11 @@
 // The checks that every op makes before a launch.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 
 #include "common/error.h"
+#include "common/formats.h"
 
 namespace fd::cuda {
 
@@ -21,14 +23,39 @@ inline void require_aligned(const char* name, const FdHeads& heads) {
           heads.token_stride, " and ", heads.head_stride);
 }
 
+// For paged.cuh.
+inline void require_short_strides(const char* name, const FdPaged& paged) {
+  require(std::max(paged.block_stride, paged.token_stride) <= UINT32_MAX, name,
+          " must have block and token strides below 4 GiB on a GPU, got ", paged.block_stride,
+          " and ", paged.token_stride, " bytes");
+}
+
+inline void require_rows(const char* name, const FdPaged& rows) {
+  require_aligned(name, rows.data);
+  require_short_strides(name, rows);
+}
+
+// A 16-bit scale must lie in the same half of a word in every block (attention/sm80/stage.cuh).
+inline void require_scales(const char* name, const FdPaged& scales) {
+  require(scales.block_stride % 4 == 0, name,
+          " must have a block stride that is a multiple of 4 bytes on a GPU, got ",
+          scales.block_stride);
+  require_short_strides(name, scales);
+}
+
+inline void require_addressable(const FdCache& cache) {
+  require_rows("k_cache", cache.k);
+  require_rows("v_cache", cache.v);
+  require_scales("k_scale", cache.k_scale);
+  require_scales("v_scale", cache.v_scale);
+}
+
 inline void require_supported(FdDtype dtype, const FdCache& cache) {
   require(dtype != FD_FLOAT32, "the model dtype must be bfloat16 or float16 on a GPU, got float32");
-  require(cache.dtype == dtype || cache.dtype == FD_UINT8,
-          "k_cache must have the model dtype or be uint8 (FP8) on a GPU");
-  require_aligned("k_cache", cache.k);
-  require_aligned("v_cache", cache.v);
-  require_aligned("k_scale", cache.k_scale);
-  require_aligned("v_scale", cache.v_scale);
+  const FormatInfo& format = kFormats[cache.format];
+  require(format.scaled || format.dtype == dtype,
+          "k_cache must have the model dtype or be quantised on a GPU, got ", format.name);
+  require_addressable(cache);
 }
 
 }  // namespace fd::cuda

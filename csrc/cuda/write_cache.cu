@@ -1,12 +1,11 @@
 // RoPE, quantisation and scatter in one pass. A group of lanes takes a few heads of one token's
 // K, V or Q, so that its loads overlap and its cosines and sines serve them all.
-#include <cuda_fp8.h>
-
 #include <cfloat>
 
+#include "cuda/formats.cuh"
 #include "cuda/launch.h"
-#include "cuda/numeric.cuh"
 #include "cuda/ops.h"
+#include "cuda/paged.cuh"
 #include "cuda/ptx/grid.cuh"
 #include "cuda/slots.cuh"
 
@@ -16,10 +15,10 @@ namespace {
 constexpr int kThreads = 128;
 constexpr int kBlocksPerSm = 8;  // with four heads a task, the fastest on an H100
 constexpr int kChunk = 8;        // values in a lane's 16 bytes
-constexpr float kFp8Max = 448.f;
 
 struct WriteArgs : FdWriteCacheParams {
   int k_tasks, kv_tasks, tasks;  // a token's tasks: first K's, then V's, then Q's
+  int block_shift;               // log2(block_size)
   Fault* fault;
 };
 
@@ -41,12 +40,10 @@ __device__ uint4 to_bits(const Chunk& c) {
 }
 
 // `inverse` is 1 / scale, or 0 for a scale of 0.
-__device__ uint2 to_fp8(const Chunk& c, float inverse) {
+template <typename Format>
+__device__ uint2 to_codes(const Chunk& c, float inverse) {
   const uint32_t kept = inverse == 0.f ? 0 : ~0u;  // faster than a branch
-  const auto pair = [&](int i) -> uint32_t {
-    return __nv_cvt_float2_to_fp8x2({c.x[i] * inverse, c.x[i + 1] * inverse}, __NV_SATFINITE,
-                                    __NV_E4M3);
-  };
+  const auto pair = [&](int i) { return Format::encode(c.x[i] * inverse, c.x[i + 1] * inverse); };
   return {(pair(0) | pair(2) << 16) & kept, (pair(4) | pair(6) << 16) & kept};
 }
 
@@ -56,10 +53,10 @@ __device__ float max_or_nan(float a, float b) {
 }
 
 // The scale that is stored for `absmax`; write_cache.h gives the rule.
-template <typename T>
+template <typename T, typename Format>
 __device__ float scale_for(float absmax, FdDtype scale_dtype) {
   if (absmax == 0.f || isnan(absmax)) return absmax;
-  const float scale = fmaxf(__fdiv_rn(absmax, kFp8Max), FLT_MIN);
+  const float scale = fmaxf(__fdiv_rn(absmax, Format::kLargestCode), FLT_MIN);
   if (scale_dtype == FD_FLOAT32) return scale;
   if constexpr (std::is_same_v<T, fp16>)
     return __half2float(__float2half_ru(fminf(scale, 65504.f)));
@@ -70,7 +67,7 @@ __device__ float scale_for(float absmax, FdDtype scale_dtype) {
 class Rotation {
  public:
   __device__ Rotation(const WriteArgs& a, bool enabled, int column)
-      : offset_(column - (a.cache.v ? 0 : a.cache.head_dim - a.rotary_dim)),
+      : offset_(column - (a.cache.v.data ? 0 : a.cache.head_dim - a.rotary_dim)),
         half_(a.rotary_dim / 2),
         active_(enabled && offset_ >= 0 && offset_ < a.rotary_dim),
         neox_(a.rope_style == FD_ROPE_NEOX) {}
@@ -120,7 +117,7 @@ class Rotation {
 // A group of kLanes lanes, which covers a head in kPasses chunks each, and takes up to kHeads heads
 // of one token's K, V or Q. The groups of a warp stay together, idle ones too: a shuffle among
 // only some lanes needs slow extra instructions.
-template <typename T, int kLanes, int kPasses, int kHeads>
+template <typename T, typename Format, int kLanes, int kPasses, int kHeads>
 class Task {
  public:
   __device__ Task(const WriteArgs& a, int token, int task)
@@ -138,15 +135,13 @@ class Task {
     if (slot < 0) heads_ = 0;
     Chunk values[kHeads][kPasses];
     rotate(position, values);
-    const FdCache& cache = a_.cache;
-    const int64_t offset = slot & (cache.block_size - 1);
-    const int64_t row =
-        (slot - offset) * cache.num_kv_heads + first_head_ * cache.block_size + offset;
-    const bool to_codes = !is_q_ && cache.dtype == FD_UINT8;
-    if (__any_sync(kAllLanes, to_codes)) quantize(values, row, to_codes);
-    if (to_codes) return;
-    T* out = is_q_ ? source_ : static_cast<T*>(is_k_ ? cache.k : cache.v) + row * cache.head_dim;
-    const int64_t stride = is_q_ ? head_stride_ : cache.block_size * cache.head_dim;
+    if constexpr (Format::kQuantized) {
+      if (__any_sync(kAllLanes, !is_q_)) quantize(values, slot);
+      if (!is_q_) return;
+    }
+    const bool in_place = Format::kQuantized || is_q_;
+    T* out = in_place ? source_ : reinterpret_cast<T*>(target(rows(), slot, 0));
+    const int64_t stride = in_place ? head_stride_ : rows().head_stride / int{sizeof(T)};
     for_each_chunk(
         [&](int h, int p) { *chunk_in(out + h * stride, p) = to_bits<T>(values[h][p]); });
   }
@@ -158,6 +153,13 @@ class Task {
   __device__ static int column(int pass) { return (pass * kLanes + lane()) * kChunk; }
   __device__ static uint4* chunk_in(T* head, int pass) {
     return reinterpret_cast<uint4*>(head + column(pass));
+  }
+
+  __device__ const FdPaged& rows() const { return is_k_ ? a_.cache.k : a_.cache.v; }
+  __device__ const FdPaged& scales() const { return is_k_ ? a_.cache.k_scale : a_.cache.v_scale; }
+  __device__ char* target(const FdPaged& paged, int64_t slot, int h) const {
+    return address_in(paged, slot >> a_.block_shift, first_head_ + h,
+                      slot & (a_.cache.block_size - 1));
   }
 
   template <typename Visit>
@@ -223,27 +225,27 @@ class Task {
   }
 
   // Lane h works out the scale of head h, so that the divisions run once.
-  __device__ void quantize(const Chunk (&values)[kHeads][kPasses], int64_t row, bool store) const {
+  __device__ void quantize(const Chunk (&values)[kHeads][kPasses], int64_t slot) const {
     const FdCache& cache = a_.cache;
-    const float scale = scale_for<T>(own_absmax(values), cache.scale_dtype);
+    const float scale = scale_for<T, Format>(own_absmax(values), cache.scale_dtype);
     const float own_inverse = scale == 0.f ? 0.f : __frcp_rn(scale);
     float inverse[kHeads];
 #pragma unroll
     for (int h = 0; h < kHeads; ++h) inverse[h] = __shfl_sync(kAllLanes, own_inverse, h, kLanes);
-    if (!store) return;
-    uint8_t* codes = static_cast<uint8_t*>(is_k_ ? cache.k : cache.v) + row * cache.head_dim;
+    if (is_q_) return;
+    char* codes = target(rows(), slot, 0);
+    const int64_t stride = rows().head_stride;
     for_each_chunk([&](int h, int p) {
-      __stcs(reinterpret_cast<uint2*>(codes + h * cache.block_size * cache.head_dim + column(p)),
-             to_fp8(values[h][p], inverse[h]));
+      __stcs(reinterpret_cast<uint2*>(codes + h * stride + column(p)),
+             to_codes<Format>(values[h][p], inverse[h]));
     });
 
     if (lane() >= min(heads_, kHeads)) return;
-    void* scales = is_k_ ? cache.k_scale : cache.v_scale;
-    row += lane() * cache.block_size;
+    char* stored = target(scales(), slot, lane());
     if (cache.scale_dtype == FD_FLOAT32) {
-      static_cast<float*>(scales)[row] = scale;
+      *reinterpret_cast<float*>(stored) = scale;
     } else {
-      static_cast<T*>(scales)[row] = T(scale);
+      *reinterpret_cast<T*>(stored) = T(scale);
     }
   }
 
@@ -255,7 +257,7 @@ class Task {
   uint4 bits_[kHeads][kPasses] = {};
 };
 
-template <typename T, int kLanes, int kPasses, int kHeads>
+template <typename T, typename Format, int kLanes, int kPasses, int kHeads>
 __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     write_kernel(const __grid_constant__ WriteArgs a) {
   let_successor_start();
@@ -264,7 +266,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
   const bool spare = index / a.tasks >= a.num_tokens;
   const int token = spare ? 0 : index / a.tasks;
   const int64_t position = a.cos_sin ? load_index(a.positions, a.positions_dtype, token) : 0;
-  Task<T, kLanes, kPasses, kHeads> task(a, token, index % a.tasks);
+  Task<T, Format, kLanes, kPasses, kHeads> task(a, token, index % a.tasks);
   int64_t slot = spare ? -1 : find_slot(a, token, a.fault);
   if (slot >= 0 && a.cos_sin && (position < 0 || position >= a.max_position)) {
     a.fault->raise(FaultKind::kPosition, token, position, a.max_position);
@@ -273,23 +275,23 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
   task.write(position, slot);
 }
 
-template <typename T, int kLanes, int kPasses, int kHeads>
+template <typename T, typename Format, int kLanes, int kPasses, int kHeads>
 void launch_write(WriteArgs a) {
   a.k_tasks = ceil_div(a.cache.num_kv_heads, kHeads);
-  a.kv_tasks = a.k_tasks * (a.cache.v ? 2 : 1);
+  a.kv_tasks = a.k_tasks * (a.cache.v.data ? 2 : 1);
   a.tasks = a.kv_tasks + (a.cos_sin && a.q.data ? ceil_div(a.num_heads, kHeads) : 0);
   const int64_t tasks = int64_t{a.num_tokens} * a.tasks;
   require(tasks <= INT32_MAX, "k has too many tokens for one call: ", a.num_tokens);
-  launch<write_kernel<T, kLanes, kPasses, kHeads>>(a.queue, ceil_div(tasks, kThreads / kLanes),
-                                                   kThreads, a);
+  launch<write_kernel<T, Format, kLanes, kPasses, kHeads>>(
+      a.queue, ceil_div(tasks, kThreads / kLanes), kThreads, a);
 }
 
-template <typename T>
+template <typename T, typename Format>
 void launch_write(const WriteArgs& a) {
-  if (a.cache.head_dim <= 64) return launch_write<T, 8, 1, 4>(a);
-  if (a.cache.head_dim <= 128) return launch_write<T, 16, 1, 4>(a);
-  if (a.cache.head_dim <= 256) return launch_write<T, 32, 1, 4>(a);
-  launch_write<T, 32, 3, 1>(a);
+  if (a.cache.head_dim <= 64) return launch_write<T, Format, 8, 1, 4>(a);
+  if (a.cache.head_dim <= 128) return launch_write<T, Format, 16, 1, 4>(a);
+  if (a.cache.head_dim <= 256) return launch_write<T, Format, 32, 1, 4>(a);
+  launch_write<T, Format, 32, 3, 1>(a);
 }
 
 }  // namespace
@@ -304,7 +306,10 @@ void write_cache(const FdWriteCacheParams& params) {
   const DeviceGuard guard(params.queue.device_id);
   WriteArgs args{params};
   args.fault = device_info(params.queue.device_id).fault;
-  params.dtype == FD_FLOAT16 ? launch_write<fp16>(args) : launch_write<bf16>(args);
+  args.block_shift = __builtin_ctz(params.cache.block_size);
+  with_format(params.dtype, params.cache.format, [&](auto type, auto format) {
+    launch_write<decltype(type), decltype(format)>(args);
+  });
 }
 
 }  // namespace fd::cuda

@@ -1,7 +1,7 @@
 // From the caller's parameters to the kernel instances that serve them.
 #include "cuda/attention/common/kernels.h"
 #include "cuda/attention/common/tuning.h"
-#include "cuda/numeric.cuh"
+#include "cuda/formats.cuh"
 #include "cuda/ops.h"
 
 namespace fd::cuda {
@@ -16,36 +16,31 @@ AttentionArgs planned(const FdAttentionParams& params) {
   return args;
 }
 
-template <typename T, int kHeadDim, bool kFp8>
+template <typename T, int kHeadDim, typename Format>
 void run(const AttentionArgs& a) {
   const bool hopper = a.schedule.hopper && a.schedule.any_wide;
   const bool all_wide = a.group > a.schedule.narrow_limit;
-  if (!hopper || !all_wide) launch_mma<T, kHeadDim, kFp8>(a);
-  if constexpr (FD_OPS_HOPPER && has_hopper_kernel(kHeadDim, kFp8)) {
-    if (hopper) launch_hopper<T, kHeadDim, kFp8>(a, all_wide);
+  if (!hopper || !all_wide) launch_mma<T, kHeadDim, Format>(a);
+  if constexpr (FD_OPS_HOPPER && has_hopper_kernel(kHeadDim, Format::kQuantized)) {
+    if (hopper) launch_hopper<T, kHeadDim, Format>(a, all_wide);
   }
 }
 
-template <typename T, bool kFp8>
+template <typename T, typename Format>
 void run(const AttentionArgs& a) {
   switch (a.cache.head_dim) {
     case 64:
-      return run<T, 64, kFp8>(a);
+      return run<T, 64, Format>(a);
     case 96:
-      return run<T, 96, kFp8>(a);
+      return run<T, 96, Format>(a);
     case 128:
-      return run<T, 128, kFp8>(a);
+      return run<T, 128, Format>(a);
     case 256:
-      return run<T, 256, kFp8>(a);
+      return run<T, 256, Format>(a);
     case kMlaHeadDim:
-      return run<T, kMlaHeadDim, kFp8>(a);
+      return run<T, kMlaHeadDim, Format>(a);
   }
   fail(FD_INVALID_ARGUMENT, "head_dim must be 64, 96, 128, 256 or 576, got ", a.cache.head_dim);
-}
-
-template <typename T>
-void run(const AttentionArgs& a) {
-  a.cache.dtype == FD_UINT8 ? run<T, true>(a) : run<T, false>(a);
 }
 
 }  // namespace
@@ -70,7 +65,8 @@ void attention(const FdAttentionParams& params) {
   require_aligned("out", params.out);
   const DeviceGuard guard(params.queue.device_id);
   const AttentionArgs args = planned(params);
-  params.dtype == FD_FLOAT16 ? run<fp16>(args) : run<bf16>(args);
+  with_format(params.dtype, params.cache.format,
+              [&](auto type, auto format) { run<decltype(type), decltype(format)>(args); });
 }
 
 }  // namespace fd::cuda

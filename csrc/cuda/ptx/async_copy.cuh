@@ -1,4 +1,4 @@
-// cp.async: 16-byte copies from global to shared memory that bypass registers (sm_80).
+// cp.async: copies from global to shared memory that bypass registers (sm_80).
 #pragma once
 
 #include <cstdint>
@@ -23,7 +23,7 @@ __device__ inline uint64_t evict_first() {
 // .ci/check-sass looks for it.
 __device__ inline uint32_t per_lane(uint32_t value) { return value ^ threadIdx.y; }
 
-// Unless `present`, writes zeros and does not touch `source`.
+// Copies 16 bytes. Unless `present`, writes zeros and does not touch `source`.
 template <Reuse kReuse>
 __device__ inline void copy_async(uint32_t target, const void* source, bool present) {
   if constexpr (kReuse == Reuse::kOnce) {
@@ -41,6 +41,12 @@ __device__ inline void copy_async(uint32_t target, const void* source, bool pres
   }
 }
 
+// Copies the first `bytes` of a word, and fills the rest with zeros.
+__device__ inline void copy_word_async(uint32_t target, const void* source, uint32_t bytes) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(target), "l"(source), "r"(bytes)
+               : "memory");
+}
+
 __device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits until at most kPending of this thread's committed groups are under way.
@@ -53,6 +59,10 @@ __device__ inline void wait_for_copies() {
 __device__ inline void prefetch_to_l2(const void* source, uint32_t bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(source),
                "r"(bytes), "l"(evict_first()));
+}
+
+__device__ inline void prefetch_line_to_l2(const void* source) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(source));
 }
 
 }  // namespace fd::cuda

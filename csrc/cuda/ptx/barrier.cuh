@@ -69,23 +69,13 @@ class Barrier {
   uint64_t state_;
 };
 
-// Addresses and size are multiples of 16.
-__device__ inline void copy_bytes(uint32_t target, const void* source, uint32_t bytes,
-                                  Barrier& barrier) {
+// Copies the box of a cache's `map` that starts at this element.
+__device__ inline void copy_box(uint32_t target, const CUtensorMap& map, int block, int head,
+                                int token, int column, Barrier& barrier) {
   asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
-          "r"(target),
-      "l"(source), "r"(bytes), "r"(barrier.address())
-      : "memory");
-}
-
-// Copies the box of `map` that starts at (row, column).
-__device__ inline void copy_box(uint32_t target, const CUtensorMap& map, int row, int column,
-                                Barrier& barrier) {
-  asm volatile(
-      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      " [%0], [%1, {%2, %3}], [%4];" ::"r"(target),
-      "l"(&map), "r"(column), "r"(row), "r"(barrier.address())
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(target),
+      "l"(&map), "r"(column), "r"(token), "r"(head), "r"(block), "r"(barrier.address())
       : "memory");
 }
 

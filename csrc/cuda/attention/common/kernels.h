@@ -11,11 +11,11 @@ int64_t make_schedule(AttentionArgs& args);
 
 void launch_planner(const AttentionArgs& args);
 
-template <typename T, int kHeadDim, bool kFp8>
+template <typename T, int kHeadDim, typename Format>
 void launch_mma(const AttentionArgs& args);
 
 // Must directly follow launch_mma, unless `alone`.
-template <typename T, int kHeadDim, bool kFp8>
+template <typename T, int kHeadDim, typename Format>
 void launch_hopper(const AttentionArgs& args, bool alone);
 
 }  // namespace fd::cuda

@@ -126,6 +126,8 @@ struct AttentionArgs : FdAttentionParams {
   bool biased;  // softcap or ALiBi changes the logits
   Divisor by_group;
   int block_shift;  // log2(block_size)
+  bool quantized;
+  bool packed_scales;  // those of successive tokens lie side by side, in aligned runs
 };
 
 __device__ inline const int* table_row(const AttentionArgs& a, int seq) {

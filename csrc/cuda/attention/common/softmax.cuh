@@ -193,7 +193,7 @@ __device__ inline void weigh(float (&scores)[kTiles][4], const float (&query_fac
   softmax.add(scores);
 }
 
-// V's scale as `weigh_fp8` takes it. A zero scale belongs to zero codes, so any other will do.
+// V's scale as `weigh_codes` takes it. A zero scale belongs to zero codes, so any other will do.
 struct ValueScale {
   float log, inverse;
 
@@ -211,9 +211,9 @@ struct ValueScale {
 // kSeldom: the caller has its own way for plain keys, and few registers to spare, so each kind of
 // scale is fetched only when it is due.
 template <bool kSeldom = false, int kTiles, int kValues, typename Scales, typename Advance>
-__device__ inline void weigh_fp8(float (&scores)[kTiles][kValues], const float (&query_factor)[2],
-                                 const Logits& logits, int key, Softmax& softmax,
-                                 const Scales& scales, Advance advance) {
+__device__ inline void weigh_codes(float (&scores)[kTiles][kValues], const float (&query_factor)[2],
+                                   const Logits& logits, int key, Softmax& softmax,
+                                   const Scales& scales, Advance advance) {
   float factor[2] = {query_factor[0], query_factor[1]};
   const auto to_logits = [&](auto transform) {
     for_each(scores, [&](float& s, int, int column) { s = __fmul_rn(s, scales.key(column)); });

@@ -10,26 +10,28 @@ constexpr int kMlaValueDim = 512;
 constexpr int kMmaSharedBytes = 99 << 10;
 
 // Keys per step of the mma kernel: 32 KiB of K and V at most, and 16 KiB of FP8 with small heads.
-constexpr int mma_step_keys(int head_dim, bool fp8) {
+constexpr int mma_step_keys(int head_dim, bool quantized) {
   const int keys = head_dim == kMlaHeadDim ? 16 : head_dim == 256 ? 32 : 64;
-  return head_dim == 64 || (fp8 && head_dim > 128) ? 2 * keys : keys;
+  return head_dim == 64 || (quantized && head_dim > 128) ? 2 * keys : keys;
 }
 
 // Narrow pieces use no more stages than this for FP8 with small heads. More bytes under way only
 // lengthen the queues in front of memory, and some SMs then get more than their part.
-constexpr int kFp8NarrowStages = 3;
+constexpr int kQuantizedNarrowStages = 3;
 
 // The steps that a block asks L2 for while the previous kernel ends.
-constexpr int prefetched_steps(bool fp8) { return fp8 ? 4 : 1; }
+constexpr int prefetched_steps(bool quantized) { return quantized ? 4 : 1; }
 
 // Larger FP8 heads leave no shared memory to convert in.
-constexpr bool has_hopper_kernel(int head_dim, bool fp8) { return !fp8 || head_dim <= 128; }
+constexpr bool has_hopper_kernel(int head_dim, bool quantized) {
+  return !quantized || head_dim <= 128;
+}
 constexpr int hopper_step_keys(int head_dim) { return head_dim <= 128 ? 128 : 64; }
 constexpr int hopper_rows(int head_dim) { return head_dim == kMlaHeadDim ? 64 : 128; }
 
 // Costs, in steps.
 constexpr int kPieceCost = 1;             // to start and finish a piece
-constexpr int kFp8PieceCost = 3;          // a narrow one, whose queries are converted too
+constexpr int kQuantizedPieceCost = 3;    // a narrow one, whose queries are converted too
 constexpr int kNarrowMergesPerStep = 16;  // partial results merged in the time of one step
 constexpr int kWideCutCost = 2;    // to store a cut wide piece's result; merging costs 1 for each
 constexpr int kMinShareSteps = 4;  // a shorter share saves less than its merge costs

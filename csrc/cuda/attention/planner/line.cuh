@@ -18,7 +18,7 @@ class Line {
   // The whole of the planner's block lays the line out.
   __device__ Line(const AttentionArgs& a, int num_tiles, int prefix_rows)
       : Line(a, LineShape{num_tiles, prefix_rows}) {
-    shape_.lead = a.deterministic ? 0 : a.cache.dtype == FD_UINT8 ? kFp8PieceCost : kPieceCost;
+    shape_.lead = a.deterministic ? 0 : a.quantized ? kQuantizedPieceCost : kPieceCost;
     lay_out();
     const int most = longest(tiles_, shape_.num_tiles, shift_);
     // Shorter shares than this would take longer to merge than they save.

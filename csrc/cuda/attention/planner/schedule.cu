@@ -25,10 +25,16 @@ struct Bounds {
   int64_t tiles(int tile_rows) const { return rows / tile_rows + seqs; }
 };
 
+bool is_packed(const FdCache& cache, const FdPaged& scales) {
+  const auto starts =
+      reinterpret_cast<intptr_t>(scales.data) | scales.block_stride | scales.head_stride;
+  return !scales.data || (scales.token_stride == scale_bytes(cache) && starts % 16 == 0);
+}
+
 uint64_t signature_of(const AttentionArgs& a) {
   uint64_t hash = 0xcbf29ce484222325;
   for (int field : {a.num_tokens, a.num_heads, a.cache.num_kv_heads, a.cache.head_dim,
-                    a.cache.block_size, int{a.cache.dtype == FD_UINT8}, a.sequences.num_seqs,
+                    a.cache.block_size, int{a.cache.format}, a.sequences.num_seqs,
                     a.sequences.table_width, int{a.cu_seqlens_q != nullptr}, a.window_left,
                     a.window_right, int{a.tree_mask != nullptr}, a.deterministic,
                     int{a.schedule.hopper}, int{a.schedule.find_shared}, a.schedule.mma_blocks}) {
@@ -39,16 +45,17 @@ uint64_t signature_of(const AttentionArgs& a) {
 
 void choose_kernels(AttentionArgs& a, const Bounds& most, const DeviceInfo& device) {
   const int head_dim = a.cache.head_dim;
-  const bool fp8 = a.cache.dtype == FD_UINT8, mla = head_dim == kMlaHeadDim;
+  const bool quantized = a.quantized, mla = head_dim == kMlaHeadDim;
   Schedule& s = a.schedule;
-  s.hopper = use_hopper_kernels(device) && has_hopper_kernel(head_dim, fp8) && !a.deterministic;
+  s.hopper =
+      use_hopper_kernels(device) && has_hopper_kernel(head_dim, quantized) && !a.deterministic;
   // MLA's rows fill a warp's registers, so the mma kernel has no wide form for it, and its narrow
   // form is slower than a Hopper tile that is mostly empty.
   s.narrow_limit = a.deterministic ? INT_MAX : !mla ? kNarrowRows : s.hopper ? 0 : INT_MAX;
   s.any_wide = most.seq_rows > s.narrow_limit;
   s.mma_blocks =
       device.num_sms * std::max(1, device.shared_bytes_per_sm / (kMmaSharedBytes + 1024));
-  s.mma_step = mma_step_keys(head_dim, fp8);
+  s.mma_step = mma_step_keys(head_dim, quantized);
   s.wide_rows = s.hopper ? hopper_rows(head_dim) : kMmaWideRows;
   s.wide_blocks = s.hopper ? device.num_sms : s.mma_blocks;
   s.wide_step = s.hopper ? hopper_step_keys(head_dim) : s.mma_step;
@@ -56,7 +63,7 @@ void choose_kernels(AttentionArgs& a, const Bounds& most, const DeviceInfo& devi
   s.find_shared = !a.deterministic && !mla && a.window_left < 0 && !a.alibi_slopes &&
                   a.group <= kNarrowRows && a.sequences.num_seqs > 1 &&
                   most.keys > kMinSharedTokens;
-  s.key_bytes = a.cache.num_kv_heads * head_dim * (fp8 ? 2 : 4);
+  s.key_bytes = 2 * a.cache.num_kv_heads * row_bytes(a.cache);
 }
 
 // Divides the scratch rows, and returns how many there are.
@@ -129,10 +136,8 @@ int64_t make_schedule(AttentionArgs& a) {
   a.group = a.num_heads / a.cache.num_kv_heads;
   a.biased = a.softcap > 0.f || a.alibi_slopes;
   a.by_group = Divisor::of(a.group);
-  const int64_t cache_rows =
-      int64_t{a.cache.num_blocks} * a.cache.num_kv_heads * a.cache.block_size;
-  require(cache_rows <= INT_MAX,
-          "k_cache must have fewer than 2^31 rows of head_dim on a GPU, got ", cache_rows);
+  a.quantized = kFormats[a.cache.format].scaled;
+  a.packed_scales = is_packed(a.cache, a.cache.k_scale) && is_packed(a.cache, a.cache.v_scale);
   a.block_shift = __builtin_ctz(a.cache.block_size);
   const Bounds most(a);
   choose_kernels(a, most, device);

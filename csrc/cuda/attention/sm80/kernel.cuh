@@ -13,13 +13,14 @@ namespace fd::cuda {
 
 constexpr int kMmaThreads = 32 * kLoadingWarps;
 
-template <typename T, int kHeadDim, bool kFp8>
+template <typename T, int kHeadDim, typename Format>
 class MmaBlock {
  public:
+  static constexpr bool kQuantized = Format::kQuantized;
   static constexpr bool kMla = kHeadDim == kMlaHeadDim;
   static constexpr int kValueDim = kMla ? kMlaValueDim : kHeadDim;
-  static constexpr int kStep = mma_step_keys(kHeadDim, kFp8);
-  using Stage = cuda::Stage<kHeadDim, kFp8, kStep>;
+  static constexpr int kStep = mma_step_keys(kHeadDim, kQuantized);
+  using Stage = cuda::Stage<kHeadDim, Format, kStep>;
   static constexpr int kScoreBytes = kMla ? kMmaThreads * kStep * 2 : 0;
   static constexpr int kStages = (kMmaSharedBytes - kScoreBytes) / Stage::kBytes;
   static constexpr int kSharedBytes = kStages * Stage::kBytes + kScoreBytes;
@@ -43,7 +44,7 @@ class MmaBlock {
       __syncthreads();
       if (index >= num_pieces) return;
       const Piece piece = Coming(a_.view.queue, index).get();
-      constexpr bool kWgmmaFits = kHasWgmma && !kFp8 && (kHeadDim == 64 || kHeadDim == 128);
+      constexpr bool kWgmmaFits = kHasWgmma && !kQuantized && (kHeadDim == 64 || kHeadDim == 128);
       if (kWgmmaFits && a_.schedule.hopper) {
         run_wide<kWgmmaFits>(piece, claim);
       } else {
@@ -82,26 +83,25 @@ class MmaBlock {
   static constexpr int kWarpTiles = kValueTiles / kColumnWarps;
   static constexpr int kOwnTiles = kWarpTiles / kKeyWarps;
   // Converting small heads of FP8 keeps a warp so busy that it pays to have a form for eight rows.
-  static constexpr bool kSmallFp8 = kFp8 && kColumnWarps == 1;
-  static constexpr int kNarrowStages = kSmallFp8 ? kFp8NarrowStages : kStages;
+  static constexpr bool kSmallCodes = kQuantized && kColumnWarps == 1;
+  static constexpr int kNarrowStages = kSmallCodes ? kQuantizedNarrowStages : kStages;
   using NarrowRing = Ring<Stage, kNarrowStages, Reuse::kOnce,
                           kColumnWarps == 1 ? Readers::kOwnWarp : Readers::kAllWarps>;
-  using NarrowResult = Result<T, kValueDim, kOwnTiles, kFp8>;
-  using Wide = WarpAttention<T, kHeadDim, kFp8, Stage, kValueTiles>;
+  using NarrowResult = Result<T, kValueDim, kOwnTiles, kQuantized>;
 
   // Each warp takes 16 rows and every key. kTogether is for Hopper, where only shared prefixes come
   // here, and the few blocks that read one do so at the same time.
   // Calls claim() for the next piece while the result is stored.
   template <bool kTogether, typename Claim>
   __device__ void run_wide(const Piece& piece, Claim claim) {
-    constexpr int kKeys = kHeadDim == 256 ? 16 : kFp8 ? 32 : 64;
+    constexpr int kKeys = kHeadDim == 256 ? 16 : kQuantized ? 32 : 64;
     constexpr Readers kReaders = kTogether ? Readers::kWarpgroup : Readers::kAllWarps;
     const int first_row = 16 * warp_;
     const bool has_rows = first_row < piece.num_rows;
     const Steps<kStep> steps(piece);
     constexpr Reuse kReuse = kTogether ? Reuse::kOnce : Reuse::kShared;
     Ring<Stage, kStages, kReuse, kReaders> ring(a_, ring_, piece, warp_);
-    Wide wide(a_, piece, first_row, 0);
+    WarpAttention<T, kHeadDim, Format, Stage, kKeys, kValueTiles> wide(a_, piece, first_row, 0);
     for (int step = 0; step < steps.count; ++step) {
       const char* stage = ring.next();
       if constexpr (kTogether) {
@@ -109,14 +109,14 @@ class MmaBlock {
       } else {
 #pragma unroll 1
         for (int first = 0; has_rows && first < kStep; first += kKeys) {
-          wide.template attend<kKeys>(stage, first, steps.key(step) + first);
+          wide.attend(stage, first, steps.key(step) + first);
         }
       }
     }
     claim();
     if (!has_rows) return;
     wide.conclude();
-    using WideResult = Result<T, kValueDim, kValueTiles, kFp8>;
+    using WideResult = Result<T, kValueDim, kValueTiles, kQuantized>;
     if (WideResult(a_, piece, first_row, 0, wide.values, wide.softmax).store()) {
       WideResult::merge_if_last(a_, piece, first_row, 0, warp_);
     }
@@ -124,8 +124,8 @@ class MmaBlock {
 
   __device__ void run_narrow(NarrowRing& ring, const Piece& piece, const PlanHeader& header) {
     float values[kOwnTiles][4] = {};
-    const Softmax softmax = kSmallFp8 && piece.num_rows <= 8
-                                ? attend_narrow<kSmallFp8 ? 1 : 2>(ring, piece, values)
+    const Softmax softmax = kSmallCodes && piece.num_rows <= 8
+                                ? attend_narrow<kSmallCodes ? 1 : 2>(ring, piece, values)
                                 : attend_narrow<2>(ring, piece, values);
     NarrowResult result(a_, piece, 0, warp_ * kOwnTiles, values, softmax);
     if (__builtin_expect(!kMla && piece.prefix_count > 0, false)) {
@@ -140,10 +140,10 @@ class MmaBlock {
   template <int kHalves>
   __device__ Softmax attend_narrow(NarrowRing& ring, const Piece& piece,
                                    float (&values)[kOwnTiles][4]) const {
-    using Narrow = WarpAttention<T, kHeadDim, kFp8, Stage, kWarpTiles, kHalves>;
+    constexpr int kKeys = kStep / kKeyWarps;
+    using Narrow = WarpAttention<T, kHeadDim, Format, Stage, kKeys, kWarpTiles, kHalves>;
     using SharedScores = typename Narrow::SharedScores;
     static_assert(!kMla || sizeof(SharedScores) == kScoreBytes);
-    constexpr int kKeys = kStep / kKeyWarps;
     const int key_warp = warp_ % kKeyWarps, column_warp = warp_ / kKeyWarps;
     char* const spare = ring_ + kNarrowStages * Stage::kBytes;
     const Steps<kStep> steps(piece);
@@ -151,7 +151,7 @@ class MmaBlock {
     char* stage = nullptr;
     for (int step = 0; step < steps.count; ++step) {
       stage = ring.next();
-      narrow.template attend<kKeys>(stage, key_warp * kKeys, steps.key(step) + key_warp * kKeys);
+      narrow.attend(stage, key_warp * kKeys, steps.key(step) + key_warp * kKeys);
     }
     narrow.conclude();
 
@@ -163,10 +163,10 @@ class MmaBlock {
       // It takes the stages that the ring does not use, or else the one that was just read.
       using Mail = Exchange<kKeyWarps, kOwnTiles, kHalves>;
       static_assert(kColumnWarps * sizeof(Mail) <=
-                    (kSmallFp8 ? kStages - kNarrowStages : 1) * Stage::kBytes);
-      Mail& mail = reinterpret_cast<Mail*>(kSmallFp8 ? spare : stage)[column_warp];
+                    (kSmallCodes ? kStages - kNarrowStages : 1) * Stage::kBytes);
+      Mail& mail = reinterpret_cast<Mail*>(kSmallCodes ? spare : stage)[column_warp];
       const Softmax total = mail.run(key_warp, narrow.softmax, narrow.values, values);
-      if (!kSmallFp8) __syncthreads();
+      if (!kSmallCodes) __syncthreads();
       return total;
     }
   }
@@ -176,14 +176,14 @@ class MmaBlock {
   int warp_;
 };
 
-template <typename T, int kHeadDim, bool kFp8>
+template <typename T, int kHeadDim, typename Format>
 __global__ void __launch_bounds__(kMmaThreads, 2)
     mma_kernel(const __grid_constant__ AttentionArgs a) {
   extern __shared__ __align__(1024) char shared[];
-  using Block = MmaBlock<T, kHeadDim, kFp8>;
+  using Block = MmaBlock<T, kHeadDim, Format>;
   Block block(a, shared);
 #if __CUDA_ARCH__ >= 900
-  prefetch_share<typename Block::Stage, prefetched_steps(kFp8) * Block::kStep>(a);
+  prefetch_share<typename Block::Stage, prefetched_steps(Format::kQuantized) * Block::kStep>(a);
 #endif
   wait_for_predecessor();
   let_successor_start();  // only now: the Hopper kernel counts on the wait above
@@ -204,9 +204,9 @@ __global__ void __launch_bounds__(kMmaThreads, 2)
   }
 }
 
-template <typename T, int kHeadDim, bool kFp8>
+template <typename T, int kHeadDim, typename Format>
 void launch_mma(const AttentionArgs& a) {
-  launch<mma_kernel<T, kHeadDim, kFp8>, MmaBlock<T, kHeadDim, kFp8>::kSharedBytes>(
+  launch<mma_kernel<T, kHeadDim, Format>, MmaBlock<T, kHeadDim, Format>::kSharedBytes>(
       a.queue, a.schedule.mma_blocks, kMmaThreads, a);
 }
 

@@ -10,7 +10,7 @@ namespace fd::cuda {
 //
 // With FP8 they are float16, each row in multiples of its `unit`. ldmatrix deals out bytes in
 // fours, so a lane gets columns 4t to 4t + 3 of every 16 of K, and takes the same ones of Q.
-template <typename T, int kHeadDim, bool kFp8, int kSlices, int kHalves>
+template <typename T, int kHeadDim, bool kQuantized, int kSlices, int kHalves>
 class Queries {
  public:
   uint4 slices[kSlices] = {};
@@ -20,7 +20,7 @@ class Queries {
     const bool both_halves = kHalves == 2 && piece.num_rows > first_row + 8;
     load(a, piece, lane_row(first_row, 0), first_slice, 0);
     if (both_halves) load(a, piece, lane_row(first_row, 1), first_slice, 1);
-    if constexpr (kFp8 && std::is_same_v<T, bf16>) {
+    if constexpr (kQuantized && std::is_same_v<T, bf16>) {
       convert(0);
       // Even if it is idle: after a branch, every step would regroup the registers.
       if (kHalves == 2) convert(1);
@@ -36,12 +36,12 @@ class Queries {
   __device__ void load(const AttentionArgs& a, const Piece& piece, int row, int first_slice,
                        int half) {
     const T* q = Query(a, piece, min(row, piece.num_rows - 1)).in<T>(a.q) + 16 * first_slice;
-    const auto* pairs = reinterpret_cast<const uint32_t*>(q) + lane_id() % 4 * (kFp8 ? 2 : 1);
+    const auto* pairs = reinterpret_cast<const uint32_t*>(q) + lane_id() % 4 * (kQuantized ? 2 : 1);
 #pragma unroll
     for (int slice = 0; slice < kSlices; ++slice) {
       if (kHeadDim / 16 % kSlices && first_slice + slice >= kHeadDim / 16) break;
-      const uint2 four = kFp8 ? *reinterpret_cast<const uint2*>(pairs + 8 * slice)
-                              : uint2{pairs[8 * slice], pairs[8 * slice + 4]};
+      const uint2 four = kQuantized ? *reinterpret_cast<const uint2*>(pairs + 8 * slice)
+                                    : uint2{pairs[8 * slice], pairs[8 * slice + 4]};
       low(slice, half) = four.x;
       high(slice, half) = four.y;
     }
@@ -67,15 +67,17 @@ class Queries {
 template <typename T, typename Stage, int kKeys>
 class StageScales {
  public:
-  __device__ StageScales(const FdCache& cache, const char* stage, int first) {
+  // `offsets` are Stage::scale_offset of the lane's key, for K and for V.
+  __device__ StageScales(const AttentionArgs& a, const char* stage, int first,
+                         const int (&offsets)[2]) {
     static_assert(kKeys <= 32);
-    const auto load = [&](const char* scales) {
-      const int i = first + lane_id() % kKeys;
-      return cache.scale_dtype == FD_FLOAT32 ? reinterpret_cast<const float*>(scales)[i]
-                                             : float(reinterpret_cast<const T*>(scales)[i]);
+    const auto load = [&](int offset) {
+      const char* scale = stage + first * Stage::scale_pitch(a) + offset;
+      return a.cache.scale_dtype == FD_FLOAT32 ? *reinterpret_cast<const float*>(scale)
+                                               : float(*reinterpret_cast<const T*>(scale));
     };
-    const float key = load(stage + Stage::kKScales);
-    const ValueScale value = ValueScale::of(load(stage + Stage::kVScales));
+    const float key = load(Stage::kKScales + offsets[0]);
+    const ValueScale value = ValueScale::of(load(Stage::kVScales + offsets[1]));
 #pragma unroll
     for (int n = 0; n < kKeys / 4; ++n) {
       const int owner = lane_key(n / 2 * 8 + n % 2);

@@ -1,7 +1,7 @@
 // Puts memory to work while the previous kernel still runs (sm_90).
 #pragma once
 
-#include "cuda/attention/common/pages.cuh"
+#include "cuda/attention/sm80/stage.cuh"
 
 namespace fd::cuda {
 
@@ -21,17 +21,21 @@ __device__ inline void prefetch_share(const AttentionArgs& a) {
   }
   const int block = __ldcg(table_row(a, piece.seq) + (key >> a.block_shift));
   if (uint32_t(block) >= cache.num_blocks) return;
-  const int64_t row = cache_row(a, block, piece.kv_head, key);
-  const auto prefetch = [&](const void* rows, int row_bytes) {
-    if (rows)
-      prefetch_to_l2(static_cast<const char*>(rows) + row * row_bytes, kRunKeys * row_bytes);
+  const auto prefetch = [&](const FdPaged& paged, int row_bytes, bool side_by_side) {
+    if (!paged.data) return;
+    const char* row = address_in(paged, block, piece.kv_head, key & (cache.block_size - 1));
+    if (side_by_side) return prefetch_to_l2(row, kRunKeys * row_bytes);
+#pragma unroll 1
+    for (int i = 0; i < kRunKeys; ++i, row += paged.token_stride) {
+      for (int byte = 0; byte < row_bytes; byte += 128) prefetch_line_to_l2(row + byte);
+    }
   };
-  prefetch(cache.k, Stage::kRowBytes);
-  prefetch(cache.v, Stage::kRowBytes);
-  if constexpr (Stage::kHoldsFp8) {
+  prefetch(cache.k, Stage::kRowBytes, cache.k.token_stride == Stage::kRowBytes);
+  prefetch(cache.v, Stage::kRowBytes, cache.v.token_stride == Stage::kRowBytes);
+  if constexpr (Stage::kQuantized) {
     const int scale_bytes = cache.scale_dtype == FD_FLOAT32 ? 4 : 2;
-    prefetch(cache.k_scale, scale_bytes);
-    prefetch(cache.v_scale, scale_bytes);
+    prefetch(cache.k_scale, scale_bytes, a.packed_scales);
+    prefetch(cache.v_scale, scale_bytes, a.packed_scales);
   }
 }
 

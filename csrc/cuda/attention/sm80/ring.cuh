@@ -2,7 +2,7 @@
 // into the next, and the pieces and block ids are fetched further ahead still.
 #pragma once
 
-#include "cuda/attention/common/pages.cuh"
+#include "cuda/attention/sm80/stage.cuh"
 #include "cuda/ptx/barrier.cuh"
 
 namespace fd::cuda {
@@ -21,7 +21,7 @@ class Ring {
         walk_(a, first, warp),
         steps_(Steps<Stage::kKeys>(first).count),
         coming_(a.view.narrow, first.next),
-        paced_(kReaders == Readers::kOwnWarp && (Stage::kHoldsFp8 || first.next >= 0)) {
+        paced_(kReaders == Readers::kOwnWarp && (Stage::kQuantized || first.next >= 0)) {
 #pragma unroll 1
     for (int i = paced_; i < kStages - 1; ++i) fill();
   }
@@ -48,7 +48,7 @@ class Ring {
       const typename Stage::Walk::Slab slab = walk_.next(a_);
       // Before the copies, or the next piece's block ids would queue behind them.
       if (__builtin_expect(--steps_ == 0, false) && kReuse == Reuse::kOnce) turn_to(coming_.get());
-      Stage::template load<kReuse>(a_.cache, shared_address(memory_ + free_ * Stage::kBytes), slab,
+      Stage::template load<kReuse>(a_, shared_address(memory_ + free_ * Stage::kBytes), slab,
                                    warp_);
     }
     commit_copies();

@@ -2,8 +2,8 @@
 // cache in shared memory.
 #pragma once
 
-#include "cuda/attention/common/pages.cuh"
 #include "cuda/attention/sm80/operands.cuh"
+#include "cuda/attention/sm80/stage.cuh"
 #include "cuda/ptx/mma.cuh"
 #include "cuda/ptx/wgmma.cuh"
 
@@ -14,9 +14,11 @@ namespace fd::cuda {
 //
 // MLA's queries would fill a warp's registers. So each of the four warps, which share their keys,
 // multiplies a quarter of the columns, and they add up their scores in shared memory.
-template <typename T, int kHeadDim, bool kFp8, typename Stage, int kTiles, int kHalves = 2>
+template <typename T, int kHeadDim, typename Format, typename Stage, int kKeys, int kTiles,
+          int kHalves = 2>
 class WarpAttention {
  public:
+  static constexpr bool kQuantized = Format::kQuantized;
   static constexpr bool kSharesScores = kHeadDim == kMlaHeadDim;
   using SharedScores = float4[kLoadingWarps][Stage::kKeys / 8][32];
 
@@ -30,21 +32,22 @@ class WarpAttention {
         first_tile_(first_tile),
         shared_scores_(shared_scores),
         queries_(a, piece, first_row, first_slice()) {
+    for (int of_v : {0, 1})
+      scale_offsets_[of_v] = Stage::scale_offset(a, of_v, piece.kv_head, lane_id() % kKeys);
     for (int half : {0, 1})
       factor_[half] = a.scale * kLog2E * (kSharesScores ? 1.f : queries_.unit[half]);
   }
 
   // Attends to kKeys keys from row `first` of the stage on; the first is at position `key`.
-  template <int kKeys>
   __device__ void attend(const char* stage, int first, int key) {
     float scores[kKeys / 8][4] = {};
-    if constexpr (kFp8) {
-      const StageScales<T, Stage, kKeys> scales(a_.cache, stage, first);
+    if constexpr (kQuantized) {
+      const StageScales<T, Stage, kKeys> scales(a_, stage, first, scale_offsets_);
       multiply_keys(scores, shared_address(stage), first);
       float kept[kKeys / 8][2 * kHalves];
       copy_rows(kept, scores);
-      weigh_fp8(kept, factor_, logits_, key, softmax, scales,
-                [&](auto& logits) { softmax.advance_lazily(logits, values); });
+      weigh_codes(kept, factor_, logits_, key, softmax, scales,
+                  [&](auto& logits) { softmax.advance_lazily(logits, values); });
       copy_rows(scores, kept);
     } else {
       float decay[2];
@@ -79,7 +82,7 @@ class WarpAttention {
 
   // Call once after attending: FP8's even and odd columns were summed in tiles of their own.
   __device__ void conclude() {
-    if constexpr (kFp8) {
+    if constexpr (kQuantized) {
 #pragma unroll
       for (int j = 0; j < kTiles; j += 2) {
         swap(values[j][1], values[j + 1][0]);
@@ -89,13 +92,13 @@ class WarpAttention {
   }
 
  private:
-  using Operand = std::conditional_t<kFp8, fp16, T>;
+  using Operand = std::conditional_t<kQuantized, fp16, T>;
   using Layout = typename Stage::Layout;
   // One ldmatrix gives two slices of FP8.
-  static constexpr int kSlices = !kSharesScores ? kHeadDim / 16 : kFp8 ? 10 : 9;
-  static constexpr int kSlicesPerLoad = kFp8 ? 2 : 1;
+  static constexpr int kSlices = !kSharesScores ? kHeadDim / 16 : kQuantized ? 10 : 9;
+  static constexpr int kSlicesPerLoad = kQuantized ? 2 : 1;
 
-  static_assert(kFp8 || kHalves == 2);
+  static_assert(kQuantized || kHalves == 2);
 
   // Rows that `from` lacks become zero.
   template <int kKeyTiles, int kTo, int kFrom>
@@ -127,9 +130,9 @@ class WarpAttention {
 #pragma unroll
       for (int j = 0; j < kKeyTiles; j += 2) {
         const uint4 k = load_matrices(matrix_address(keys, first + 8 * j, chunk));
-        if constexpr (kFp8) {
-          const uint2 a = widen_fp8(k.x), b = widen_fp8(k.y), c = widen_fp8(k.z),
-                      d = widen_fp8(k.w);
+        if constexpr (kQuantized) {
+          const uint2 a = Format::widen(k.x), b = Format::widen(k.y), c = Format::widen(k.z),
+                      d = Format::widen(k.w);
           mma<Operand>(scores[j], q[0], a.x, a.y);
           mma<Operand>(scores[j + 1], q[0], b.x, b.y);
           mma<Operand>(scores[j], q[1], c.x, c.y);
@@ -161,7 +164,7 @@ class WarpAttention {
   template <int kKeyTiles>
   __device__ void multiply_values(const float (&probabilities)[kKeyTiles][4], uint32_t tile,
                                   int first) {
-    constexpr int kTilesPerChunk = kFp8 ? 2 : 1;
+    constexpr int kTilesPerChunk = kQuantized ? 2 : 1;
 #pragma unroll
     for (int k = 0; k < kKeyTiles; k += 2) {
       const uint4 p = needed(as_operand<Operand>(probabilities[k], probabilities[k + 1]));
@@ -169,10 +172,10 @@ class WarpAttention {
       for (int j = 0; j < kTiles; j += 2 * kTilesPerChunk) {
         const uint4 v = load_matrices_transposed(
             matrix_address(tile, first + 8 * k, (first_tile_ + j) / kTilesPerChunk));
-        if constexpr (kFp8) {
+        if constexpr (kQuantized) {
           // A register holds two columns of two keys: regroup it by column.
           const auto columns = [](uint32_t codes) {
-            return widen_fp8(__byte_perm(codes, 0, 0x3120));
+            return Format::widen(__byte_perm(codes, 0, 0x3120));
           };
           const uint2 a = columns(v.x), b = columns(v.y), c = columns(v.z), d = columns(v.w);
           mma<Operand>(values[j], p, a.x, b.x);
@@ -191,8 +194,9 @@ class WarpAttention {
   const Logits logits_;
   int first_tile_;
   SharedScores* shared_scores_;
-  const Queries<T, kHeadDim, kFp8, kSlices, kHalves> queries_;
+  const Queries<T, kHeadDim, kQuantized, kSlices, kHalves> queries_;
   float factor_[2];
+  int scale_offsets_[2];
 };
 
 }  // namespace fd::cuda

@@ -60,14 +60,14 @@ class Consumer {
       shared_.kv_pipes[0].release(kv_use_);
       if (step == steps.count - 1) shared_.q_pipe.release(piece_use_);
       const int key = steps.key(step);
-      if constexpr (!Shared::kFp8) {
+      if constexpr (!Shared::kQuantized) {
         weigh<T>(scores, query_factor, logits, key, softmax, decay);
       } else if (scales.values_are_scaled() && logits.plain(key, kStep)) {
         for_each(scores, [&](float& s, int, int column) { s *= scales.key(column); });
         softmax.advance<fp16>(scores, query_factor, decay);
         softmax.add(scores);
       } else {
-        weigh_fp8</*kSeldom=*/true>(
+        weigh_codes</*kSeldom=*/true>(
             scores, query_factor, logits, key, softmax, scales,
             [&](Scores& all) { softmax.advance<fp16>(all, {1.f, 1.f}, decay); });
       }
@@ -103,7 +103,7 @@ class Consumer {
     issue_values(values, probabilities, kv_use_, 0);
     wait_for_wgmma<0>(values);
     shared_.kv_pipes[1].release(kv_use_++);
-    if (Shared::kFp8) for_each(values, [](float& value, int, int) { value *= kValueUnit; });
+    if (Shared::kQuantized) for_each(values, [](float& value, int, int) { value *= kValueUnit; });
     finish(piece, 16 * warp_, 0, values, softmax);
   }
 
@@ -168,7 +168,7 @@ class Consumer {
   }
 
   __device__ auto step_scales() {
-    if constexpr (Shared::kFp8) {
+    if constexpr (Shared::kQuantized) {
       return LaneScales(shared_.scales(kv_use_), quad_lane_);
     } else {
       return nullptr;

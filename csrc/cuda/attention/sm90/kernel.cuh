@@ -10,10 +10,10 @@ namespace fd::cuda {
 
 constexpr int kHopperThreads = 3 * kWarpgroup;
 // A third of the registers each at the start; FP8's producer holds a key's codes.
-template <bool kFp8>
-constexpr int kProducerRegisters = kFp8 ? 88 : 40;
-template <bool kFp8>
-constexpr int kConsumerRegisters = (3 * 168 - kProducerRegisters<kFp8>) / 2;
+template <bool kQuantized>
+constexpr int kProducerRegisters = kQuantized ? 88 : 40;
+template <bool kQuantized>
+constexpr int kConsumerRegisters = (3 * 168 - kProducerRegisters<kQuantized>) / 2;
 
 // Behind the mma kernel this one starts at once: the two write different rows, and that kernel has
 // waited for the inputs. One block waits at the end, so that both are done when this one is.
@@ -27,7 +27,7 @@ __global__ void __launch_bounds__(kHopperThreads, 1)
   if (threadIdx.x == 0) {
     shared.q_pipe.init(kWarpgroup + 1);
     for (auto& pipe : shared.kv_pipes) pipe.init(kLoadingWarps);
-    if constexpr (Shared::kFp8) {
+    if constexpr (Shared::kQuantized) {
       for (auto& of_warps : shared.extra.landed) {
         for (Barrier& barrier : of_warps) barrier.init(1);
       }
@@ -41,25 +41,24 @@ __global__ void __launch_bounds__(kHopperThreads, 1)
   const PlanHeader header = Coming(a.view.header, 0).get();
   if (accept_plan(a, header) && header.num_wide > 0) {
     if (warp_id() < kLoadingWarps) {
-      shrink_registers<kProducerRegisters<Shared::kFp8>>();
+      shrink_registers<kProducerRegisters<Shared::kQuantized>>();
       Producer<Shared>(a, maps, shared).run(header.num_shared, header.num_wide);
     } else {
-      grow_registers<kConsumerRegisters<Shared::kFp8>>();
+      grow_registers<kConsumerRegisters<Shared::kQuantized>>();
       Consumer<Shared>(a, shared).run();
     }
   }
   if (blockIdx.x == 0) wait_for_predecessor();
 }
 
-template <typename T, int kHeadDim, bool kFp8>
+template <typename T, int kHeadDim, typename Format>
 void launch_hopper(const AttentionArgs& a, bool alone) {
-  using Shared = HopperShared<T, kHeadDim, kFp8>;
-  CacheMaps maps{};
-  if constexpr (!kFp8) {
-    constexpr int kRunKeys = PageWalk<Shared::kStep>::kRunKeys;
-    maps.k = map_cache(a.cache, a.cache.k, kRunKeys, kPanelColumns);
-    if (!Shared::kMla) maps.v = map_cache(a.cache, a.cache.v, kRunKeys, kPanelColumns);
-  }
+  using Shared = HopperShared<T, kHeadDim, Format>;
+  const auto map = [&](const FdPaged& rows) {
+    return map_cache(a.cache, rows, Format::kQuantized, PageWalk<Shared::kStep>::kRunKeys,
+                     Format::kQuantized ? kHeadDim : kPanelColumns);
+  };
+  const CacheMaps maps{map(a.cache.k), Shared::kMla ? CUtensorMap{} : map(a.cache.v)};
   launch<hopper_kernel<Shared>, sizeof(Shared)>(a.queue, a.schedule.wide_blocks, kHopperThreads, a,
                                                 maps, alone);
 }

@@ -21,7 +21,7 @@ class Producer {
       sync_at<kWarpgroup>(kProducerBarrier);
       const Piece piece = uniform(shared_.piece(piece_use_));
       if (piece.num_rows == 0) break;
-      if constexpr (Shared::kFp8) {
+      if constexpr (Shared::kQuantized) {
         convert_steps(piece);
       } else {
         copy_steps(piece);
@@ -34,6 +34,7 @@ class Producer {
 
  private:
   using T = typename Shared::T;
+  using Format = typename Shared::Format;
   using Walk = PageWalk<Shared::kStep>;
   using KvLayout = typename Shared::KvLayout;
   static constexpr int kRowBytes = Shared::kHeadDim * 2;
@@ -86,7 +87,7 @@ class Producer {
     for (int i = 0; i < Walk::kRuns; ++i) {
       const int first = warp_ * Walk::kSlabKeys + i * Walk::kRunKeys;
       const Run& run = slab.runs[i];
-      if (__builtin_expect(run.keys != Walk::kWholeRun, false)) {
+      if (__builtin_expect(run.keys() != Walk::kWholeRun, false)) {
         copy_run<KvLayout, Walk::kRunKeys, kRowBytes, Reuse::kShared, /*kUnroll=*/1>(
             tile, first, of_v ? a_.cache.v : a_.cache.k, run);
         commit_copies();
@@ -97,7 +98,7 @@ class Producer {
 #pragma unroll
         for (int panel = 0; panel < Shared::kPanels; ++panel) {
           copy_box(tile + panel * KvLayout::kPanelBytes + first * 128, of_v ? maps_.v : maps_.k,
-                   run.row, panel * kPanelColumns, full);
+                   run.block, run.head, run.token(), panel * kPanelColumns, full);
         }
       }
     }
@@ -128,13 +129,13 @@ class Producer {
     constexpr int kRunBytes = Walk::kRunKeys * Shared::kHeadDim;
     if (!elect()) return;
     Barrier& landed = shared_.extra.landed[of_v][warp_];
-    const char* cache = static_cast<const char*>(of_v ? a_.cache.v : a_.cache.k);
 #pragma unroll
     for (int i = 0; i < Walk::kRuns; ++i) {
-      if (!slab.runs[i].keys) continue;
+      const Run& run = slab.runs[i];
+      if (!run.keys()) continue;
       landed.expect(kRunBytes);
-      copy_bytes(shared_address(shared_.extra.codes[of_v]) + (warp_ * Walk::kRuns + i) * kRunBytes,
-                 cache + int64_t{slab.runs[i].row} * Shared::kHeadDim, kRunBytes, landed);
+      copy_box(shared_address(shared_.extra.codes[of_v]) + (warp_ * Walk::kRuns + i) * kRunBytes,
+               of_v ? maps_.v : maps_.k, run.block, run.head, run.token(), 0, landed);
     }
     landed.arrive();
   }
@@ -153,11 +154,12 @@ class Producer {
 
   __device__ StoredScales fetch_scales(const typename Walk::Slab& slab) const {
     const Run run = thread_ % 32 < Walk::kRunKeys ? slab.runs[0] : slab.runs[1];
-    const int offset = thread_ % 32 % Walk::kRunKeys, row = run.row + offset;
-    if (!(run.keys >> offset & 1)) return {};
-    const auto load = [&](const void* scales) -> uint32_t {
-      return a_.cache.scale_dtype == FD_FLOAT32 ? static_cast<const uint32_t*>(scales)[row]
-                                                : static_cast<const uint16_t*>(scales)[row];
+    const int offset = thread_ % 32 % Walk::kRunKeys;
+    if (!(run.bits >> offset & 1)) return {};
+    const auto load = [&](const FdPaged& scales) -> uint32_t {
+      const char* scale = run.in(scales, offset);
+      return a_.cache.scale_dtype == FD_FLOAT32 ? *reinterpret_cast<const uint32_t*>(scale)
+                                                : *reinterpret_cast<const uint16_t*>(scale);
     };
     return {true, load(a_.cache.k_scale), load(a_.cache.v_scale)};
   }
@@ -194,7 +196,8 @@ class Producer {
 #pragma unroll
     for (int i = 0; i < 2 * kChunks; ++i) {
       const uint4& four = codes[i / 2];
-      const uint2 a = widen_fp8(i % 2 ? four.z : four.x), b = widen_fp8(i % 2 ? four.w : four.y);
+      const uint2 a = Format::widen(i % 2 ? four.z : four.x),
+                  b = Format::widen(i % 2 ? four.w : four.y);
       const auto scaled = [&](uint32_t pair) {
         return of_v ? bits_as<uint32_t>(__hmul2(bits_as<half2>(pair), __float2half2_rn(own.v_now)))
                     : pair;

@@ -16,7 +16,7 @@ constexpr int kProducerBarrier = 1;
 constexpr int kOwnBarrier = 2;   // + consumer
 constexpr int kTurnBarrier = 4;  // + consumer
 
-// The caches as [rows, head_dim], in boxes of one run by one panel.
+// The caches in boxes of one run: a panel of 16-bit values, or whole rows of codes.
 struct CacheMaps {
   CUtensorMap k, v;
 };
@@ -99,16 +99,17 @@ class LaneScales {
   float4 early_[kEarly];
 };
 
-template <typename T_, int kHeadDim_, bool kFp8_>
+template <typename T_, int kHeadDim_, typename Format_>
 struct HopperShared {
   using T = T_;
-  using Operand = std::conditional_t<kFp8_, fp16, T>;
+  using Format = Format_;
+  using Operand = std::conditional_t<Format::kQuantized, fp16, T>;
   static constexpr int kHeadDim = kHeadDim_;
-  static constexpr bool kFp8 = kFp8_, kMla = kHeadDim == kMlaHeadDim;
+  static constexpr bool kQuantized = Format::kQuantized, kMla = kHeadDim == kMlaHeadDim;
   static constexpr int kRows = hopper_rows(kHeadDim), kStep = hopper_step_keys(kHeadDim);
   static constexpr int kPanels = ceil_div(kHeadDim, kPanelColumns);
   // Tiles of K, and of V: as many as there is room for.
-  static constexpr int kSlots = !kFp8 && kHeadDim <= 128 ? 3 : 2;
+  static constexpr int kSlots = !kQuantized && kHeadDim <= 128 ? 3 : 2;
   using QLayout = Swizzled<kRows, 128 * kPanels>;
   using KvLayout = Swizzled<kStep, 128 * kPanels>;
 
@@ -118,7 +119,7 @@ struct HopperShared {
     Softmax softmax[kWarpgroup];
   };
 
-  // FP8: a step as it is stored, and the scales of the last few, ready for `weigh_fp8`.
+  // FP8: a step as it is stored, and the scales of the last few, ready for `weigh_codes`.
   struct Codes {
     char codes[2][kStep * kHeadDim];       // K, then V
     ScaleTable<kStep> tables[2 * kSlots];  // they outlive K's tile by a softmax
@@ -127,7 +128,7 @@ struct HopperShared {
 
   char q[QLayout::kBytes];
   char kv[kMla ? 1 : 2][kSlots][KvLayout::kBytes];  // K, then V
-  std::conditional_t<kFp8, Codes, std::conditional_t<kMla, Handover, uint4>> extra;
+  std::conditional_t<kQuantized, Codes, std::conditional_t<kMla, Handover, uint4>> extra;
 
   Piece pieces[4];  // the producer is at most two pieces ahead
   Pipe<1> q_pipe;

@@ -8,20 +8,22 @@
 
 namespace fd::cuda {
 
-// `data` is the K or V of a 16-bit cache, seen as [rows, head_dim]. Boxes land with the 128-byte
-// swizzle, and columns past head_dim as zeros.
-inline CUtensorMap map_cache(const FdCache& cache, void* data, uint32_t box_rows,
-                             uint32_t box_columns) {
+// `rows` is the cache's K or V. Boxes of 16-bit values land with the 128-byte swizzle, and their
+// columns past head_dim as zeros.
+inline CUtensorMap map_cache(const FdCache& cache, const FdPaged& rows, bool codes,
+                             uint32_t box_rows, uint32_t box_columns) {
   static const auto encode =
       driver_function<PFN_cuTensorMapEncodeTiled_v12000>("cuTensorMapEncodeTiled");
-  const uint64_t rows = uint64_t(cache.num_blocks) * cache.num_kv_heads * cache.block_size;
+  const cuuint64_t shape[] = {cuuint64_t(cache.head_dim), cuuint64_t(cache.block_size),
+                              cuuint64_t(cache.num_kv_heads), cuuint64_t(cache.num_blocks)};
+  const cuuint64_t strides[] = {cuuint64_t(rows.token_stride), cuuint64_t(rows.head_stride),
+                                cuuint64_t(rows.block_stride)};
+  const cuuint32_t box[] = {box_columns, box_rows, 1, 1}, steps[] = {1, 1, 1, 1};
   CUtensorMap map{};
-  if (rows == 0) return map;  // no block id is valid, so it is never used
-  const cuuint64_t shape[] = {cuuint64_t(cache.head_dim), rows}, row_bytes = 2 * cache.head_dim;
-  const cuuint32_t box[] = {box_columns, box_rows}, steps[] = {1, 1};
   const CUresult status =
-      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 2, data, shape, &row_bytes, box, steps,
-             CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+      encode(&map, codes ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16, 4,
+             rows.data, shape, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+             codes ? CU_TENSOR_MAP_SWIZZLE_NONE : CU_TENSOR_MAP_SWIZZLE_128B,
              CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) {
     fail(FD_DEVICE_ERROR, "CUDA could not describe the cache to TMA: driver error ", int{status});
