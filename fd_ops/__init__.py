@@ -15,6 +15,7 @@ from fd_ops.ops.move import move_tokens
 from fd_ops.ops.plan import AttentionPlan
 from fd_ops.ops.swap import BlockSwapper, Swap
 from fd_ops.ops.write import write_cache
+from fd_ops.runtime.formats import CacheFormat
 from fd_ops.transfer.sharing.fastdeploy import (
     get_data_ptr_ipc,
     ipc_sent_key_value_cache_by_remote_ptr,
@@ -30,6 +31,7 @@ __version__ = "0.1.0"
 __all__ = [
     "AttentionPlan",
     "BlockSwapper",
+    "CacheFormat",
     "Swap",
     "attention",
     "check_errors",

@@ -119,21 +119,35 @@ def rope(
     return out
 
 
-def quantize(x: ArrayLike, scale_dtype: DTypeLike) -> tuple[NDArray[np.uint8], NDArray[Any]]:
-    """The E4M3 codes and the scales (one per row of the last axis) that `write_cache` stores."""
+def quantize(
+    x: ArrayLike, scale_dtype: DTypeLike, model_dtype: DTypeLike = None
+) -> tuple[NDArray[np.uint8], NDArray[Any]]:
+    """The E4M3 codes and the scales (one per row of the last axis) that `write_cache` stores.
+
+    `model_dtype`, by default the scales' dtype, matters only for rows that reach its largest value:
+    their scale is chosen so that they read back finite.
+    """
     x = np.asarray(x, np.float32)
     absmax = np.abs(x).max(axis=-1)
     exact = np.maximum(absmax / _FP8_MAX, np.finfo(np.float32).tiny)
     scales = _round_up(np.where(absmax == 0, np.float32(0), exact), np.dtype(scale_dtype))
+    largest = _largest(scale_dtype if model_dtype is None else model_dtype)
+    with np.errstate(over="ignore"):
+        too_large = _FP8_MAX * scales.astype(np.float32) > largest
+    scales = np.where(too_large, np.maximum(scales, largest / 256), scales).astype(scale_dtype)
     stored = scales.astype(np.float32)[..., None]
     scaled = x * (np.float32(1) / np.where(stored == 0, np.float32(1), stored))
     codes = scaled.clip(-_FP8_MAX, _FP8_MAX).astype(ml_dtypes.float8_e4m3fn).view(np.uint8)
     return np.where(stored == 0, np.uint8(0), codes), scales
 
 
+def _largest(dtype: DTypeLike) -> np.float32:
+    return np.float32(ml_dtypes.finfo(dtype).max)  # type: ignore[no-untyped-call]
+
+
 def _round_up(x: NDArray[np.float32], dtype: np.dtype[Any]) -> NDArray[Any]:
     """The least value of `dtype` that is not below `x` >= 0, or else its largest."""
-    x = np.minimum(x, np.float32(ml_dtypes.finfo(dtype).max))  # type: ignore[no-untyped-call]
+    x = np.minimum(x, _largest(dtype))
     nearest = np.asarray(x).astype(dtype)
     bits = nearest.view(f"u{dtype.itemsize}")  # non-negative floats are ordered like their bits
     bits += nearest.astype(np.float32) < x
@@ -141,8 +155,13 @@ def _round_up(x: NDArray[np.float32], dtype: np.dtype[Any]) -> NDArray[Any]:
 
 
 def dequantize(codes: ArrayLike, scales: ArrayLike) -> NDArray[np.float64]:
-    """The values that E4M3 `codes` (`[..., head_dim]`) and their `scales` (`[...]`) stand for."""
-    return _FP8_VALUES[np.asarray(codes, np.uint8)] * np.asarray(scales, np.float64)[..., None]
+    """The values that E4M3 `codes` (`[..., head_dim]`) and their `scales` (`[...]`) stand for.
+
+    The codes are uint8 or float8_e4m3fn.
+    """
+    codes = np.asarray(codes)
+    bits = codes.view(np.uint8) if codes.dtype.itemsize == 1 else codes.astype(np.uint8)
+    return _FP8_VALUES[bits] * np.asarray(scales, np.float64)[..., None]
 
 
 def relative_error(got: ArrayLike, want: ArrayLike) -> float:

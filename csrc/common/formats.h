@@ -7,9 +7,10 @@ namespace fd {
 
 struct FormatInfo {
   const char* name;
-  FdDtype dtype;  // of the cache's tensors
-  int bits;       // of one value
-  bool scaled;    // each row has a scale
+  FdDtype dtype;          // of the cache's tensors
+  int bits;               // of one value
+  bool scaled;            // each row has a scale
+  FdDtype alias = dtype;  // another dtype that its tensors may have
 };
 
 // In the order of FdCacheFormat, as in fd_ops/runtime/formats.py. A dtype alone means its first
@@ -18,7 +19,7 @@ constexpr FormatInfo kFormats[] = {
     {"fp32", FD_FLOAT32, 32, false},
     {"fp16", FD_FLOAT16, 16, false},
     {"bf16", FD_BFLOAT16, 16, false},
-    {"block_wise_fp8", FD_UINT8, 8, true},
+    {"block_wise_fp8", FD_UINT8, 8, true, FD_FLOAT8_E4M3},
 };
 
 inline int row_bytes(const FdCache& cache) {

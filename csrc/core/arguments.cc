@@ -5,17 +5,18 @@
 namespace fd::core {
 namespace {
 
-CacheArgs read_cache(Caller& caller) {
+CacheArgs read_cache(Caller& caller, int32_t format) {
   return {caller.required("k_cache"), caller.optional("v_cache"), caller.optional("k_scale"),
-          caller.optional("v_scale")};
+          caller.optional("v_scale"), format};
 }
 
 }  // namespace
 
-WriteCacheArgs read_write_cache_args(Caller& caller, bool interleaved) {
-  return {caller.required("k"),       caller.optional("v"), read_cache(caller),
+WriteCacheArgs read_write_cache_args(Caller& caller, const WriteOptions& options) {
+  const auto [interleaved, format] = options;
+  return {caller.required("k"),       caller.optional("v"), read_cache(caller, format),
           caller.required("slots"),   caller.optional("q"), caller.optional("positions"),
-          caller.optional("cos_sin"), interleaved};
+          caller.optional("cos_sin"), interleaved != 0};
 }
 
 MoveTokensArgs read_move_tokens_args(Caller& caller, const std::array<int32_t, 4>& counts) {
@@ -39,14 +40,15 @@ MoveTokensArgs read_move_tokens_args(Caller& caller, const std::array<int32_t, 4
 
 AttentionOptions unpack_options(const Reals& reals, const Integers& integers) {
   const auto [scale, softcap] = reals;
-  const auto [causal, left, right, use_sqrt_alibi, v_head_dim, deterministic] = integers;
-  return {scale,      softcap,           causal != 0, left, right, use_sqrt_alibi != 0,
-          v_head_dim, deterministic != 0};
+  const auto [causal, left, right, use_sqrt_alibi, v_head_dim, deterministic, format] = integers;
+  return {
+      scale, softcap, causal != 0, left, right, use_sqrt_alibi != 0, v_head_dim, deterministic != 0,
+      format};
 }
 
 AttentionArgs read_attention_args(Caller& caller, const AttentionOptions& options) {
   return {caller.required("q"),
-          read_cache(caller),
+          read_cache(caller, options.cache_format),
           caller.required("block_table"),
           caller.required("seq_lens"),
           caller.optional("cu_seqlens_q"),

@@ -76,7 +76,7 @@ void add_mask(const AttentionArgs& args, FdAttentionParams& params) {
 }
 
 int32_t checked_value_dim(int64_t given, const FdCache& cache) {
-  if (cache.v) {
+  if (cache.v.data) {
     require(given == 0 || given == cache.head_dim,
             "v_head_dim must be None or v_cache's head_dim=", cache.head_dim, ", got ", given);
     return cache.head_dim;
@@ -204,7 +204,7 @@ Launch attention(const AttentionArgs& args, const Plan& plan, const Tensor& out,
 Launch paged_attn(const PagedAttnArgs& args, Caller& caller) {
   const AttentionArgs& inputs = args.attention;
   const CacheArgs& cache = inputs.cache;
-  require(cache.v && cache.k.dtype != FD_UINT8,
+  require(cache.v && size_of(cache.k.dtype) > 1,
           "paged_attn needs a k_cache and a v_cache of floats; for FP8 and MLA call write_cache "
           "and attention");
   Launch launch = checked_inputs(inputs, caller);

@@ -1,6 +1,10 @@
 #include "core/cache.h"
 
+#include <algorithm>
+#include <iterator>
+
 #include "common/error.h"
+#include "common/formats.h"
 
 namespace fd::core {
 namespace {
@@ -20,19 +24,45 @@ void check_geometry(const FdCache& cache, bool has_values) {
   require(!has_values || dim != kMlaHeadDim, "v_cache must be None for MLA (head_dim 576)");
 }
 
+FdCacheFormat checked_format(const Tensor& k, int32_t named) {
+  const int32_t count = std::size(kFormats);
+  require(named >= 0 && named <= count, "cache_format must be one that this release knows, got ",
+          "number ", named);
+  const int32_t first = named ? named - 1 : 0, end = named ? named : count;
+  for (int32_t i = first; i < end; ++i) {
+    if (k.dtype == kFormats[i].dtype || k.dtype == kFormats[i].alias) return FdCacheFormat(i);
+  }
+  std::vector<FdDtype> allowed;
+  for (int32_t i = first; i < end; ++i) {
+    for (const FdDtype dtype : {kFormats[i].dtype, kFormats[i].alias}) {
+      if (!std::count(allowed.begin(), allowed.end(), dtype)) allowed.push_back(dtype);
+    }
+  }
+  refuse_dtype(k, allowed, named ? std::string(" for cache_format ") + kFormats[first].name : "");
+}
+
+FdPaged checked_paged(const Tensor& tensor) {
+  if (!tensor) return {};
+  require_paged(tensor);
+  const int64_t size = size_of(tensor.dtype), *strides = tensor.strides;
+  return {tensor.data, strides[0] * size, strides[1] * size, strides[2] * size};
+}
+
 void check_scales(const CacheArgs& args, const FdCache& cache, FdDtype model_dtype) {
-  const bool fp8 = cache.dtype == FD_UINT8;
-  const char* reason = fp8 ? "k_cache is FP8 (uint8)" : "k_cache is not FP8 (uint8)";
-  require_presence(args.k_scale, fp8, reason);
-  require_presence(args.v_scale, fp8 && args.v, args.v ? reason : "v_cache is None");
+  const FormatInfo& format = kFormats[cache.format];
+  if (!args.v) require_presence(args.v_scale, false, "v_cache is None");
+  for (const Tensor* scale : {&args.k_scale, args.v ? &args.v_scale : &args.k_scale}) {
+    require(scale->present == format.scaled, scale->name,
+            format.scaled ? " is required" : " must be None", " because k_cache has the format ",
+            format.name);
+  }
+  if (!format.scaled) return;
   for (const Tensor* scale : {&args.k_scale, &args.v_scale}) {
     if (!*scale) continue;
     require_shape(*scale, {{"num_blocks", cache.num_blocks},
                            {"num_kv_heads", cache.num_kv_heads},
                            {"block_size", cache.block_size}});
-    require_contiguous(*scale);
   }
-  if (!fp8) return;
   if (model_dtype == FD_FLOAT32) require_dtype(args.k_scale, {FD_FLOAT32});
   require_dtype(args.k_scale, {model_dtype, FD_FLOAT32});
   if (args.v_scale) require_same_dtype(args.v_scale, args.k_scale);
@@ -48,33 +78,33 @@ FdCache checked_cache(const CacheArgs& args, const Tensor& activations) {
 
 FdCache checked_cache(const CacheArgs& args, FdDtype model_dtype) {
   require_shape(args.k, {{"num_blocks"}, {"num_kv_heads"}, {"block_size"}, {"head_dim"}});
-  require_dtype(args.k, {FD_BFLOAT16, FD_FLOAT16, FD_FLOAT32, FD_UINT8});
-  require_contiguous(args.k);
-
   FdCache cache{};
-  cache.k = args.k.data;
-  cache.v = args.v.data;
-  cache.k_scale = args.k_scale.data;
-  cache.v_scale = args.v_scale.data;
-  cache.dtype = args.k.dtype;
+  cache.format = checked_format(args.k, args.format);
   cache.scale_dtype = args.k_scale ? args.k_scale.dtype : model_dtype;
   cache.num_blocks = args.k.shape[0];
   cache.num_kv_heads = args.k.shape[1];
   cache.block_size = args.k.shape[2];
-  cache.head_dim = args.k.shape[3];
+  cache.head_dim = args.k.shape[3] * size_of(args.k.dtype) * 8 / kFormats[cache.format].bits;
 
   check_geometry(cache, args.v.present);
   if (args.v) {
     require_shape(args.v, {{"num_blocks", cache.num_blocks},
                            {"num_kv_heads", cache.num_kv_heads},
                            {"block_size", cache.block_size},
-                           {"head_dim", cache.head_dim}});
+                           {"head_dim", args.k.shape[3]}});
     require_same_dtype(args.v, args.k);
-    require_contiguous(args.v);
   }
   check_scales(args, cache, model_dtype);
   require_place(args.k, {&args.k, &args.v, &args.k_scale, &args.v_scale});
+  locate(args, cache);
   return cache;
+}
+
+void locate(const CacheArgs& args, FdCache& cache) {
+  cache.k = checked_paged(args.k);
+  cache.v = checked_paged(args.v);
+  cache.k_scale = checked_paged(args.k_scale);
+  cache.v_scale = checked_paged(args.v_scale);
 }
 
 FdHeads checked_heads(const Tensor& tensor, const Tensor& like, Axis tokens, Axis heads, Axis dim) {

@@ -11,6 +11,8 @@ constexpr int32_t kMlaValueDim = 512;
 FdCache checked_cache(const CacheArgs& cache, FdDtype model_dtype);
 // `activations` is q or k, and gives the model dtype.
 FdCache checked_cache(const CacheArgs& cache, const Tensor& activations);
+// Checks the strides of tensors that have the shapes of `cache`, and points it at them.
+void locate(const CacheArgs& args, FdCache& cache);
 
 // A [num_tokens, heads, head_dim] tensor with the dtype of `like`.
 FdHeads checked_heads(const Tensor& tensor, const Tensor& like, Axis tokens, Axis heads, Axis dim);

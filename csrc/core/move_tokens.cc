@@ -1,8 +1,7 @@
-#include <algorithm>
-
 #include "common/error.h"
 #include "core/cache.h"
 #include "core/ops.h"
+#include "core/overlap.h"
 
 namespace fd::core {
 namespace {
@@ -15,7 +14,6 @@ void require_like(const Tensor& tensor, const Tensor& first) {
   first.rank == 3 ? require_shape(tensor, {blocks, heads, tokens})
                   : require_shape(tensor, {blocks, heads, tokens, {"head_dim", first.shape[3]}});
   require_same_dtype(tensor, first);
-  require_contiguous(tensor);
   require_place(first, {&tensor});
 }
 
@@ -27,17 +25,13 @@ std::vector<FdCache> checked_layers(const std::vector<CacheArgs>& layers) {
   std::vector<FdCache> caches;
   for (const CacheArgs& layer : layers) {
     for (const auto part : kCacheParts) require_like(layer.*part, first.*part);
-    cache.k = layer.k.data;
-    cache.v = layer.v.data;
-    cache.k_scale = layer.k_scale.data;
-    cache.v_scale = layer.v_scale.data;
+    locate(layer, cache);
     caches.push_back(cache);
   }
   return caches;
 }
 
-// A tensor that is listed twice would be moved twice. They are contiguous, so if any two overlap,
-// then two neighbours do.
+// A tensor that is listed twice would be moved twice.
 void require_all_separate(const MoveTokensArgs& args) {
   std::vector<const Tensor*> tensors;
   for (const CacheArgs& layer : args.layers) {
@@ -45,13 +39,10 @@ void require_all_separate(const MoveTokensArgs& args) {
       if (layer.*part) tensors.push_back(&(layer.*part));
     }
   }
-  std::stable_sort(tensors.begin(), tensors.end(), [](const Tensor* a, const Tensor* b) {
-    return std::less<>()(a->data, b->data);
-  });
-  for (size_t i = 0; i < tensors.size(); ++i) {
-    const Tensor* next = tensors[std::min(i + 1, tensors.size() - 1)];
-    require_separate({tensors[i]}, {next, &args.source_slots, &args.target_slots});
+  for (const Tensor* tensor : tensors) {
+    require_separate({tensor}, {&args.source_slots, &args.target_slots});
   }
+  if (const auto pair = find_overlap(tensors)) require_separate({pair->first}, {pair->second});
 }
 
 }  // namespace

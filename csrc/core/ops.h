@@ -32,6 +32,7 @@ class Caller {
 
 struct CacheArgs {
   Tensor k, v, k_scale, v_scale;
+  int32_t format = 0;  // 1 + the FdCacheFormat that the caller named, or 0 to go by the dtype
 };
 
 constexpr Tensor CacheArgs::* kCacheParts[] = {&CacheArgs::k, &CacheArgs::v, &CacheArgs::k_scale,
@@ -59,6 +60,7 @@ struct AttentionOptions {
   bool use_sqrt_alibi = false;
   int64_t v_head_dim = 0;  // 0 is not given
   bool deterministic = false;
+  int32_t cache_format = 0;  // as in CacheArgs
 };
 
 struct AttentionArgs {
@@ -79,10 +81,11 @@ struct PagedAttnArgs {
 
 // Options cross the bindings as two arrays.
 using Reals = std::array<float, 2>;
-using Integers = std::array<int32_t, 6>;
+using Integers = std::array<int32_t, 7>;
+using WriteOptions = std::array<int32_t, 2>;  // interleaved, cache_format
 
 AttentionOptions unpack_options(const Reals& reals, const Integers& integers);
-WriteCacheArgs read_write_cache_args(Caller& caller, bool interleaved);
+WriteCacheArgs read_write_cache_args(Caller& caller, const WriteOptions& options);
 // `counts` says how many tensors each of kCacheParts has: one for each layer, or none.
 MoveTokensArgs read_move_tokens_args(Caller& caller, const std::array<int32_t, 4>& counts);
 AttentionArgs read_attention_args(Caller& caller, const AttentionOptions& options);

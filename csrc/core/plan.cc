@@ -6,11 +6,12 @@
 #include <sstream>
 
 #include "common/error.h"
+#include "common/formats.h"
 
 namespace fd::core {
 namespace {
 
-enum class Format { kNumber, kFlag, kDtype };
+enum class Format { kNumber, kFlag, kDtype, kCacheFormat };
 
 struct Field {
   const char* name;
@@ -38,7 +39,7 @@ constexpr Field kFields[] = {
     FD_FIELD("v_head_dim", kNumber, params.v_head_dim),
     FD_FIELD("block_size", kNumber, params.cache.block_size),
     FD_FIELD("q dtype", kDtype, params.dtype),
-    FD_FIELD("k_cache dtype", kDtype, params.cache.dtype),
+    FD_FIELD("cache_format", kCacheFormat, params.cache.format),
     FD_FIELD("k_scale dtype", kDtype, params.cache.scale_dtype),
     FD_FIELD("cu_seqlens_q given", kFlag, params.cu_seqlens_q != nullptr),
     FD_FIELD("tree_mask given", kFlag, params.tree_mask != nullptr),
@@ -60,6 +61,9 @@ std::string text(Format format, double value) {
   if (format == Format::kFlag) return value != 0 ? "True" : "False";
   if (format == Format::kDtype && value >= 0 && value <= FD_INT64) {
     return name_of(static_cast<FdDtype>(value));
+  }
+  if (format == Format::kCacheFormat && value >= 0 && value < std::size(kFormats)) {
+    return kFormats[static_cast<int>(value)].name;
   }
   std::ostringstream stream;
   stream << std::setprecision(10) << value;

@@ -6,6 +6,7 @@
 #include <sstream>
 
 #include "common/error.h"
+#include "core/overlap.h"
 
 namespace fd::core {
 namespace {
@@ -16,8 +17,8 @@ struct DtypeInfo {
 };
 
 // In the order of FdDtype.
-constexpr DtypeInfo kDtypes[] = {{"float32", 4}, {"float16", 2}, {"bfloat16", 2},
-                                 {"uint8", 1},   {"int32", 4},   {"int64", 8}};
+constexpr DtypeInfo kDtypes[] = {{"float32", 4}, {"float16", 2}, {"bfloat16", 2},     {"uint8", 1},
+                                 {"int32", 4},   {"int64", 8},   {"float8_e4m3fn", 1}};
 
 std::string dtype_text(const Tensor& tensor) {
   return tensor.dtype == kOtherDtype ? tensor.other_dtype : name_of(tensor.dtype);
@@ -45,53 +46,25 @@ std::string list_text(const int64_t* values, int count) {
        list_text(tensor.strides, tensor.rank));
 }
 
-// Bytes from the first element to the end of the last. With a period, axes whose stride is a
-// multiple of it are left out, which gives the reach of the addresses modulo that period.
-int64_t reach(const Tensor& tensor, int64_t period = 0) {
-  const int64_t size = size_of(tensor.dtype);
-  int64_t bytes = size;
-  for (int i = 0; i < tensor.rank; ++i) {
-    const int64_t stride = tensor.strides[i] * size;
-    if (period == 0 || stride % period != 0) bytes += (tensor.shape[i] - 1) * stride;
-  }
-  return bytes;
-}
-
-// Never misses a shared element. Slices of one fused tensor interleave without sharing any: they
-// occupy different parts of each period, the period being one of their strides.
-bool may_overlap(const Tensor& a, const Tensor& b) {
-  const int64_t gap = reinterpret_cast<intptr_t>(b.data) - reinterpret_cast<intptr_t>(a.data);
-  if (gap < 0) return may_overlap(b, a);
-  if (gap >= reach(a) || a.empty() || b.empty()) return false;
-  for (const Tensor* tensor : {&a, &b}) {
-    for (int i = 0; i < tensor->rank; ++i) {
-      const int64_t period = tensor->strides[i] * size_of(tensor->dtype);
-      if (period == 0) continue;
-      const int64_t offset = gap % period;
-      if (offset >= reach(a, period) && offset + reach(b, period) <= period) return false;
-    }
+bool is_contiguous(const Tensor& tensor) {
+  int64_t row_major = 1;
+  for (int i = tensor.rank - 1; i >= 0; --i) {
+    if (tensor.strides[i] != row_major) return false;
+    row_major *= tensor.shape[i];
   }
   return true;
 }
 
-// False if each axis steps over everything that the axes with smaller strides reach.
-bool may_overlap_itself(const Tensor& tensor) {
-  for (int i = 0; i < tensor.rank; ++i) {
-    int64_t inner = 1;
-    for (int j = 0; j < tensor.rank; ++j) {
-      if (j != i && tensor.strides[j] <= tensor.strides[i]) {
-        inner += (tensor.shape[j] - 1) * tensor.strides[j];
-      }
-    }
-    if (tensor.shape[i] > 1 && tensor.strides[i] < inner) return !tensor.empty();
-  }
-  return false;
-}
-
 void require_apart(const Tensor& output, Tensors others) {
   for (const Tensor* other : others) {
-    require(other == &output || !*other || !may_overlap(output, *other), output.name,
+    require(other == &output || !*other || !overlap(output, *other), output.name,
             " is written, so it must not share memory with ", other->name);
+  }
+}
+
+void require_forward(const Tensor& tensor) {
+  if (*std::min_element(tensor.strides, tensor.strides + tensor.rank) < 0) {
+    refuse_strides(tensor, "have no negative stride");
   }
 }
 
@@ -135,12 +108,17 @@ void require_shape(const Tensor& tensor, std::initializer_list<Axis> axes) {
 
 void require_dtype(const Tensor& tensor, std::initializer_list<FdDtype> allowed) {
   if (std::find(allowed.begin(), allowed.end(), tensor.dtype) != allowed.end()) return;
+  refuse_dtype(tensor, allowed);
+}
+
+void refuse_dtype(const Tensor& tensor, const std::vector<FdDtype>& allowed,
+                  const std::string& reason) {
   std::string expected;
   for (const FdDtype& dtype : allowed) {
-    if (!expected.empty()) expected += &dtype + 1 == allowed.end() ? " or " : ", ";
+    if (!expected.empty()) expected += &dtype == &allowed.back() ? " or " : ", ";
     expected += name_of(dtype);
   }
-  fail(FD_INVALID_ARGUMENT, tensor.name, " must have dtype ", expected, ", got ",
+  fail(FD_INVALID_ARGUMENT, tensor.name, " must have dtype ", expected, reason, ", got ",
        dtype_text(tensor));
 }
 
@@ -151,19 +129,28 @@ void require_same_dtype(const Tensor& tensor, const Tensor& like) {
 }
 
 void require_contiguous(const Tensor& tensor) {
-  int64_t row_major = 1;
-  for (int i = tensor.rank - 1; i >= 0; --i) {
-    if (tensor.strides[i] != row_major) refuse_strides(tensor, "be contiguous");
-    row_major *= tensor.shape[i];
-  }
+  if (!is_contiguous(tensor)) refuse_strides(tensor, "be contiguous");
 }
 
 void require_contiguous_rows(const Tensor& tensor) {
-  const int64_t* last = tensor.strides + tensor.rank - 1;
-  if (*last != 1) refuse_strides(tensor, "be contiguous in its last axis");
-  if (*std::min_element(tensor.strides, last + 1) < 0) {
-    refuse_strides(tensor, "have no negative stride");
+  if (tensor.strides[tensor.rank - 1] != 1)
+    refuse_strides(tensor, "be contiguous in its last axis");
+  require_forward(tensor);
+}
+
+void require_paged(const Tensor& tensor) {
+  if (is_contiguous(tensor)) return;
+  const bool has_rows = tensor.rank == 4;
+  has_rows ? require_contiguous_rows(tensor) : require_forward(tensor);
+  if (overlaps_itself(tensor)) refuse_strides(tensor, "not overlap itself");
+  if (!has_rows) return;
+  if ((tensor.strides[0] | tensor.strides[1] | tensor.strides[2]) * size_of(tensor.dtype) % 16) {
+    refuse_strides(tensor, "have block, head and token strides that are multiples of 16 bytes");
   }
+  const auto excess = reinterpret_cast<uintptr_t>(tensor.data) % 16;
+  require(excess == 0, tensor.name,
+          " is a strided view, so it must start at a multiple of 16 bytes", ", but is ", excess,
+          " bytes past one");
 }
 
 void require_presence(const Tensor& tensor, bool needed, const char* reason) {
@@ -187,8 +174,7 @@ void require_separate(Tensors outputs, Tensors inputs) {
   for (const Tensor* output : outputs) {
     if (!*output) continue;
     require(!output->read_only, output->name, " must be writable, got a read-only array");
-    if (may_overlap_itself(*output))
-      refuse_strides(*output, "not overlap itself, as it is written");
+    if (overlaps_itself(*output)) refuse_strides(*output, "not overlap itself, as it is written");
     require_apart(*output, outputs);
     require_apart(*output, inputs);
   }

@@ -6,6 +6,7 @@
 #include <iosfwd>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "core/device.h"
 #include "fd_ops/types.h"
@@ -52,9 +53,14 @@ using Tensors = std::initializer_list<const Tensor*>;
 // The tensor is present, has these axes, and each size fits an int32.
 void require_shape(const Tensor& tensor, std::initializer_list<Axis> axes);
 void require_dtype(const Tensor& tensor, std::initializer_list<FdDtype> allowed);
+// `reason` follows the list of dtypes.
+[[noreturn]] void refuse_dtype(const Tensor& tensor, const std::vector<FdDtype>& allowed,
+                               const std::string& reason = "");
 void require_same_dtype(const Tensor& tensor, const Tensor& like);
 void require_contiguous(const Tensor& tensor);
 void require_contiguous_rows(const Tensor& tensor);
+// The strides of a cache tensor, or with three axes of its scales, are those of an FdPaged.
+void require_paged(const Tensor& tensor);
 // `needed` says whether the tensor must be given or left out, and `reason` completes "because".
 void require_presence(const Tensor& tensor, bool needed, const char* reason);
 // Absent tensors pass the next two. Every tensor has aligned memory on the device of `like`.

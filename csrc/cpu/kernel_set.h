@@ -15,7 +15,7 @@ constexpr int kHeadDimMultiple = 32;  // two vectors of the widest instruction s
 constexpr int kMaxHeadDim = 576;
 constexpr int kMaxTileRows = 192;
 constexpr int kStepKeys = 64;  // keys per softmax step; steps start at multiples of it
-constexpr int kRunKeys = 16;   // keys that are adjacent in memory at any block size
+constexpr int kRunKeys = 16;   // keys that lie in one block at any block size
 constexpr int kLineFloats = 16;
 
 struct Range {
@@ -68,18 +68,17 @@ static inline Range visible_keys(const FdAttentionParams& p, const Queries& quer
   return {begin, end < begin ? begin : end};
 }
 
-static constexpr int element_bytes(FdDtype dtype) {
-  return dtype == FD_FLOAT32 ? 4 : dtype == FD_UINT8 ? 1 : 2;
-}
+static constexpr int element_bytes(FdDtype dtype) { return dtype == FD_FLOAT32 ? 4 : 2; }
 
 static inline char* head_address(const FdHeads& heads, FdDtype dtype, int64_t token, int64_t head) {
   return static_cast<char*>(heads.data) +
          (token * heads.token_stride + head * heads.head_stride) * element_bytes(dtype);
 }
 
-// The index of a token and head in the scales; times head_dim, in the cache.
-static inline int64_t cache_row(const FdCache& cache, int64_t block, int head, int64_t offset) {
-  return (block * cache.num_kv_heads + head) * cache.block_size + offset;
+// Null for a tensor that is absent, whose strides are 0.
+static inline char* row_address(const FdPaged& tensor, int64_t block, int head, int64_t offset) {
+  return static_cast<char*>(tensor.data) +
+         (block * tensor.block_stride + head * tensor.head_stride + offset * tensor.token_stride);
 }
 
 // Kernels trust their arguments: the drivers have checked every index.

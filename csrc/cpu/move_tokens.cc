@@ -12,16 +12,18 @@ namespace {
 
 constexpr double kWorkPerByte = 4;  // in attention's multiply-adds
 
-// Rows of the first KV head. Each further head is block_size rows on.
+struct Slot {
+  int64_t block, offset;
+};
+
 struct Move {
-  int64_t source, target;
+  Slot source, target;
 };
 
 std::vector<Move> checked_moves(const FdMoveTokensParams& p) {
   const FdCache& cache = p.layers[0];
   const auto row = [&](int64_t slot) {
-    const int64_t offset = slot % cache.block_size;
-    return (slot - offset) * cache.num_kv_heads + offset;
+    return Slot{slot / cache.block_size, slot % cache.block_size};
   };
   std::vector<Move> moves;
   std::vector<int64_t> targets;
@@ -41,12 +43,14 @@ std::vector<Move> checked_moves(const FdMoveTokensParams& p) {
   return moves;
 }
 
-void move_head(char* rows, int64_t row_bytes, const std::vector<Move>& moves, char* staged) {
+void move_head(const FdPaged& tensor, int head, int64_t row_bytes, const std::vector<Move>& moves,
+               char* staged) {
+  const auto row = [&](Slot slot) { return row_address(tensor, slot.block, head, slot.offset); };
   for (size_t i = 0; i < moves.size(); ++i) {
-    std::memcpy(staged + i * row_bytes, rows + moves[i].source * row_bytes, row_bytes);
+    std::memcpy(staged + i * row_bytes, row(moves[i].source), row_bytes);
   }
   for (size_t i = 0; i < moves.size(); ++i) {
-    std::memcpy(rows + moves[i].target * row_bytes, staged + i * row_bytes, row_bytes);
+    std::memcpy(row(moves[i].target), staged + i * row_bytes, row_bytes);
   }
 }
 
@@ -58,16 +62,14 @@ void move_tokens(const FdMoveTokensParams& p) {
   const auto groups = moved_tensors(p);
   const int64_t head_bytes = moves.size() * groups[0].row_bytes;
   const int threads =
-      threads_for(kWorkPerByte * head_bytes * cache.num_kv_heads * groups[0].data.size());
+      threads_for(kWorkPerByte * head_bytes * cache.num_kv_heads * groups[0].tensors.size());
   // Allocated first, so that running out of memory cannot leave some layers moved.
   std::vector<char> staged(threads * head_bytes);
   parallel_for(threads, threads, [&](int64_t thread) {
     for (const MovedTensors& group : groups) {
-      for (size_t i = thread; i < group.data.size() * cache.num_kv_heads; i += threads) {
-        const int64_t first_row = i % cache.num_kv_heads * cache.block_size;
-        char* rows =
-            static_cast<char*>(group.data[i / cache.num_kv_heads]) + first_row * group.row_bytes;
-        move_head(rows, group.row_bytes, moves, staged.data() + thread * head_bytes);
+      for (size_t i = thread; i < group.tensors.size() * cache.num_kv_heads; i += threads) {
+        move_head(group.tensors[i / cache.num_kv_heads], i % cache.num_kv_heads, group.row_bytes,
+                  moves, staged.data() + thread * head_bytes);
       }
     }
   });

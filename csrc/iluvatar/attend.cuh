@@ -16,7 +16,6 @@ constexpr int kFewestTilesPerSplit = 4;
 template <typename Format, int kHeadDim, int kRows>
 class Attend {
   using Stored = Packed<Format>;
-  static constexpr bool kScaled = Format::kBits == 8;
   // A slice is the kChunks lanes that read one key or value; a step is one read by every slice.
   static constexpr int kChunks = kHeadDim / kChunk;
   static constexpr int kSlices = kLanes / kChunks;
@@ -32,8 +31,8 @@ class Attend {
   struct Shared {
     Row rows[kRows];
     Chunk q[kRows][kChunks];
-    int64_t cache_rows[kTile];  // -1 for a key that must not be read
-    PerRow weights[kTile];      // first the logits, and in the end each lane's sums
+    Slot slots[kTile];      // nowhere for a key that must not be read
+    PerRow weights[kTile];  // first the logits, and in the end each lane's sums
     PerRow maxima[kLanes / kRows];
     union {
       Stored keys[kTile][kChunks + 1];  // the spare chunk spreads the lanes over the banks
@@ -54,7 +53,7 @@ class Attend {
     const int share = max(ceil_div(end - first, a_.num_splits), int{kFewestTilesPerSplit});
     for (int tile = first + split * share; tile < min(end, first + (split + 1) * share); ++tile) {
       const int key = tile * kTile + lane_;
-      attend_tile(key, key >= first_key && key < end_key ? locate(key) : -1);
+      attend_tile(key, key >= first_key && key < end_key ? locate(key) : Slot{-1, 0});
     }
     store(split);
   }
@@ -71,17 +70,16 @@ class Attend {
     }
   }
 
-  __device__ int64_t locate(int key) const {
+  __device__ Slot locate(int key) const {
     const int size = a_.cache.block_size;
-    const int block = checked_block(a_, stack_.sequence.index, key / size, a_.fault);
-    return block < 0 ? -1 : cache_row(a_.cache, block, kv_head_, key % size);
+    return {checked_block(a_, stack_.sequence.index, key / size, a_.fault), key % size};
   }
 
-  // This lane's key of the tile, and its row in the cache.
-  __device__ void attend_tile(int key, int64_t row) {
-    shared_.cache_rows[lane_] = row;
-    const float k_scale = scale_of(a_.cache.k_scale, row),
-                v_scale = scale_of(a_.cache.v_scale, row);
+  // This lane's key of the tile, and its place in the cache.
+  __device__ void attend_tile(int key, Slot slot) {
+    shared_.slots[lane_] = slot;
+    const float k_scale = scale_of(a_.cache.k_scale, slot),
+                v_scale = scale_of(a_.cache.v_scale, slot);
     __syncthreads();
     read_tile(a_.cache.k, [&](int i, const Stored& k) { shared_.keys[i][lane_ % kChunks] = k; });
     __syncthreads();
@@ -96,14 +94,14 @@ class Attend {
     __syncthreads();
   }
 
-  __device__ float scale_of(const void* scales, int64_t row) const {
-    return kScaled && row >= 0 ? load_value(scales, a_.cache.scale_dtype, row) : 1.f;
+  __device__ float scale_of(const FdPaged& scales, Slot slot) const {
+    if (!Format::kScaled || slot.block < 0) return 1.f;
+    return load_value(row_of(scales, slot, kv_head_), a_.cache.scale_dtype, 0);
   }
 
   // Calls use(key's place in the tile, this lane's chunk of it), with zeros for an unread key.
   template <typename Use>
-  __device__ void read_tile(const void* cache, Use use) const {
-    const Stored* column = static_cast<const Stored*>(cache) + lane_ % kChunks;
+  __device__ void read_tile(const FdPaged& rows, Use use) const {
     const int slice = lane_ / kChunks;
     if (slice >= kSlices) return;
 #pragma unroll 1
@@ -113,8 +111,9 @@ class Attend {
       Stored held[kLoadsInFlight] = {};
 #pragma unroll
       for (int i = 0; i < kLoadsInFlight; ++i) {
-        const int64_t row = inside(i) ? shared_.cache_rows[place(i)] : -1;
-        if (row >= 0) held[i] = column[row * kChunks];
+        const Slot slot = inside(i) ? shared_.slots[place(i)] : Slot{-1, 0};
+        if (slot.block < 0) continue;
+        held[i] = reinterpret_cast<const Stored*>(row_of(rows, slot, kv_head_))[lane_ % kChunks];
       }
 #pragma unroll
       for (int i = 0; i < kLoadsInFlight; ++i) {

@@ -79,9 +79,8 @@ Kernel kernel_for(int head_dim) {
 
 template <int kRows>
 Kernel kernel_for(const FdCache& cache) {
-  if (cache.dtype == FD_UINT8) return kernel_for<Fp8, kRows>(cache.head_dim);
-  if (cache.dtype == FD_FLOAT16) return kernel_for<Fp16, kRows>(cache.head_dim);
-  return kernel_for<Bf16, kRows>(cache.head_dim);
+  return with_format(
+      cache, [&](auto format) { return kernel_for<decltype(format), kRows>(cache.head_dim); });
 }
 
 }  // namespace

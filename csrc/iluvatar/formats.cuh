@@ -4,9 +4,11 @@
 #include <cuda_fp16.h>
 #include <cuda_runtime.h>
 
+#include <cfloat>
 #include <cstdint>
 
-#include "fd_ops/types.h"
+#include "common/error.h"
+#include "common/formats.h"
 
 namespace fd::iluvatar {
 
@@ -16,8 +18,12 @@ struct alignas(16) Chunk {
   float x[kChunk];
 };
 
+// A format has kBits a value, and converts one with widen() and narrow(). As the format of a cache
+// it may be kScaled, and then has scale_for().
 struct Bf16 {
   static constexpr int kBits = 16;
+  static constexpr bool kScaled = false;
+  static constexpr float kLargest = 0x1.fep127f;
   __device__ static float widen(uint32_t bits) { return __uint_as_float(bits << 16); }
   __device__ static uint32_t narrow(float x) {
     const uint32_t bits = __float_as_uint(x);
@@ -27,14 +33,24 @@ struct Bf16 {
 
 struct Fp16 {
   static constexpr int kBits = 16;
+  static constexpr bool kScaled = false;
   static constexpr float kLargest = 65504.f;
   __device__ static float widen(uint32_t bits) { return __half2float(__ushort_as_half(bits)); }
   __device__ static uint32_t narrow(float x) { return __half_as_ushort(__float2half_rn(x)); }
 };
 
+// The least value of the format that is not below x, or else its largest.
+template <typename Format>
+__device__ float rounded_up(float x) {
+  const float capped = fminf(x, Format::kLargest);
+  const uint32_t bits = Format::narrow(capped);
+  return Format::widen(bits + (Format::widen(bits) < capped));
+}
+
 // E4M3, saturating.
 struct Fp8 {
   static constexpr int kBits = 8;
+  static constexpr bool kScaled = true;
   static constexpr float kLargest = 448.f;
 
   // Through float16's places, whose exponent has a bias larger by 8.
@@ -49,7 +65,33 @@ struct Fp8 {
     const uint32_t rounded = (bits + 0x7ffff + (bits >> 20 & 1)) >> 20;
     return sign | (rounded - ((127 - 7) << 3));
   }
+
+  // write_cache.h gives the rule.
+  __device__ static float scale_for(float absmax, FdDtype dtype, FdDtype scale_dtype) {
+    if (absmax == 0.f) return 0.f;
+    float scale = fmaxf(absmax / kLargest, FLT_MIN);
+    if (scale_dtype == FD_FLOAT16) scale = rounded_up<Fp16>(scale);
+    if (scale_dtype == FD_BFLOAT16) scale = rounded_up<Bf16>(scale);
+    const float largest = dtype == FD_FLOAT16 ? Fp16::kLargest : Bf16::kLargest;
+    return kLargest * scale > largest ? fmaxf(scale, largest / 256) : scale;
+  }
 };
+
+// Returns body(the struct of the cache's format).
+template <typename Body>
+auto with_format(const FdCache& cache, Body body) {
+  switch (cache.format) {
+    case FD_FORMAT_FP16:
+      return body(Fp16{});
+    case FD_FORMAT_BF16:
+      return body(Bf16{});
+    case FD_FORMAT_FP8:
+      return body(Fp8{});
+    default:
+      fail(FD_INVALID_ARGUMENT, "cache_format ", kFormats[cache.format].name,
+           " has no kernels on an Iluvatar device");
+  }
+}
 
 // A chunk as it is stored. It moves in one load or store.
 template <typename Format>
@@ -99,9 +141,7 @@ __device__ inline Chunk load_chunk(const void* data, FdDtype dtype, int64_t i) {
 }
 
 __device__ inline void store_chunk(void* data, FdDtype dtype, int64_t i, const Chunk& chunk) {
-  if (dtype == FD_UINT8) {
-    static_cast<Packed<Fp8>*>(data)[i / kChunk] = Packed<Fp8>::from(chunk);
-  } else if (dtype == FD_FLOAT16) {
+  if (dtype == FD_FLOAT16) {
     static_cast<Packed<Fp16>*>(data)[i / kChunk] = Packed<Fp16>::from(chunk);
   } else {
     static_cast<Packed<Bf16>*>(data)[i / kChunk] = Packed<Bf16>::from(chunk);
@@ -113,9 +153,15 @@ __device__ inline int64_t offset_of(const FdHeads& heads, int token, int head) {
   return token * heads.token_stride + head * heads.head_stride;
 }
 
-// The row, of head_dim values or of one scale, that a head of a token has in the cache.
-__device__ inline int64_t cache_row(const FdCache& cache, int64_t block, int head, int offset) {
-  return (block * cache.num_kv_heads + head) * cache.block_size + offset;
+// Where a token is in the cache. A block of -1 is nowhere.
+struct Slot {
+  int32_t block, offset;
+};
+
+// The row, or the scale, that a head of a token has in one of the cache's tensors.
+__device__ inline char* row_of(const FdPaged& tensor, Slot slot, int head) {
+  return static_cast<char*>(tensor.data) + slot.block * tensor.block_stride +
+         head * tensor.head_stride + slot.offset * tensor.token_stride;
 }
 
 }  // namespace fd::iluvatar

@@ -16,6 +16,7 @@ namespace fd::iluvatar::ixinfer {
 namespace {
 
 constexpr int kBlockSize = 16;
+constexpr int kValueBytes = 2;
 
 struct CheckArgs : FdAttentionParams {
   int32_t* table;    // [num_seqs, table_width]
@@ -112,14 +113,21 @@ void run_vendor_kernel(const CheckArgs& a) {
                                             /*value*/ nullptr,
                                             context.workspace(bytes, stream)};
   const cudaDataType_t type = a.dtype == FD_FLOAT16 ? CUDA_R_16F : CUDA_R_16BF;
-  const int head_stride = kBlockSize * cache.head_dim;
-  check_vendor(
-      cuInferPageAttentionV7(context.handle(stream), a.out.data, type, a.q.data, type, a.num_tokens,
-                             a.num_heads, cache.num_kv_heads, cache.head_dim,
-                             static_cast<int>(a.q.token_stride), cache.num_kv_heads * head_stride,
-                             head_stride, cache.k, type, cache.v, type, kBlockSize, width, longest,
-                             a.table, a.lengths, options),
-      "run its attention kernel");
+  check_vendor(cuInferPageAttentionV7(context.handle(stream), a.out.data, type, a.q.data, type,
+                                      a.num_tokens, a.num_heads, cache.num_kv_heads, cache.head_dim,
+                                      static_cast<int>(a.q.token_stride),
+                                      static_cast<int>(cache.k.block_stride / kValueBytes),
+                                      static_cast<int>(cache.k.head_stride / kValueBytes),
+                                      cache.k.data, type, cache.v.data, type, kBlockSize, width,
+                                      longest, a.table, a.lengths, options),
+               "run its attention kernel");
+}
+
+// The kernel has no token stride, and is not known to work with gaps between heads or blocks.
+bool is_contiguous(const FdPaged& rows, const FdCache& cache) {
+  return rows.token_stride == row_bytes(cache) &&
+         rows.head_stride == rows.token_stride * cache.block_size &&
+         rows.block_stride == rows.head_stride * cache.num_kv_heads;
 }
 
 }  // namespace
@@ -130,7 +138,8 @@ bool serves(const FdAttentionParams& p) {
   const bool decode = !p.cu_seqlens_q && !p.tree_mask && !p.lse && !p.deterministic;
   const bool dense = p.q.head_stride == dim && p.q.token_stride <= INT_MAX &&
                      p.out.head_stride == dim && p.out.token_stride == p.num_heads * dim;
-  return decode && dense && p.softcap == 0.f && p.cache.dtype != FD_UINT8 &&
+  return decode && dense && p.softcap == 0.f && !kFormats[p.cache.format].scaled &&
+         is_contiguous(p.cache.k, p.cache) && is_contiguous(p.cache.v, p.cache) &&
          p.cache.block_size == kBlockSize && p.sequences.table_width > 0;
 }
 

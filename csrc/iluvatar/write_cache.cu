@@ -1,7 +1,5 @@
 // RoPE, quantisation and scatter in one pass. A group takes as many of one token's heads as its
 // lanes cover, a chunk each; the token's heads are numbered K's first, then V's, then Q's.
-#include <cfloat>
-
 #include "cuda/slots.cuh"
 #include "iluvatar/formats.cuh"
 #include "iluvatar/launch.h"
@@ -35,22 +33,8 @@ __device__ Chunk rotated(const WriteArgs& a, const Chunk* head, int column, int6
   return result;
 }
 
-template <typename Format>
-__device__ float rounded_up(float x) {
-  const uint32_t bits = Format::narrow(x);
-  return Format::widen(bits + (Format::widen(bits) < x));
-}
-
-// write_cache.h gives the rule.
-__device__ float scale_for(float absmax, FdDtype dtype) {
-  if (absmax == 0.f) return 0.f;
-  const float scale = fmaxf(absmax / Fp8::kLargest, FLT_MIN);
-  if (dtype == FD_FLOAT32) return scale;
-  if (dtype == FD_FLOAT16) return rounded_up<Fp16>(fminf(scale, Fp16::kLargest));
-  return rounded_up<Bf16>(scale);
-}
-
 // Divides each head by its scale, which is returned. The whole group must call it.
+template <typename Format>
 __device__ float normalize(const WriteArgs& a, Chunk& chunk, int first_lane, int lanes) {
   __shared__ float largest[kLanes];
   float absmax = 0.f;
@@ -58,11 +42,12 @@ __device__ float normalize(const WriteArgs& a, Chunk& chunk, int first_lane, int
   largest[threadIdx.x] = absmax;
   __syncthreads();
   for (int i = 0; i < lanes; ++i) absmax = fmaxf(absmax, largest[first_lane + i]);
-  const float scale = scale_for(absmax, a.cache.scale_dtype);
+  const float scale = Format::scale_for(absmax, a.dtype, a.cache.scale_dtype);
   for (float& x : chunk.x) x = scale == 0.f ? 0.f : x * (1.f / scale);
   return scale;
 }
 
+template <typename Format>
 __global__ void __launch_bounds__(kLanes) write_kernel(const WriteArgs a) {
   __shared__ Chunk chunks[kLanes];
   const FdCache& cache = a.cache;
@@ -90,15 +75,20 @@ __global__ void __launch_bounds__(kLanes) write_kernel(const WriteArgs a) {
     if (is_q) store_chunk(input.data, a.dtype, source, chunk);
   }
 
-  const bool fp8 = cache.dtype == FD_UINT8;
-  const float scale = fp8 ? normalize(a, chunk, first_lane, active ? lanes : 0) : 0.f;
+  float scale = 0.f;
+  if constexpr (Format::kScaled)
+    scale = normalize<Format>(a, chunk, first_lane, active ? lanes : 0);
   if (!active || is_q) return;
-  const int64_t row = cache_row(cache, slot / cache.block_size, head, slot % cache.block_size);
-  store_chunk(is_k ? cache.k : cache.v, cache.dtype, row * cache.head_dim + column, chunk);
-  if (fp8 && column == 0) {
-    store_value(is_k ? cache.k_scale : cache.v_scale, cache.scale_dtype, row, scale);
+  const Slot to{int32_t(slot / cache.block_size), int32_t(slot % cache.block_size)};
+  auto* row = reinterpret_cast<Packed<Format>*>(row_of(is_k ? cache.k : cache.v, to, head));
+  row[column / kChunk] = Packed<Format>::from(chunk);
+  if (Format::kScaled && column == 0) {
+    store_value(row_of(is_k ? cache.k_scale : cache.v_scale, to, head), cache.scale_dtype, 0,
+                scale);
   }
 }
+
+using Kernel = void (*)(WriteArgs);
 
 }  // namespace
 
@@ -112,8 +102,9 @@ void write_cache(const FdWriteCacheParams& params) {
   const DeviceGuard guard(params.queue.device_id);
   const int heads = 2 * params.cache.num_kv_heads + (has_q ? params.num_heads : 0);
   const int groups = ceil_div(heads, kLanes * kChunk / params.cache.head_dim);
-  launch(write_kernel, {params, heads, groups, cuda::fault_flag()},
-         int64_t{params.num_tokens} * groups);
+  const Kernel kernel = with_format(
+      params.cache, [](auto format) -> Kernel { return write_kernel<decltype(format)>; });
+  launch(kernel, {params, heads, groups, cuda::fault_flag()}, int64_t{params.num_tokens} * groups);
 }
 
 }  // namespace fd::iluvatar

@@ -17,8 +17,9 @@ using paddle::DataType;
 using paddle::Tensor;
 
 // In the order of FdDtype.
-constexpr DataType kDataTypes[] = {DataType::FLOAT32, DataType::FLOAT16, DataType::BFLOAT16,
-                                   DataType::UINT8,   DataType::INT32,   DataType::INT64};
+constexpr DataType kDataTypes[] = {DataType::FLOAT32,      DataType::FLOAT16, DataType::BFLOAT16,
+                                   DataType::UINT8,        DataType::INT32,   DataType::INT64,
+                                   DataType::FLOAT8_E4M3FN};
 
 inline core::Place place_of(const char* name, const phi::Place& place) {
   switch (place.GetType()) {

@@ -28,6 +28,32 @@ Names attention_inputs(Names more) {
   return more;
 }
 
+Names write_inputs() {
+  return {"k",
+          Optional("v"),
+          "k_cache",
+          Optional("v_cache"),
+          Optional("k_scale"),
+          Optional("v_scale"),
+          "slots",
+          Optional("q"),
+          Optional("positions"),
+          Optional("cos_sin")};
+}
+
+Names write_outputs() {
+  return {"k_cache_out", Optional("v_cache_out"), Optional("k_scale_out"), Optional("v_scale_out"),
+          Optional("q_out")};
+}
+
+std::unordered_map<std::string, std::string> write_in_place() {
+  return {{"k_cache", "k_cache_out"},
+          {Optional("v_cache"), Optional("v_cache_out")},
+          {Optional("k_scale"), Optional("k_scale_out")},
+          {Optional("v_scale"), Optional("v_scale_out")},
+          {Optional("q"), Optional("q_out")}};
+}
+
 // Paddle spends a third of a microsecond on each attribute of each call, so the options are packed.
 Names attention_attributes(Names more) {
   more.insert(more.begin(), {"reals: std::vector<float>", "integers: std::vector<int>"});
@@ -67,7 +93,12 @@ core::Plan read_plan(Call& call) {
 }
 
 void write_cache(Call& call) {
-  core::write_cache(core::read_write_cache_args(call, call.attribute<bool>(0)), call).run();
+  const auto options = to_array<core::WriteOptions>(call.attributes().at(0));
+  core::write_cache(core::read_write_cache_args(call, options), call).run();
+}
+
+void write_cache_v1(Call& call) {
+  core::write_cache(core::read_write_cache_args(call, {call.attribute<bool>(0)}), call).run();
 }
 
 void move_tokens(Call& call) {
@@ -161,19 +192,20 @@ DataTypes attention_dtypes(const DataTypes& inputs, const std::vector<DataTypes>
 
 using namespace fd::shim;
 
-PD_BUILD_OP(fd_ops_write_cache)
-    .Inputs({"k", Optional("v"), "k_cache", Optional("v_cache"), Optional("k_scale"),
-             Optional("v_scale"), "slots", Optional("q"), Optional("positions"),
-             Optional("cos_sin")})
-    .Attrs({"interleaved: bool"})
-    .Outputs({"k_cache_out", Optional("v_cache_out"), Optional("k_scale_out"),
-              Optional("v_scale_out"), Optional("q_out")})
-    .SetInplaceMap({{"k_cache", "k_cache_out"},
-                    {Optional("v_cache"), Optional("v_cache_out")},
-                    {Optional("k_scale"), Optional("k_scale_out")},
-                    {Optional("v_scale"), Optional("v_scale_out")},
-                    {Optional("q"), Optional("q_out")}})
+PD_BUILD_OP(fd_ops_write_cache_v2)
+    .Inputs(write_inputs())
+    .Attrs({"integers: std::vector<int>"})
+    .Outputs(write_outputs())
+    .SetInplaceMap(write_in_place())
     .SetKernelFn(kernel<write_cache, 2>);
+
+// For the models that hold it: Paddle cannot load an op that has gained an attribute.
+PD_BUILD_OP(fd_ops_write_cache)
+    .Inputs(write_inputs())
+    .Attrs({"interleaved: bool"})
+    .Outputs(write_outputs())
+    .SetInplaceMap(write_in_place())
+    .SetKernelFn(kernel<write_cache_v1, 2>);
 
 // One list has every layer's k_cache, then every v_cache, k_scale and v_scale that there is.
 PD_BUILD_OP(fd_ops_move_tokens)

@@ -14,7 +14,8 @@ namespace {
 // In the order of FdDtype.
 constexpr dlpack::Dtype kDlpackDtypes[] = {{dlpack::kFloat, 32, 1},  {dlpack::kFloat, 16, 1},
                                            {dlpack::kBfloat, 16, 1}, {dlpack::kUInt, 8, 1},
-                                           {dlpack::kInt, 32, 1},    {dlpack::kInt, 64, 1}};
+                                           {dlpack::kInt, 32, 1},    {dlpack::kInt, 64, 1},
+                                           {dlpack::kE4M3, 8, 1}};
 
 FdDtype dtype_of(dlpack::Dtype dtype) {
   for (size_t i = 0; i < std::size(kDlpackDtypes); ++i) {

@@ -5,8 +5,8 @@
 
 namespace fd::dlpack {
 
-constexpr int32_t kCpu = 1, kCuda = 2;                           // device types
-constexpr uint8_t kInt = 0, kUInt = 1, kFloat = 2, kBfloat = 4;  // type codes
+constexpr int32_t kCpu = 1, kCuda = 2;                                       // device types
+constexpr uint8_t kInt = 0, kUInt = 1, kFloat = 2, kBfloat = 4, kE4M3 = 10;  // type codes
 
 struct Dtype {
   uint8_t code;

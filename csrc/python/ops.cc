@@ -55,9 +55,10 @@ void run(const Bridge& bridge, const core::Launch& launch) {
   launch.run();
 }
 
-void write_cache(const Bridge& bridge, const py::tuple& tensors, bool interleaved) {
+void write_cache(const Bridge& bridge, const py::tuple& tensors,
+                 const core::WriteOptions& options) {
   Call call(bridge, tensors);
-  run(bridge, core::write_cache(core::read_write_cache_args(call, interleaved), call));
+  run(bridge, core::write_cache(core::read_write_cache_args(call, options), call));
 }
 
 void move_tokens(const Bridge& bridge, const py::tuple& tensors,

@@ -5,8 +5,10 @@ from typing import Any, TypeAlias
 from fd_ops import _native
 
 Tensors: TypeAlias = tuple[Any, ...]  # in the order of csrc/core/arguments.cc
-# (scale, softcap), (causal, window_left, window_right, use_sqrt_alibi, v_head_dim, deterministic)
-Options: TypeAlias = tuple[tuple[float, float], tuple[int, int, int, int, int, int]]
+# (scale, softcap),
+# (causal, window_left, window_right, use_sqrt_alibi, v_head_dim, deterministic, cache_format)
+Options: TypeAlias = tuple[tuple[float, float], tuple[int, int, int, int, int, int, int]]
+WriteOptions: TypeAlias = tuple[int, int]  # interleaved, cache_format
 # num_kv_heads, block_size, max_context_len, enable_cuda_graph
 PagedOptions: TypeAlias = tuple[int, int, int, bool]
 # A plan's buffer and signature, or (None, None)
@@ -22,8 +24,8 @@ class DirectCalls:
         """With `checks_only` a call checks its arguments and allocates, but runs no kernel."""
         self._bridge = _native.Bridge(framework, exchange_api, checks_only)
 
-    def write_cache(self, tensors: Tensors, interleaved: bool) -> None:
-        _native.write_cache(self._bridge, tensors, interleaved)
+    def write_cache(self, tensors: Tensors, options: WriteOptions) -> None:
+        _native.write_cache(self._bridge, tensors, options)
 
     def move_tokens(self, slots: Tensors, caches: Tensors, counts: tuple[int, ...]) -> None:
         """`counts` says how many of `caches` are k_caches, v_caches, k_scales and v_scales."""

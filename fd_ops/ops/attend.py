@@ -7,6 +7,7 @@ from typing import Any
 from fd_ops.backends.direct import Options, PlanState, Tensors
 from fd_ops.backends.paddle.marker import inlined, unified
 from fd_ops.ops.plan import AttentionPlan
+from fd_ops.runtime.formats import CacheFormat, format_number
 from fd_ops.runtime.frameworks import Tensor, of
 from fd_ops.runtime.scalars import flag, integer, positive_integer, positive_real
 
@@ -38,13 +39,20 @@ def attention(
     return_lse: bool = False,
     plan: AttentionPlan | None = None,
     out: Tensor | None = None,
+    cache_format: CacheFormat | str | None = None,
 ) -> Any:
     """Attend each sequence's new tokens to its cached ones: decode, prefill or a mix.
+
+    The caches and their scales may be views of other memory, each with block, head and token
+    strides of its own: token-major, K and V in one page, scales inside the page, and so on. A row's
+    last axis must be contiguous. The strides of K and V, and the address of such a view, must be
+    multiples of 16 bytes. A view that overlaps itself is refused, and so is any strided cache in a
+    Paddle static graph, which would work on a copy.
 
     Args:
         q: `[num_tokens, num_heads, head_dim]`, the last tokens of each sequence in turn.
         k_cache, v_cache: `[num_blocks, num_kv_heads, block_size, head_dim]`, with the new tokens
-            already written. uint8 is FP8. `v_cache` is None for MLA.
+            already written. `v_cache` is None for MLA.
         block_table: int32 `[num_seqs, max_blocks]`, the blocks of each sequence.
         seq_lens: int32 `[num_seqs]`, new tokens included.
         cu_seqlens_q: int32 `[num_seqs + 1]`, where each sequence's queries start. None means one
@@ -64,6 +72,8 @@ def attention(
         return_lse: also return the float32 `[num_tokens, num_heads]` log-sum-exp of the logits.
         plan: from `plan_attention` with the same arguments. Its scratch is overwritten.
         out: receives the output.
+        cache_format: how the cache stores a row: a `CacheFormat` or its name. None goes by the
+            dtype of `k_cache`, where uint8 and float8_e4m3fn mean "block_wise_fp8".
 
     Returns:
         The output `[num_tokens, num_heads, v_head_dim]`, or `(output, lse)`.
@@ -73,7 +83,8 @@ def attention(
         block_table, seq_lens, cu_seqlens_q, alibi_slopes, tree_mask,
     )  # fmt: skip
     scalars = (
-        scale, causal, window_left, window_right, softcap, use_sqrt_alibi, v_head_dim, deterministic
+        scale, causal, window_left, window_right, softcap, use_sqrt_alibi, v_head_dim,
+        deterministic, cache_format,
     )  # fmt: skip
     new, lse = _attend(tensors, scalars, _state(plan), out, return_lse)
     result = new if out is None else out
@@ -104,6 +115,7 @@ def plan_attention(
     return_lse: bool = False,
     plan: AttentionPlan | None = None,
     out: Tensor | None = None,
+    cache_format: CacheFormat | str | None = None,
 ) -> AttentionPlan:
     """Schedule one step's `attention` calls once, for all layers.
 
@@ -116,7 +128,8 @@ def plan_attention(
         block_table, seq_lens, cu_seqlens_q, alibi_slopes, tree_mask,
     )  # fmt: skip
     scalars = (
-        scale, causal, window_left, window_right, softcap, use_sqrt_alibi, v_head_dim, deterministic
+        scale, causal, window_left, window_right, softcap, use_sqrt_alibi, v_head_dim,
+        deterministic, cache_format,
     )  # fmt: skip
     buffer, signature = _plan(tensors, scalars, _state(plan))
     return AttentionPlan(buffer, signature) if plan is None else plan
@@ -151,7 +164,7 @@ def paged_attn(
     """
     tensors = (q, k_cache, v_cache, None, None, block_table, seq_lens, None, alibi_slopes, None)
     options = _options(
-        scale, causal, window_left, window_right, softcap, use_sqrt_alibi, None, False
+        scale, causal, window_left, window_right, softcap, use_sqrt_alibi, None, False, None
     )
     paged = (
         integer("num_kv_heads", num_kv_heads),
@@ -188,6 +201,7 @@ def _options(
     use_sqrt_alibi: bool,
     v_head_dim: int | None,
     deterministic: bool,
+    cache_format: CacheFormat | str | None,
 ) -> Options:
     reals = (
         0.0 if scale is None else positive_real("scale", scale),
@@ -200,6 +214,7 @@ def _options(
         1 if flag("use_sqrt_alibi", use_sqrt_alibi) else 0,
         0 if v_head_dim is None else positive_integer("v_head_dim", v_head_dim),
         1 if flag("deterministic", deterministic) else 0,
+        format_number(cache_format),
     )
     return reals, integers
 

@@ -1,6 +1,7 @@
 """Writing new keys and values into a paged cache."""
 
 from fd_ops.backends.paddle.marker import unified
+from fd_ops.runtime.formats import CacheFormat, format_number
 from fd_ops.runtime.frameworks import Tensor, of
 
 
@@ -18,6 +19,7 @@ def write_cache(
     positions: Tensor | None = None,
     cos_sin: Tensor | None = None,
     rope_style: str = "neox",
+    cache_format: CacheFormat | str | None = None,
 ) -> None:
     """Rotate, quantise and scatter new tokens into one layer's cache, in one pass.
 
@@ -25,15 +27,20 @@ def write_cache(
 
     Args:
         k, v: `[num_tokens, num_kv_heads, head_dim]`. `v` is None for MLA.
-        k_cache, v_cache: `[num_blocks, num_kv_heads, block_size, head_dim]`; uint8 is FP8.
+        k_cache, v_cache: `[num_blocks, num_kv_heads, block_size, head_dim]`. They and their scales
+            may be strided views, as `attention` describes, but must not share a byte.
         slots: int32 or int64 `[num_tokens]`, `block * block_size + offset`; -1 skips the token.
         k_scale, v_scale: `[num_blocks, num_kv_heads, block_size]`, for an FP8 cache.
         q: `[num_tokens, num_heads, head_dim]`, rotated in place.
         positions: int32 or int64 `[num_tokens]`, the rows of `cos_sin` to rotate with.
         cos_sin: float32 `[max_position, rotary_dim]`, cosines then sines.
         rope_style: "neox" pairs column i with i + rotary_dim / 2, "interleaved" 2i with 2i + 1.
+        cache_format: how the cache stores a row: a `CacheFormat` or its name. None goes by the
+            dtype of `k_cache`, where uint8 and float8_e4m3fn mean "block_wise_fp8".
     """
     if rope_style not in ("neox", "interleaved"):
         raise ValueError(f"rope_style must be 'neox' or 'interleaved', got {rope_style!r}")
     tensors = (k, v, k_cache, v_cache, k_scale, v_scale, slots, q, positions, cos_sin)
-    of(k, "k")._calls.write_cache(tensors, rope_style == "interleaved")
+    of(k, "k")._calls.write_cache(
+        tensors, (int(rope_style == "interleaved"), format_number(cache_format))
+    )

@@ -13,11 +13,13 @@ class CacheFormat:
         name: what `cache_format=` and the runner's `cache=` call it.
         dtype: the dtype of the cache's tensors.
         scaled: each row has a scale, in `k_scale` and `v_scale`.
+        alias: another dtype that the tensors may have, with the same bits.
     """
 
     name: str
     dtype: str
     scaled: bool = False
+    alias: str | None = None
 
     @classmethod
     def named(cls, name: CacheFormat | str) -> CacheFormat:
@@ -32,7 +34,7 @@ class CacheFormat:
     def of_dtype(cls, dtype: str) -> CacheFormat:
         """The format that a cache of this dtype has when none is named."""
         for known in FORMATS:
-            if dtype == known.dtype:
+            if dtype in (known.dtype, known.alias or known.dtype):
                 return known
         dtypes = ", ".join(dict.fromkeys(known.dtype for known in FORMATS))
         raise ValueError(f"dtype must be one of {dtypes}, got {dtype!r}")
@@ -43,5 +45,10 @@ FORMATS = (
     CacheFormat("fp32", "float32"),
     CacheFormat("fp16", "float16"),
     CacheFormat("bf16", "bfloat16"),
-    CacheFormat("block_wise_fp8", "uint8", scaled=True),
+    CacheFormat("block_wise_fp8", "uint8", scaled=True, alias="float8_e4m3fn"),
 )
+
+
+def format_number(cache_format: CacheFormat | str | None) -> int:
+    """How the compiled ops are told a format: its row counted from 1, or 0 to go by the dtype."""
+    return 0 if cache_format is None else FORMATS.index(CacheFormat.named(cache_format)) + 1

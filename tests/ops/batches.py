@@ -38,7 +38,7 @@ class Rows:
 def encode(x, case):
     x = np.asarray(x, np.float32)
     if case.fp8:
-        return Rows(*reference.quantize(x, case.scale_dtype or case.dtype))
+        return Rows(*reference.quantize(x, case.scale_dtype or case.dtype, case.dtype))
     return Rows(x.astype(case.cache_dtype), None)
 
 

@@ -1,10 +1,14 @@
 """FP8 caches whose scales, and queries whose values, span far more than float16 holds."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 
+import fd_ops
+
 from .batches import Batch, Rows, encode, random_batch
 from .cases import BATCHES, FORMATS, FP8, MLA_DIM, decode, decode_and_mixed, each, every_batch
+from .writes import Write
 
 RANGES = {
     "huge_queries": FP8.but(q_gain=1e7, k_gains=(1e-11, 2e-7)),
@@ -69,3 +73,29 @@ def test_logits_that_keep_climbing(backend, climb, new):
         rows[:, 0, 0] = climb * np.arange(length)
         keys.append(encode(rows, case))
     backend.check_batch(Batch(case, q, keys, random.values))
+
+
+@pytest.mark.parametrize("head_dim", [64, MLA_DIM])
+@pytest.mark.parametrize("float32_scales", [False, True])
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
+def test_the_largest_values_stay_finite(backend, dtype, float32_scales, head_dim):
+    """Each sequence is one token, with one of the largest values of the dtype and its negative."""
+    count, largest = 48, np.array(ml_dtypes.finfo(dtype).max, dtype)
+    case = FP8.but(dtype=dtype, head_dim=head_dim, num_heads=1, num_kv_heads=1, block_size=16)
+    write = Write(case.but(scale_dtype="float32" if float32_scales else None), count)
+    bits = largest.view(f"u{largest.itemsize}")
+    values = (bits - np.arange(count, dtype=bits.dtype)).view(dtype)
+    write.k[:], write.slots[:] = 0, np.arange(count) * 16
+    rows = write.k if case.mla else write.v
+    rows[:, 0, 0], rows[:, 0, 1] = values, -values
+    caches = {name: x for name, x in write.run(backend).items() if name[2:] in ("cache", "scale")}
+    out = fd_ops.attention(
+        q=backend.put(np.zeros_like(write.k)),
+        block_table=backend.put(np.arange(count, dtype=np.int32)[:, None]),
+        seq_lens=backend.put(np.ones(count, np.int32)),
+        v_head_dim=case.v_head_dim,
+        **caches,
+    )
+    got = backend.get(out)[:, 0, :2].astype(np.float64)
+    np.testing.assert_allclose(got, rows[:, 0, :2].astype(np.float64), rtol=2**-6)
+    assert got[0].tolist() == [float(largest), -float(largest)]

@@ -1,6 +1,7 @@
 // Attention of one tile: KernelSet's attend, merge and finish.
 #pragma once
 
+#include "cpu/kernels/cache_formats.h"
 #include "cpu/kernels/products.h"
 #include "cpu/kernels/softmax.h"
 
@@ -11,48 +12,35 @@ namespace fd::cpu::FD_ISA {
 constexpr int kPanelRows = 16;
 constexpr int kUnpackRows = 48;
 
-inline Matrix read_queries(const FdAttentionParams& p, const Tile& tile, float* buffer) {
+template <typename Format>
+Matrix read_queries(const FdAttentionParams& p, const Tile& tile, float* buffer) {
   const Matrix q{buffer, tile.num_rows, p.cache.head_dim, p.cache.head_dim + kLineFloats};
   for (int r = 0; r < q.rows; ++r) {
     const RowIndex index(p, tile, r);
     read_floats(p.dtype, head_address(p.q, p.dtype, index.token, index.head), q.columns,
                 query_factor(p), q.row(r));
-    to_strip_order(p.cache.dtype, q.row(r), q.columns);
+    to_strip_order<Format>(q.row(r), q.columns);
   }
   return q;
 }
 
 inline void prefetch_scales(const FdCache& cache, const Step& step) {
-  const void* const tensors[] = {cache.k_scale, cache.v_scale};
-  for (const void* tensor : tensors) {
-    if (!tensor) continue;
-    const Runs scales = step.in(tensor, element_bytes(cache.scale_dtype));
-    for (const char* run : scales.run) __builtin_prefetch(run);
+  const FdPaged* const tensors[] = {&cache.k_scale, &cache.v_scale};
+  for (const FdPaged* tensor : tensors) {
+    if (!tensor->data) continue;
+    const Runs scales = step.in(*tensor);
+    const int keys_per_line = scales.stride <= kLineBytes / kRunKeys ? kRunKeys : 1;
+    for (int key = 0; key < kStepKeys; key += keys_per_line) __builtin_prefetch(scales.row(key));
   }
 }
 
-// The products read FP8 as float16. Converting in a pass of its own is faster than inside them.
-inline Runs readable(const FdCache& cache, const Runs& stored, Workspace& workspace) {
-  if (cache.dtype != FD_UINT8) return stored;
-  const int64_t run_codes = kRunKeys * stored.row_bytes;
-  Runs halves{{}, stored.row_bytes * Float16::kBytes};
-  for (int i = 0; i < kStepRuns; ++i) {
-    const char* from = stored.run[i];
-    char* to = reinterpret_cast<char*>(workspace.halves + i * run_codes);
-#pragma GCC unroll 4
-    for (int64_t code = 0; code < run_codes; code += kStrip) {
-      E4M3::widen_strip(from + code, to + code * Float16::kBytes);
-    }
-    halves.run[i] = to;
-  }
-  return halves;
-}
-
-template <typename Format>
+template <typename Cache>
 void attend_as(const FdAttentionParams& p, const Tile& tile, Range keys, Workspace& workspace,
                const Matrix& out, Softmax& softmax) {
-  const Matrix q = read_queries(p, tile, workspace.queries);
-  const int64_t row_bytes = p.cache.head_dim * element_bytes(p.cache.dtype);
+  using Format = typename Cache::Element;
+  const FdCache& cache = p.cache;
+  const Matrix q = read_queries<Format>(p, tile, workspace.queries);
+  const int64_t row_bytes = cache.head_dim * Cache::kBits / 8;
   // Panels add a logit's terms in another order than dots do. Nothing else depends on the tile.
   const bool panels = tile.num_rows >= kPanelRows && !p.deterministic;
 
@@ -60,19 +48,18 @@ void attend_as(const FdAttentionParams& p, const Tile& tile, Range keys, Workspa
   for (int64_t origin = step.origin; origin < keys.end; origin += kStepKeys) {
     const bool last = origin + kStepKeys >= tile.keys.end;
     const Step next = last ? step : Step(p, tile, step.row_keys, origin + kStepKeys);
-    const Runs next_k = next.in(p.cache.k, row_bytes);
-    const Runs stored_v = p.cache.v ? step.in(p.cache.v, row_bytes) : Runs{};
-    const Prefetcher early(p.cache.v ? stored_v : next_k), late(next_k);
-    prefetch_scales(p.cache, next);
+    const Runs next_k = next.in(cache.k), stored_v = step.in(cache.v);
+    const Prefetcher early(cache.v.data ? stored_v : next_k, row_bytes), late(next_k, row_bytes);
+    prefetch_scales(cache, next);
 
-    const Runs k = readable(p.cache, step.in(p.cache.k, row_bytes), workspace);
+    const Runs k = Cache::readable(step.in(cache.k), cache.head_dim, workspace);
     if (panels) {
       logits_by_panels<Format>(q, k, step, workspace.unpacked, workspace.weights, early);
     } else {
       logits_by_dots<Format>(q, k, step, workspace.weights, early);
     }
-    const float* decay = softmax.advance(step);
-    const Runs v = p.cache.v ? readable(p.cache, stored_v, workspace) : k;
+    const float* decay = softmax.advance(step, Cache::kScaleFactor);
+    const Runs v = cache.v.data ? Cache::readable(stored_v, cache.head_dim, workspace) : k;
     if (tile.num_rows >= kUnpackRows) {
       const Runs floats = unpack<Format>(v, step, out.columns, workspace.unpacked);
       add_values<Float32>(out, decay, workspace.weights, floats, step, late);
@@ -89,7 +76,7 @@ inline void attend(const FdAttentionParams& p, const Tile& tile, Range keys, Wor
   __builtin_memset(state, 0, out.rows * out.stride * sizeof(float));
   Softmax softmax(p, tile, workspace);
   if (keys.begin < keys.end) {
-    with_float_format(p.cache.dtype == FD_UINT8 ? FD_FLOAT16 : p.cache.dtype, [&](auto format) {
+    with_cache_format(p.cache, [&](auto format) {
       attend_as<decltype(format)>(p, tile, keys, workspace, out, softmax);
     });
   }
@@ -123,7 +110,9 @@ inline void finish(const FdAttentionParams& p, const Tile& tile, const float* st
       // Adding zero clears the sign of a zero, which masked keys can flip.
       store(row + i, sum == 0 ? Floats{} : load(state + i) / sum + 0.0f);
     }
-    from_strip_order(p.cache.dtype, row, columns);
+    with_cache_format(p.cache, [&](auto format) {
+      from_strip_order<typename decltype(format)::Element>(row, columns);
+    });
     const RowIndex index(p, tile, r);
     write_floats(p.dtype, row, columns, head_address(p.out, p.dtype, index.token, index.head));
     if (p.lse) {

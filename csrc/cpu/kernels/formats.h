@@ -1,4 +1,4 @@
-// Conversions between float32 and the formats of tensors and caches.
+// Conversions between float32 and the formats of elements.
 #pragma once
 
 #include "cpu/kernel_set.h"
@@ -14,6 +14,8 @@ static_assert(kHeadDimMultiple % kStrip == 0 && kStepKeys % kStrip == 0 && kRunK
 // `read_strip` is the fastest way to read two, and may reorder them (see to_strip_order).
 struct Float32 {
   static constexpr int kBytes = 4;
+  static constexpr float kLargest = __FLT_MAX__;
+  static constexpr bool kSplitsStrips = false;
   static FD_INLINE Floats read(const char* from) { return load(from); }
   static FD_INLINE void write(char* to, Floats x) { store(to, x); }
   static FD_INLINE Pair read_strip(const char* from) {
@@ -23,6 +25,8 @@ struct Float32 {
 
 struct Float16 {
   static constexpr int kBytes = 2;
+  static constexpr float kLargest = 65504;
+  static constexpr bool kSplitsStrips = false;
   static FD_INLINE Floats read(const char* from) { return from_half(load<Shorts>(from)); }
   static FD_INLINE void write(char* to, Floats x) { store(to, to_half(x)); }
   static FD_INLINE Pair read_strip(const char* from) {
@@ -32,6 +36,8 @@ struct Float16 {
 
 struct BFloat16 {
   static constexpr int kBytes = 2;
+  static constexpr float kLargest = 0x1.fep127f;
+  static constexpr bool kSplitsStrips = true;
   static FD_INLINE Floats read(const char* from) {
     return from_bits(widen(load<Shorts>(from)) << 16);
   }
@@ -83,17 +89,20 @@ inline void read_floats(FdDtype dtype, const char* from, int count, float factor
   });
 }
 
-inline void write_floats(FdDtype dtype, const float* from, int count, char* to) {
-  const auto write_as = [=](auto format) {
-    for (int i = 0; i < count; i += kLanes) format.write(to + i * format.kBytes, load(from + i));
-  };
-  dtype == FD_UINT8 ? write_as(E4M3{}) : with_float_format(dtype, write_as);
+template <typename Format>
+void write_floats(const float* from, int count, char* to) {
+  for (int i = 0; i < count; i += kLanes) Format::write(to + i * Format::kBytes, load(from + i));
 }
 
-// Puts a row's columns into the order in which read_strip gives those of a `cache_dtype` cache.
+inline void write_floats(FdDtype dtype, const float* from, int count, char* to) {
+  with_float_format(dtype, [=](auto format) { write_floats<decltype(format)>(from, count, to); });
+}
+
+// Puts a row's columns into the order in which read_strip gives them.
 // Queries and softmax states are kept so, and the cache's elements are never shuffled.
-inline void to_strip_order(FdDtype cache_dtype, float* row, int count) {
-  if (cache_dtype != FD_BFLOAT16) return;
+template <typename Format>
+void to_strip_order(float* row, int count) {
+  if (!Format::kSplitsStrips) return;
   for (float* strip = row; strip < row + count; strip += kStrip) {
     float natural[kStrip];
     __builtin_memcpy(natural, strip, sizeof natural);
@@ -104,8 +113,9 @@ inline void to_strip_order(FdDtype cache_dtype, float* row, int count) {
   }
 }
 
-inline void from_strip_order(FdDtype cache_dtype, float* row, int count) {
-  if (cache_dtype != FD_BFLOAT16) return;
+template <typename Format>
+void from_strip_order(float* row, int count) {
+  if (!Format::kSplitsStrips) return;
   for (float* strip = row; strip < row + count; strip += kStrip) {
     float split[kStrip];
     __builtin_memcpy(split, strip, sizeof split);

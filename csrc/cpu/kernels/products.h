@@ -47,16 +47,16 @@ FD_INLINE void accumulate(Pair (&sums)[kRows], const float* a, int64_t a_stride,
   }
 }
 
-// Lane-wise partial dot products of kRows queries with kDotKeys adjacent keys.
+// Lane-wise partial dot products of kRows queries with kDotKeys successive keys.
 template <typename Format, int kRows>
-FD_INLINE void dot_block(const Matrix& q, const char* keys, int64_t key_bytes,
+FD_INLINE void dot_block(const Matrix& q, const char* keys, int64_t key_stride,
                          Floats (&partial)[kRows][kRunKeys], int first_key) {
   Floats sums[kRows][kDotKeys] = {};
   for (int column = 0; column < q.columns; column += kStrip) {
     Pair strips[kDotKeys];
     FD_UNROLL
     for (int k = 0; k < kDotKeys; ++k) {
-      strips[k] = Format::read_strip(keys + k * key_bytes + column * Format::kBytes);
+      strips[k] = Format::read_strip(keys + k * key_stride + column * Format::kBytes);
     }
     FD_UNROLL
     for (int r = 0; r < kRows; ++r) {
@@ -79,11 +79,12 @@ FD_INLINE void dot_block(const Matrix& q, const char* keys, int64_t key_bytes,
 }
 
 template <typename Format, int kRows>
-void dot_run(const Matrix q, const char* keys, int64_t key_bytes, float* logits, Prefetcher& next) {
+void dot_run(const Matrix q, const char* keys, int64_t key_stride, float* logits,
+             Prefetcher& next) {
   Floats partial[kRows][kRunKeys];
   for (int key = 0; key < kRunKeys; key += kDotKeys) {
     next.fetch_slice();
-    dot_block<Format>(q, keys + key * key_bytes, key_bytes, partial, key);
+    dot_block<Format>(q, keys + key * key_stride, key_stride, partial, key);
   }
   for (int r = 0; r < kRows; ++r) {
     for (int key = 0; key < kRunKeys; key += kLanes) {
@@ -102,21 +103,20 @@ void logits_by_dots(const Matrix& q, const Runs& keys, const Step& step, float* 
     for_row_blocks<kDotRows>(q.rows, [&](int first, auto rows) {
       if (step.end_for(first + rows.value) <= run * kRunKeys) return;
       dot_run<Format, rows.value>({q.row(first), rows.value, q.columns, q.stride}, keys.run[run],
-                                  keys.row_bytes, logits + first * kStepKeys + run * kRunKeys,
-                                  next);
+                                  keys.stride, logits + first * kStepKeys + run * kRunKeys, next);
     });
   }
 }
 
-// Unpacks kLanes adjacent keys into the first kLanes columns of `panel`, [head_dim][kStrip].
+// Unpacks kLanes successive keys into the first kLanes columns of `panel`, [head_dim][kStrip].
 template <typename Format>
-void transpose_keys(const char* keys, int64_t key_bytes, int head_dim, float* panel) {
+void transpose_keys(const char* keys, int64_t key_stride, int head_dim, float* panel) {
   for (int column = 0; column < head_dim; column += kLanes) {
     const char* from = keys + (column & -kStrip) * Format::kBytes;
     Floats square[kLanes];
     FD_UNROLL
     for (int k = 0; k < kLanes; ++k) {
-      const Pair strip = Format::read_strip(from + k * key_bytes);
+      const Pair strip = Format::read_strip(from + k * key_stride);
       square[k] = column & kLanes ? strip.second : strip.first;
     }
     transpose(square);
@@ -149,8 +149,8 @@ void logits_by_panels(const Matrix& q, const Runs& keys, const Step& step, float
   const int first_key = step.begin & -kStrip;
   next.spread_over(ceil_div(step.end - first_key, kStrip) * ceil_div(q.rows, kProductRows));
   for (int key = first_key; key < step.end; key += kStrip) {
-    transpose_keys<Format>(keys.row(key), keys.row_bytes, q.columns, panel);
-    transpose_keys<Format>(keys.row(key + kLanes), keys.row_bytes, q.columns, panel + kLanes);
+    transpose_keys<Format>(keys.row(key), keys.stride, q.columns, panel);
+    transpose_keys<Format>(keys.row(key + kLanes), keys.stride, q.columns, panel + kLanes);
     multiply_panel(q, panel, step, key, logits, next);
   }
 }
@@ -189,7 +189,7 @@ void add_values(const Matrix out, const float* decay, const float* weights, cons
         stop = lesser((key & -kRunKeys) + kRunKeys, end);
         next.fetch_slice();
         accumulate<Format>(sums, weights + first * kStepKeys + key, kStepKeys,
-                           values.row(key) + column * Format::kBytes, values.row_bytes, stop - key);
+                           values.row(key) + column * Format::kBytes, values.stride, stop - key);
       }
       FD_UNROLL
       for (int r = 0; r < rows.value; ++r) {

@@ -64,14 +64,16 @@ class Softmax {
 
   // Turns the step's products in workspace.weights into the weights of its values, and returns by
   // how much each row's earlier sums shrink. A row that sees none of the step keeps its bits.
-  const float* advance(const Step& step) {
-    const bool scaled = p_.cache.dtype == FD_UINT8;
-    if (scaled) apply_scales(step, p_.cache.k_scale);
+  // `scale_factor` is that of the cache's format.
+  const float* advance(const Step& step, float scale_factor) {
+    const FdCache& cache = p_.cache;
+    const bool scaled = scale_factor != 0;
+    if (scaled) apply_scales(step, cache.k_scale, scale_factor);
     if (p_.softcap > 0) apply_softcap();
     if (p_.alibi_slopes) apply_alibi(step);
     mask_and_find_maxima(step);
     exponentiate();
-    if (scaled) apply_scales(step, p_.cache.v ? p_.cache.v_scale : p_.cache.k_scale);
+    if (scaled) apply_scales(step, cache.v.data ? cache.v_scale : cache.k_scale, scale_factor);
     return decay_;
   }
 
@@ -87,14 +89,21 @@ class Softmax {
 
   float* weights(int row) const { return weights_ + row * kStepKeys; }
 
-  // FP8 scales go onto logits and weights, head_dim times fewer than the cache's elements.
-  void apply_scales(const Step& step, const void* tensor) {
-    const Runs runs = step.in(tensor, element_bytes(p_.cache.scale_dtype));
+  // Scales go onto logits and weights, head_dim times fewer than the cache's elements.
+  void apply_scales(const Step& step, const FdPaged& tensor, float factor) {
+    const Runs runs = step.in(tensor);
     float scales[kStepKeys];
-    for (int i = 0; i < kStepRuns; ++i) {
-      read_floats(p_.cache.scale_dtype, runs.run[i], kRunKeys, E4M3::kHalfFactor,
-                  scales + i * kRunKeys);
-    }
+    with_float_format(p_.cache.scale_dtype, [&](auto format) {
+      char gathered[kStepKeys * format.kBytes];
+      const bool adjacent = runs.stride == format.kBytes;
+      for (int key = 0; key < kStepKeys && !adjacent; ++key) {
+        __builtin_memcpy(gathered + key * format.kBytes, runs.row(key), format.kBytes);
+      }
+      for (int key = 0; key < kStepKeys; key += kLanes) {
+        const char* from = adjacent ? runs.row(key) : gathered + key * format.kBytes;
+        store(scales + key, format.read(from) * factor);
+      }
+    });
     for (int r = 0; r < num_rows_; ++r) {
       update_row(weights(r), [&](Floats x, int key) { return x * load(scales + key); });
     }

@@ -11,9 +11,18 @@ constexpr int kLineBytes = 64;
 // kStepKeys rows of a matrix, as runs of kRunKeys rows.
 struct Runs {
   const char* run[kStepRuns];
-  int64_t row_bytes;
+  int64_t stride;  // bytes from row to row
 
-  const char* row(unsigned key) const { return run[key / kRunKeys] + key % kRunKeys * row_bytes; }
+  const char* row(unsigned key) const { return run[key / kRunKeys] + key % kRunKeys * stride; }
+};
+
+// The contiguous parts of each run, `stride` apart: its rows, or the whole of it.
+struct Spans {
+  int count;
+  int64_t bytes;
+
+  Spans(const Runs& runs, int64_t row_bytes)
+      : count(runs.stride == row_bytes ? 1 : kRunKeys), bytes(kRunKeys / count * row_bytes) {}
 };
 
 // The kStepKeys positions from `origin`, of which those from origin + begin to origin + end are
@@ -21,20 +30,22 @@ struct Runs {
 struct Step {
   int64_t origin;
   int begin, end;
-  const Range* row_keys;          // what each row of the tile sees; later rows end no earlier
-  int64_t cache_rows[kStepRuns];  // a run without live keys borrows a live one's row
+  const Range* row_keys;  // what each row of the tile sees; later rows end no earlier
+  int kv_head;
+  int32_t blocks[kStepRuns], offsets[kStepRuns];  // a run without live keys borrows a live one's
 
   Step(const FdAttentionParams& p, const Tile& tile, const Range* row_keys, int64_t origin)
       : origin(origin),
         begin(greater<int64_t>(tile.keys.begin - origin, 0)),
         end(lesser<int64_t>(tile.keys.end - origin, kStepKeys)),
-        row_keys(row_keys) {
-    const int32_t* blocks = p.sequences.block_table + tile.queries.seq * p.sequences.table_stride;
+        row_keys(row_keys),
+        kv_head(tile.kv_head) {
+    const int32_t* table = p.sequences.block_table + tile.queries.seq * p.sequences.table_stride;
     const int block_shift = __builtin_ctz(p.cache.block_size);
     for (int i = 0; i < kStepRuns; ++i) {
       const int64_t key = origin + (lesser(greater(i * kRunKeys, begin), end - 1) & -kRunKeys);
-      cache_rows[i] = cache_row(p.cache, blocks[key >> block_shift], tile.kv_head,
-                                key & (p.cache.block_size - 1));
+      blocks[i] = table[key >> block_shift];
+      offsets[i] = key & (p.cache.block_size - 1);
     }
   }
 
@@ -43,10 +54,10 @@ struct Step {
     return greater<int64_t>(lesser<int64_t>(row_keys[row_end - 1].end - origin, end), 0);
   }
 
-  Runs in(const void* tensor, int64_t row_bytes) const {
-    Runs runs{{}, row_bytes};
+  Runs in(const FdPaged& tensor) const {
+    Runs runs{{}, tensor.token_stride};
     for (int i = 0; i < kStepRuns; ++i) {
-      runs.run[i] = static_cast<const char*>(tensor) + cache_rows[i] * row_bytes;
+      runs.run[i] = row_address(tensor, blocks[i], kv_head, offsets[i]);
     }
     return runs;
   }
@@ -56,20 +67,28 @@ struct Step {
 // guess the next block, and one burst would stall the arithmetic.
 class Prefetcher {
  public:
-  explicit Prefetcher(const Runs& runs) : runs_(runs) {}
+  Prefetcher(const Runs& runs, int64_t row_bytes) : runs_(runs), spans_(runs, row_bytes) {}
 
-  void spread_over(int slices) { slice_bytes_ = ceil_div(kRunKeys * runs_.row_bytes, slices); }
+  void spread_over(int slices) {
+    slice_lines_ = ceil_div(spans_.count * ceil_div(spans_.bytes, kLineBytes) * kUnit, slices);
+  }
 
   FD_INLINE void fetch_slice() {
-    for (due_ += slice_bytes_; done_ < due_; done_ += kLineBytes) {
+    for (due_ += slice_lines_; due_ > 0; due_ -= kUnit) {
       FD_UNROLL
-      for (const char* run : runs_.run) __builtin_prefetch(run + done_, 0, 2);
+      for (const char* run : runs_.run) __builtin_prefetch(run + at_, 0, 2);
+      at_ += kLineBytes;
+      if (at_ >= span_ + spans_.bytes) at_ = span_ += greater(runs_.stride, spans_.bytes);
     }
   }
 
  private:
+  static constexpr int64_t kUnit = 64;  // lines are counted in these parts
+
   Runs runs_;
-  int64_t slice_bytes_ = 0, due_ = 0, done_ = 0;
+  Spans spans_;
+  int64_t slice_lines_ = 0, due_ = 0;
+  int64_t span_ = 0, at_ = 0;  // bytes into each run
 };
 
 }  // namespace fd::cpu::FD_ISA

@@ -1,7 +1,7 @@
 // RoPE, quantisation and storing of one token, bit for bit as fd_ops/write_cache.h defines them.
 #pragma once
 
-#include "cpu/kernels/formats.h"
+#include "cpu/kernels/cache_formats.h"
 
 namespace fd::cpu::FD_ISA {
 
@@ -10,7 +10,7 @@ class Rotation {
  public:
   Rotation(const FdWriteCacheParams& p, int64_t position)
       : pairs_(p.rotary_dim / 2),
-        first_column_(p.cache.v ? 0 : p.cache.head_dim - p.rotary_dim),
+        first_column_(p.cache.v.data ? 0 : p.cache.head_dim - p.rotary_dim),
         interleaved_(p.rope_style == FD_ROPE_INTERLEAVED),
         cos_(p.cos_sin + position * p.rotary_dim),
         sin_(cos_ + pairs_) {
@@ -52,56 +52,19 @@ class Rotation {
   alignas(64) float column_cos_[kMaxHeadDim], column_sin_[kMaxHeadDim];
 };
 
-// NaN if the row holds one, so that its scale passes it on to attention.
-inline float absmax(const float* row, int count) {
-  Ints largest{};  // sizes order as their bits do, with NaN last
-  for (int i = 0; i < count; i += kLanes) {
-    const Ints size = load<Ints>(row + i) & 0x7fffffff;
-    largest = size > largest ? size : largest;
-  }
-  return reduce(Floats(largest), [](Floats a, Floats b) { return Ints(a) > Ints(b) ? a : b; });
-}
-
-// Stores the FP8 scale of a row with this absmax, and returns it as stored.
-inline float write_scale(FdDtype dtype, float absmax, char* to) {
-  const float largest = dtype == FD_FLOAT16    ? 65504
-                        : dtype == FD_BFLOAT16 ? 0x1.fep127f
-                                               : __FLT_MAX__;
-  const float exact =
-      absmax == 0 ? 0 : lesser(greater(absmax / E4M3::kLargest, __FLT_MIN__), largest);
-  float stored = 0;
-  with_float_format(dtype, [&](auto format) {
-    char bytes[sizeof(Floats)];
-    format.write(bytes, splat(exact));
-    // Only 16-bit formats can have rounded down; their next value has the next bit pattern.
-    if (format.read(bytes)[0] < exact) store(bytes, load<Shorts>(bytes) + 1);
-    stored = format.read(bytes)[0];
-    __builtin_memcpy(to, bytes, format.kBytes);
-  });
-  return stored;
-}
-
-// Stores one head of one token as row `index` of a cache tensor. `rotation` may be null.
+// Stores one head of one token. `rotation` may be null.
 inline void write_head(const FdWriteCacheParams& p, const char* from, const Rotation* rotation,
-                       void* tensor, void* scales, int64_t index) {
-  const FdCache& cache = p.cache;
-  const int row_bytes = cache.head_dim * element_bytes(cache.dtype);
-  char* to = static_cast<char*>(tensor) + index * row_bytes;
-  if (!rotation && p.dtype == cache.dtype) {
-    __builtin_memmove(to, from, row_bytes);
-    return;
-  }
-  alignas(64) float row[kMaxHeadDim];
-  read_floats(p.dtype, from, cache.head_dim, 1, row);
-  if (rotation) rotation->apply(row + rotation->first_column());
-  if (cache.dtype == FD_UINT8) {
-    char* scale_to = static_cast<char*>(scales) + index * element_bytes(cache.scale_dtype);
-    const float scale = write_scale(cache.scale_dtype, absmax(row, cache.head_dim), scale_to);
-    for (int i = 0; i < cache.head_dim; i += kLanes) {
-      store(row + i, scale == 0 ? Floats{} : load(row + i) * (1 / scale));
+                       char* to, char* scale_to) {
+  with_cache_format(p.cache, [&](auto format) {
+    if (!rotation && format.copies(p.dtype)) {
+      __builtin_memmove(to, from, p.cache.head_dim * element_bytes(p.dtype));
+      return;
     }
-  }
-  write_floats(cache.dtype, row, cache.head_dim, to);
+    alignas(64) float row[kMaxHeadDim];
+    read_floats(p.dtype, from, p.cache.head_dim, 1, row);
+    if (rotation) rotation->apply(row + rotation->first_column());
+    format.write_row(p, row, to, scale_to);
+  });
 }
 
 inline void rotate_queries(const FdWriteCacheParams& p, int64_t token, const Rotation& rotation) {
@@ -120,10 +83,11 @@ inline void write_heads(const FdWriteCacheParams& p, int64_t token, int64_t slot
   const FdCache& cache = p.cache;
   const int64_t block = slot / cache.block_size, offset = slot % cache.block_size;
   for (int head = 0; head < cache.num_kv_heads; ++head) {
-    const int64_t index = cache_row(cache, block, head, offset);
-    write_head(p, head_address(p.k, p.dtype, token, head), rotation, cache.k, cache.k_scale, index);
-    if (!cache.v) continue;
-    write_head(p, head_address(p.v, p.dtype, token, head), nullptr, cache.v, cache.v_scale, index);
+    const auto in = [&](const FdPaged& tensor) { return row_address(tensor, block, head, offset); };
+    write_head(p, head_address(p.k, p.dtype, token, head), rotation, in(cache.k),
+               in(cache.k_scale));
+    if (!cache.v.data) continue;
+    write_head(p, head_address(p.v, p.dtype, token, head), nullptr, in(cache.v), in(cache.v_scale));
   }
 }
 

@@ -15,8 +15,11 @@ typedef enum FdRopeStyle {
  *   RoPE   (a, b) -> (a * cos - b * sin, b * cos + a * sin)
  *   FP8    scale = max(absmax / 448, FLT_MIN), rounded up to scale_dtype and capped at its largest
  *          finite value, or 0 if absmax is 0
+ *          if 448 * scale > M, the largest finite value of the model dtype, then
+ *          scale = max(scale, M / 256)
  *          code  = E4M3(x * (1 / scale)), saturating, or 0 if scale is 0
  *
+ * The second step stores M as exactly 256 * scale, so that no finite value reads back above it.
  * A rotated key is rounded once, straight to the cache's format. */
 typedef struct FdWriteCacheParams {
   FdQueue queue;

@@ -22,7 +22,7 @@ class Attention:
 
     def __init__(self, tensors: Tensors, options: Options, table_width: int) -> None:
         self.q, k_cache, v_cache, k_scale, v_scale, table, lengths, offsets, slopes, tree = tensors
-        (scale, self.softcap), (causal, left, right, self.use_sqrt, v_head_dim, _) = options
+        (scale, self.softcap), (causal, left, right, self.use_sqrt, v_head_dim, *_) = options
         self.keys = Paged(k_cache, k_scale)
         self.values = None if v_cache is None else Paged(v_cache, v_scale)
         _, self.num_kv_heads, _, self.head_dim = k_cache.shape

@@ -7,7 +7,14 @@ import paddle
 from fd_ops.backends.composed.attend import Attention
 from fd_ops.backends.composed.tensors import download, overwrite
 from fd_ops.backends.composed.write import write_cache
-from fd_ops.backends.direct import DirectCalls, Options, PagedOptions, PlanState, Tensors
+from fd_ops.backends.direct import (
+    DirectCalls,
+    Options,
+    PagedOptions,
+    PlanState,
+    Tensors,
+    WriteOptions,
+)
 from fd_ops.runtime.frameworks import Framework
 
 _TABLE = 5  # among attention's tensors
@@ -21,11 +28,11 @@ class ComposedCalls(DirectCalls):
         self._describe = framework.describe
         self._checks = DirectCalls(framework, checks_only=True)
 
-    def write_cache(self, tensors: Tensors, interleaved: bool) -> None:
+    def write_cache(self, tensors: Tensors, options: WriteOptions) -> None:
         if not self._on_xpu(tensors):
-            return super().write_cache(tensors, interleaved)
-        self._checks.write_cache(tensors, interleaved)
-        return write_cache(tensors, interleaved, download(tensors[6]))
+            return super().write_cache(tensors, options)
+        self._checks.write_cache(tensors, options)
+        return write_cache(tensors, bool(options[0]), download(tensors[6]))
 
     def plan_attention(self, tensors: Tensors, options: Options, plan: PlanState) -> PlanState:
         if not self._on_xpu(tensors):
@@ -62,7 +69,8 @@ class ComposedCalls(DirectCalls):
 
 
 def _require_composable(options: Options) -> None:
-    if options[1][-1]:
+    *_, deterministic, _ = options[1]
+    if deterministic:
         raise ValueError(
             "deterministic must be False on an XPU: Paddle's sums depend on the batch's shape"
         )

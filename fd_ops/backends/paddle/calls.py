@@ -7,7 +7,14 @@ from typing import Any
 import paddle
 from paddle._C_ops import _run_custom_op
 
-from fd_ops.backends.direct import DirectCalls, Options, PagedOptions, PlanState, Tensors
+from fd_ops.backends.direct import (
+    DirectCalls,
+    Options,
+    PagedOptions,
+    PlanState,
+    Tensors,
+    WriteOptions,
+)
 from fd_ops.backends.paddle.register import register_paddle_ops
 
 _EXACT_TYPES = frozenset((paddle.Tensor, type(None)))
@@ -52,12 +59,12 @@ class CustomOpCalls(DirectCalls):
         super().__init__(framework, getattr(paddle.Tensor, "__dlpack_c_exchange_api__", None))
         register_paddle_ops()
 
-    def write_cache(self, tensors: Tensors, interleaved: bool) -> None:
+    def write_cache(self, tensors: Tensors, options: WriteOptions) -> None:
         _, _, k_cache, v_cache, k_scale, v_scale, _, q, _, _ = tensors
         if _suits_an_op(tensors, (k_cache, v_cache, k_scale, v_scale, q)):
-            _run("fd_ops_write_cache", tensors, interleaved)
+            _run("fd_ops_write_cache_v2", tensors, options)
         else:
-            super().write_cache(tensors, interleaved)
+            super().write_cache(tensors, options)
 
     def move_tokens(self, slots: Tensors, caches: Tensors, counts: tuple[int, ...]) -> None:
         if not paddle.in_dynamic_mode():

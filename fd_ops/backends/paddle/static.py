@@ -20,7 +20,7 @@ _LISTED = "each cache and scale"
 _PLAN = ("plan.buffer", "plan.signature")
 # Each op's inputs, and for each output the input whose new state it is.
 _OPS: dict[str, tuple[tuple[str, ...], tuple[str | None, ...]]] = {
-    "fd_ops_write_cache": (
+    "fd_ops_write_cache_v2": (
         ("k", "v", *_CACHE, "slots", "q", "positions", "cos_sin"),
         (*_CACHE, "q"),
     ),

@@ -14,7 +14,7 @@ from fd_ops.backends.paddle.calls import CustomOpCalls
 from fd_ops.backends.paddle.register import register_paddle_ops
 from fd_ops.runtime.devices.device import CPU, Device
 from fd_ops.runtime.frameworks.base import Accelerator, Framework, Tensor, TensorInfo
-from fd_ops.runtime.frameworks.dtypes import numpy_dtype
+from fd_ops.runtime.frameworks.dtypes import CARRIERS, numpy_dtype
 
 _ILUVATAR = "iluvatar_gpu"
 
@@ -123,7 +123,8 @@ class _Paddle(Framework):
 
     def to_numpy(self, tensor: Tensor) -> NDArray[Any]:
         array = np.array(tensor.numpy(), order="C")
-        return array.view(numpy_dtype("bfloat16")) if tensor.dtype == paddle.bfloat16 else array
+        dtype = str(tensor.dtype).removeprefix("paddle.")
+        return array.view(numpy_dtype(dtype)) if dtype in CARRIERS else array
 
     def describe(self, tensor: Tensor) -> TensorInfo:
         shape = tuple(tensor.shape)
@@ -156,6 +157,8 @@ class _Paddle(Framework):
     def _adopt(self, array: NDArray[Any], device: Device) -> Tensor:
         if array.dtype == numpy_dtype("bfloat16"):
             array = array.view(np.uint16)  # which is bfloat16 to Paddle
+        elif (dtype := array.dtype.name) in CARRIERS:
+            return self._adopt(array.view(CARRIERS[dtype]), device).view(dtype)
         return paddle.to_tensor(array, place=_place(device))
 
     def _wrap(

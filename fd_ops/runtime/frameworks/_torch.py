@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
-import numpy as np
 import torch
 from numpy.typing import NDArray
 
@@ -12,7 +11,7 @@ from fd_ops import _native
 from fd_ops.backends.direct import DirectCalls
 from fd_ops.runtime.devices import Device
 from fd_ops.runtime.frameworks.base import Accelerator, Framework, Tensor, TensorInfo
-from fd_ops.runtime.frameworks.dtypes import DTYPES, numpy_dtype
+from fd_ops.runtime.frameworks.dtypes import CARRIERS, DTYPES, numpy_dtype
 
 _DTYPES = {name: getattr(torch, name) for name in DTYPES}
 
@@ -51,8 +50,8 @@ class _Torch(Framework):
 
     def to_numpy(self, tensor: Tensor) -> NDArray[Any]:
         copy = tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
-        if copy.dtype == torch.bfloat16:
-            return copy.view(torch.int16).numpy().view(numpy_dtype("bfloat16"))
+        if (dtype := str(copy.dtype).removeprefix("torch.")) in CARRIERS:
+            return copy.view(getattr(torch, CARRIERS[dtype])).numpy().view(numpy_dtype(dtype))
         return copy.numpy()
 
     def describe(self, tensor: Tensor) -> TensorInfo:
@@ -77,8 +76,8 @@ class _Torch(Framework):
         return new(shape, dtype=_DTYPES[dtype], device=str(device))
 
     def _adopt(self, array: NDArray[Any], device: Device) -> Tensor:
-        if array.dtype == numpy_dtype("bfloat16"):
-            return self._adopt(array.view(np.int16), device).view(torch.bfloat16)
+        if (dtype := array.dtype.name) in CARRIERS:
+            return self._adopt(array.view(CARRIERS[dtype]), device).view(_DTYPES[dtype])
         return torch.from_numpy(array).to(str(device))
 
     def _wrap(

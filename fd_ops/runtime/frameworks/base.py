@@ -74,7 +74,7 @@ class Framework(ABC):
 
     @abstractmethod
     def to_numpy(self, tensor: Tensor) -> NDArray[Any]:
-        """A copy on the host. Its bfloat16 is `ml_dtypes.bfloat16`."""
+        """A copy on the host. Its bfloat16 and float8_e4m3fn are those of `ml_dtypes`."""
 
     @abstractmethod
     def describe(self, tensor: Tensor) -> TensorInfo:
