@@ -47,7 +47,7 @@ def round_up(size, unit):
 
 
 def arrange(layout, layer, num_layers):
-    """The pool's bytes, and each tensor's offset and its strides by axis, all in bytes."""
+    """Each tensor's offset and its strides by axis, all in bytes."""
     places, end = {}, 0
     for name, array in layer.items():
         sizes = dict(zip("NHB", array.shape, strict=False), L=num_layers)
@@ -63,7 +63,11 @@ def arrange(layout, layer, num_layers):
         for _, strides in places.values():
             strides[axis] = end
         end *= sizes[axis]
-    return end, places
+    return places
+
+
+def end_of(dtype, shape, offset, strides):
+    return offset + dtype.itemsize + int(np.dot(np.subtract(shape, 1), strides))
 
 
 def view(memory, dtype, shape, offset, strides):
@@ -82,13 +86,14 @@ def view(memory, dtype, shape, offset, strides):
 class Pool:
     """`layers` holds a dict of arrays for each layer: `[N, H, B, D]` rows and `[N, H, B]` scales.
 
-    Entries that are None are left out. `memory` is the uint8 tensor under all the views.
+    Entries that are None are left out. `memory` is the uint8 tensor under all the views. It ends
+    with the last byte of the last layer, so a memory checker sees any access beyond that.
     """
 
     def __init__(self, framework, device, layout, layers):
         self._framework = framework
         layers = [{name: x for name, x in layer.items() if x is not None} for layer in layers]
-        size, places = arrange(LAYOUTS[layout], layers[0], len(layers))
+        places = arrange(LAYOUTS[layout], layers[0], len(layers))
 
         def place(index, name, array):
             offset, strides = places[name]
@@ -99,6 +104,7 @@ class Pool:
             {name: place(index, name, array) for name, array in layer.items()}
             for index, layer in enumerate(layers)
         ]
+        size = max(end_of(*at) for at in self._places[-1].values())
         image = np.full(size, FILLER, np.uint8)
         for views, layer in zip(self._views(image), layers, strict=True):
             for name, array in layer.items():

@@ -26,8 +26,8 @@ void check_geometry(const FdCache& cache, bool has_values) {
 
 FdCacheFormat checked_format(const Tensor& k, int32_t named) {
   const int32_t count = std::size(kFormats);
-  require(named >= 0 && named <= count, "cache_format must be one that this release knows, got ",
-          "number ", named);
+  require(named >= 0 && named <= count,
+          "cache_format must be one that this release knows, got number ", named);
   const int32_t first = named ? named - 1 : 0, end = named ? named : count;
   for (int32_t i = first; i < end; ++i) {
     if (k.dtype == kFormats[i].dtype || k.dtype == kFormats[i].alias) return FdCacheFormat(i);

@@ -133,8 +133,9 @@ void require_contiguous(const Tensor& tensor) {
 }
 
 void require_contiguous_rows(const Tensor& tensor) {
-  if (tensor.strides[tensor.rank - 1] != 1)
+  if (tensor.strides[tensor.rank - 1] != 1) {
     refuse_strides(tensor, "be contiguous in its last axis");
+  }
   require_forward(tensor);
 }
 
@@ -149,7 +150,7 @@ void require_paged(const Tensor& tensor) {
   }
   const auto excess = reinterpret_cast<uintptr_t>(tensor.data) % 16;
   require(excess == 0, tensor.name,
-          " is a strided view, so it must start at a multiple of 16 bytes", ", but is ", excess,
+          " is a strided view, so it must start at a multiple of 16 bytes, but is ", excess,
           " bytes past one");
 }
 

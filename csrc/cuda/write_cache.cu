@@ -56,11 +56,15 @@ __device__ float max_or_nan(float a, float b) {
 template <typename T, typename Format>
 __device__ float scale_for(float absmax, FdDtype scale_dtype) {
   if (absmax == 0.f || isnan(absmax)) return absmax;
-  const float scale = fmaxf(__fdiv_rn(absmax, Format::kLargestCode), FLT_MIN);
-  if (scale_dtype == FD_FLOAT32) return scale;
-  if constexpr (std::is_same_v<T, fp16>)
-    return __half2float(__float2half_ru(fminf(scale, 65504.f)));
-  return __bfloat162float(__float2bfloat16_ru(scale));
+  constexpr bool kHalf = std::is_same_v<T, fp16>;
+  constexpr float kLargest = kHalf ? 65504.f : 0x1.fep127f;
+  float scale = fmaxf(__fdiv_rn(absmax, Format::kLargestCode), FLT_MIN);
+  if (scale_dtype != FD_FLOAT32) {
+    scale = fminf(scale, kLargest);
+    scale = kHalf ? __half2float(__float2half_ru(scale))
+                  : __bfloat162float(__float2bfloat16_ru(scale));
+  }
+  return Format::kLargestCode * scale > kLargest ? fmaxf(scale, kLargest / 256) : scale;
 }
 
 // RoPE for one chunk of a head: x * cos + partner * sin, with the sign folded into sin.

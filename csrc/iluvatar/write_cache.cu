@@ -76,8 +76,9 @@ __global__ void __launch_bounds__(kLanes) write_kernel(const WriteArgs a) {
   }
 
   float scale = 0.f;
-  if constexpr (Format::kScaled)
+  if constexpr (Format::kScaled) {
     scale = normalize<Format>(a, chunk, first_lane, active ? lanes : 0);
+  }
   if (!active || is_q) return;
   const Slot to{int32_t(slot / cache.block_size), int32_t(slot % cache.block_size)};
   auto* row = reinterpret_cast<Packed<Format>*>(row_of(is_k ? cache.k : cache.v, to, head));

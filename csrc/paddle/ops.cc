@@ -1,5 +1,5 @@
 // The ops as Paddle custom ops. Saved models hold their names, inputs, outputs and attributes.
-// fd_ops/paddle_ops/build.py compiles this file against the installed Paddle.
+// fd_ops/runtime/paddle_shim.py compiles this file against the installed Paddle.
 #include <cstring>
 
 #include "core/loan.h"

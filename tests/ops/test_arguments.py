@@ -9,6 +9,8 @@ from numpy.lib.stride_tricks import as_strided
 
 import fd_ops
 from fd_ops import devices, frameworks
+from fd_ops.runtime.formats import FORMATS
+from tests.views import view
 
 CACHE, SCALES = (4, 2, 16, 64), (4, 2, 16)
 NUMPY = frameworks.get("numpy")
@@ -64,11 +66,21 @@ WRONG_CACHES = [
     (caches(4, 2, 8, 64), "block_size .*got 8"),
     (caches(4, 2, 16, 80), "head_dim .*got 80"),
     (caches(4, 2, 16, 576), "v_cache must be None for MLA"),
-    ({"k_scale": ones(*SCALES)}, "k_scale must be None because k_cache is not FP8"),
-    (FP8 | {"v_scale": None}, "v_scale is required because k_cache is FP8"),
+    ({"k_scale": ones(*SCALES)}, "k_scale must be None because k_cache has the format fp32"),
+    (FP8 | {"v_scale": None}, "v_scale is required because k_cache has the format block_wise_fp8"),
     (FP8 | {"k_scale": ones(4, 2, 8)}, "k_scale must have shape .*block_size=16"),
     (FP8 | {"k_scale": ones(*SCALES, dtype="float16")}, "k_scale must have dtype float32, got"),
     (FP8 | {"v_scale": ones(*SCALES, dtype="float16")}, "v_scale must have the dtype of k_scale"),
+    ({"cache_format": "int3"}, "cache_format must be one of .*block_wise_fp8, got 'int3'"),
+    ({"cache_format": ["fp32"]}, "cache_format must be one of"),
+    (
+        {"cache_format": "bf16"},
+        "k_cache must have dtype bfloat16 for cache_format bf16, got float32",
+    ),
+    (
+        {"cache_format": "block_wise_fp8"},
+        "k_cache must have dtype uint8 or float8_e4m3fn for cache_format block_wise_fp8",
+    ),
 ]
 WRONG_ATTENTION = [
     ({"q": [[1.0]]}, "q must be a Paddle, torch or NumPy tensor, got list"),
@@ -197,16 +209,81 @@ def test_frameworks_do_not_mix(framework):
         fd_ops.attention(**arguments, plan=fd_ops.plan_attention(**upload(other, ATTENTION)))
 
 
-def test_a_cache_that_is_a_strided_view_is_refused(framework):
-    view = {"v_cache": framework.zeros((8, 2, 16, 64), "float32")[::2]}
-    for op, good in (
-        (fd_ops.write_cache, WRITE),
-        (fd_ops.attention, ATTENTION),
-        (fd_ops.plan_attention, ATTENTION),
-        (fd_ops.paged_attn, PAGED),
-    ):
-        with refused(r"v_cache must be contiguous, got shape .* with strides \[4096, "):
-            op(**upload(framework, good) | view)
+@pytest.mark.parametrize(
+    ("name", "offset", "strides", "message"),
+    [
+        ("v_cache", 0, (16384, 8192, 512, 8), "be contiguous in its last axis"),
+        ("k_cache", 0, (8192, 4096, 128, 4), "not overlap itself"),
+        ("k_cache", 0, (4096, 4096, 256, 4), "not overlap itself"),
+        ("v_cache", 0, (0, 4096, 256, 4), "not overlap itself"),
+        ("v_cache", 0, (8200, 4096, 256, 4), "have .* strides that are multiples of 16 bytes"),
+        ("k_cache", 0, (16384, 8192, 260, 4), "have .* strides that are multiples of 16 bytes"),
+        ("k_cache", 8, (16384, 4096, 256, 4), "start at a multiple of 16 bytes, but is 8"),
+        ("k_scale", 0, (128, 32, 4), "not overlap itself"),
+    ],
+)
+def test_a_view_that_cannot_be_served_is_refused(framework, name, offset, strides, message):
+    memory = framework.zeros((1 << 17,), "uint8")
+    shape = SCALES if name == "k_scale" else CACHE
+    change = {name: view(memory, np.dtype("float32"), shape, offset, strides)}
+    ops = {fd_ops.write_cache: WRITE, fd_ops.attention: ATTENTION, fd_ops.plan_attention: ATTENTION}
+    if name == "k_scale":
+        change = upload(framework, FP8) | change
+    else:
+        ops[fd_ops.paged_attn] = PAGED
+    for op, good in ops.items():
+        with refused(f"{name} .*must {message}"):
+            op(**upload(framework, good) | change)
+    assert not framework.to_numpy(memory).any()
+
+
+def test_a_contiguous_cache_needs_only_the_alignment_of_its_elements(framework):
+    memory = framework.zeros((1 << 16,), "uint8")
+    change = {"v_cache": view(memory, np.dtype("float32"), CACHE, 4, (8192, 4096, 256, 4))}
+    fd_ops.write_cache(**upload(framework, WRITE) | change)
+    out = fd_ops.attention(**upload(framework, ATTENTION | {"seq_lens": ints(2, 0)}) | change)
+    assert framework.to_numpy(out)[:, 0, 0].tolist() == [1, 0]
+
+
+def test_views_of_one_page_share_no_byte(framework):
+    memory = framework.zeros((1 << 15,), "uint8")
+
+    def page(scales_at):
+        """K, V and both scales in each page. V's rows end at byte 4096."""
+        rows, scales = (CACHE, (4608, 1024, 64, 1)), (SCALES, (4608, 64, 4))
+        places = {"k_cache": 0, "v_cache": 2048, "k_scale": scales_at, "v_scale": 4352}
+        return {
+            name: view(memory, FP8[name].dtype, shape, offset, strides)
+            for name, offset in places.items()
+            for shape, strides in [rows if "cache" in name else scales]
+        }
+
+    with refused("v_cache is written, so it must not share memory with k_scale"):
+        fd_ops.write_cache(**upload(framework, WRITE) | page(4092))
+    assert not framework.to_numpy(memory).any()
+    fd_ops.write_cache(**upload(framework, WRITE) | page(4096))
+    assert framework.to_numpy(memory).any()
+
+
+@pytest.mark.parametrize("named", ["block_wise_fp8", fd_ops.CacheFormat.named("block_wise_fp8")])
+def test_a_named_format_is_the_one_that_its_dtype_means(framework, named):
+    caches = upload(framework, FP8)
+    fd_ops.write_cache(**upload(framework, WRITE) | caches, cache_format=named)
+    arguments = upload(framework, ATTENTION | {"seq_lens": ints(2, 0)}) | caches
+    plan = fd_ops.plan_attention(**arguments, cache_format=named)
+    for options in ({}, {"cache_format": named}):
+        out = fd_ops.attention(**arguments, **options, plan=plan)
+        np.testing.assert_allclose(framework.to_numpy(out)[:, 0, 0], [1, 0], rtol=1e-6)
+
+
+@pytest.mark.parametrize("known", FORMATS, ids=lambda known: known.name)
+def test_python_and_the_compiled_ops_have_the_same_formats(known):
+    dtypes = " or ".join(filter(None, (known.dtype, known.alias)))
+    with refused(f"k_cache must have dtype {dtypes} for cache_format {known.name}, got int32"):
+        fd_ops.write_cache(**WRITE | caches(*CACHE, dtype="int32"), cache_format=known)
+    scales = {} if known.scaled else {"k_scale": ones(*SCALES)}
+    with refused(f"k_scale .* because k_cache has the format {known.name}"):
+        fd_ops.write_cache(**WRITE | caches(*CACHE, dtype=known.dtype) | scales, cache_format=known)
 
 
 def test_what_is_written_shares_no_memory(framework):
@@ -234,7 +311,7 @@ def test_strided_outputs_get_their_results(framework):
     assert framework.to_numpy(fused)[1, 1, :, 63].tolist() == [2, 1, 1]
 
 
-def test_no_overlap_is_missed():
+def test_overlaps_are_found_exactly():
     rng = np.random.default_rng(0)
     memory, index = np.zeros(4096, "float32"), np.arange(4096, dtype="int32")
     outcomes = set()
@@ -248,8 +325,7 @@ def test_no_overlap_is_missed():
             outcomes.add((overlaps, "taken"))
         except ValueError:
             outcomes.add((overlaps, "refused"))
-    assert (True, "taken") not in outcomes
-    assert {(True, "refused"), (False, "taken")} <= outcomes
+    assert outcomes == {(True, "refused"), (False, "taken")}
 
 
 def repeated(*shape, dtype="float32"):
@@ -317,7 +393,7 @@ def test_devices_do_not_mix():
         ({"q": ones(2, 4, 64, dtype="float16")}, "q dtype=float32, but this call has float16"),
         ({"block_table": ints([0, 1, 0], [2, 3, 0])}, "block_table width=2"),
         ({"cu_seqlens_q": ints(0, 1, 2)}, "cu_seqlens_q given=False, but this call has True"),
-        (FP8, "k_cache dtype=float32"),
+        (FP8, "cache_format=fp32, but this call has block_wise_fp8"),
         ({"window_left": 4}, "window_left=-1"),
         ({"scale": 0.5}, "scale=0.125, but this call has 0.5"),
         ({"deterministic": True}, "deterministic=False"),

@@ -196,7 +196,12 @@ MISTAKES = [
     ("v_caches", lambda a, put: None, ValueError, "None only for MLA"),
     ("v_caches", lambda a, put: [a["v_caches"][0], None], TypeError, r"v_caches\[1\]"),
     ("v_caches", lambda a, put: a["k_caches"][::-1], ValueError, "must not share memory"),
-    ("k_scales", lambda a, put: None, ValueError, "k_scales is required because k_cache is FP8"),
+    (
+        "k_scales",
+        lambda a, put: None,
+        ValueError,
+        "k_scales is required because k_cache has the format",
+    ),
     ("v_scales", lambda a, put: [None, None], ValueError, "v_scales is required"),
     (
         "k_caches",
@@ -206,9 +211,9 @@ MISTAKES = [
     ),
     (
         "k_caches",
-        lambda a, put: [a["k_caches"][0], put(np.zeros((2, 4, 16, 64), "uint8"))[:, ::2]],
+        lambda a, put: [a["k_caches"][0], put(np.zeros((2, 2, 16, 128), "uint8"))[..., ::2]],
         ValueError,
-        r"k_caches\[1\] must be contiguous",
+        r"k_caches\[1\] must be contiguous in its last axis",
     ),
     (
         "v_scales",

@@ -4,6 +4,7 @@ import functools
 import operator
 from typing import Any
 
+import numpy as np
 import paddle
 from paddle._C_ops import _run_custom_op
 
@@ -74,11 +75,15 @@ class CustomOpCalls(DirectCalls):
         elif all(map(_is_given, caches)) and _suits_an_op(slots + caches, caches):
             _run_custom_op("fd_ops_move_tokens", *slots, list(caches), counts)
         else:
-            super().move_tokens(slots, caches, counts)  # which refuses
+            super().move_tokens(slots, caches, counts)
 
     def plan_attention(self, tensors: Tensors, options: Options, plan: PlanState) -> PlanState:
         if not _suits_an_op(tensors + plan, tensors[_CACHE]):
-            return super().plan_attention(tensors, options, plan)  # which refuses
+            # The signature is a tensor on either route, so that one plan serves both.
+            buffer, signature = plan
+            new, made_for = super().plan_attention(tensors, options, (buffer, bytearray()))
+            values = paddle.to_tensor(np.frombuffer(made_for), place=paddle.CPUPlace())
+            return new, values if buffer is None else paddle.assign(values, signature)
         results = _run("fd_ops_plan_attention", tensors + plan, *options)
         return results[0], results[1]
 
