@@ -1,20 +1,19 @@
 """Host memory, which every framework takes from the operating system."""
 
+import contextlib
 import ctypes
+from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
 
-# The limit, the usage, and the statistic for reclaimable file pages, in cgroup versions 2 and 1.
-_CGROUPS = (
-    ("/sys/fs/cgroup", "memory.max", "memory.current", "inactive_file"),
-    (
-        "/sys/fs/cgroup/memory",
-        "memory.limit_in_bytes",
-        "memory.usage_in_bytes",
-        "total_inactive_file",
-    ),
-)
+_MEMBERSHIPS = Path("/proc/self/cgroup")
+_MOUNTS = Path("/sys/fs/cgroup")
+# By controller, which version 2 leaves empty: the limit, the usage, and reclaimable file pages.
+_NAMES = {
+    "": ("memory.max", "memory.current", "inactive_file"),
+    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+}
 
 
 def resident_bytes() -> int:
@@ -23,9 +22,11 @@ def resident_bytes() -> int:
 
 
 def free_bytes() -> int:
-    """What this process can still take: the machine's free memory, or its container's."""
-    headrooms = (_cgroup_headroom(Path(folder), *names) for folder, *names in _CGROUPS)
-    return min([psutil.virtual_memory().available, *(h for h in headrooms if h is not None)])
+    """What this process can still take: the machine's free memory, or less under a cgroup limit.
+
+    A container, a systemd unit and a Slurm job each set such a limit. The tightest one counts.
+    """
+    return min([psutil.virtual_memory().available, *_cgroup_headrooms()])
 
 
 def trim() -> None:
@@ -35,10 +36,18 @@ def trim() -> None:
         malloc_trim(0)
 
 
-def _cgroup_headroom(folder: Path, limit: str, usage: str, reclaimable: str) -> int | None:
-    try:
-        headroom = int((folder / limit).read_text()) - int((folder / usage).read_text())
-        words = (folder / "memory.stat").read_text().split()
-        return max(0, headroom + int(words[words.index(reclaimable) + 1]))
-    except (OSError, ValueError):  # no such cgroup, or its limit is "max"
-        return None
+def _cgroup_headrooms() -> Iterator[int]:
+    """The room left in each cgroup of this process, and in each of their ancestors."""
+    for line in _MEMBERSHIPS.read_text().splitlines() if _MEMBERSHIPS.exists() else ():
+        _, controllers, path = line.split(":", 2)
+        for controller in _NAMES.keys() & controllers.split(","):
+            own = Path(path.lstrip("/"))
+            for group in (own, *own.parents):
+                with contextlib.suppress(OSError, ValueError):  # not mounted, or no limit
+                    yield _headroom(_MOUNTS / controller / group, *_NAMES[controller])
+
+
+def _headroom(folder: Path, limit: str, usage: str, reclaimable: str) -> int:
+    headroom = int((folder / limit).read_text()) - int((folder / usage).read_text())
+    words = (folder / "memory.stat").read_text().split()
+    return max(0, headroom + int(words[words.index(reclaimable) + 1]))

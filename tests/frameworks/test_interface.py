@@ -4,6 +4,7 @@ import gc
 import subprocess
 import sys
 import weakref
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -144,14 +145,34 @@ def test_check_errors_without_a_tensor_waits_for_side_streams():
     fd_ops.check_errors()
 
 
-def test_a_containers_limit_caps_free_memory(tmp_path, monkeypatch):
-    (tmp_path / "current").write_text("700\n")
-    (tmp_path / "memory.stat").write_text("anon 600\ninactive_file 50\n")
-    monkeypatch.setattr(host, "_CGROUPS", [(tmp_path, "max", "current", "inactive_file")])
-    (tmp_path / "max").write_text("1000\n")
-    assert host.free_bytes() == 350
-    (tmp_path / "max").write_text("max\n")
-    assert host.free_bytes() > MIB
+@pytest.mark.parametrize(
+    ("limits", "free"),
+    [
+        ({".": 1000}, 350),  # a container, which sees its own cgroup as the root
+        ({"slurm/job:7": 1000}, 350),
+        ({"slurm": 1000, "slurm/job:7": 2000}, 350),
+        ({".": 3000, "slurm": None, "slurm/job:7": 2000}, 1350),
+        ({"slurm": 600}, 0),
+        ({"slurm/job:7": None, "slurm/job:8": 1000, "other": 1000}, MIB),
+    ],
+)
+@pytest.mark.parametrize("version", [1, 2])
+def test_the_tightest_cgroup_caps_free_memory(tmp_path, monkeypatch, version, limits, free):
+    membership, mount, limit, usage, statistic, unlimited = {
+        1: ("4:memory", "memory", "limit_in_bytes", "usage_in_bytes", "total_inactive_file", 2**62),
+        2: ("0:", "", "max", "current", "inactive_file", "max"),
+    }[version]
+    (tmp_path / "memberships").write_text(f"7:cpu,cpuacct:/other\n{membership}:/slurm/job:7\n")
+    for group, size in limits.items():
+        folder = tmp_path / mount / group
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / f"memory.{limit}").write_text(f"{size or unlimited}\n")
+        (folder / f"memory.{usage}").write_text("700\n")
+        (folder / "memory.stat").write_text(f"anon 600\n{statistic} 50\n")
+    monkeypatch.setattr(host, "_MEMBERSHIPS", tmp_path / "memberships")
+    monkeypatch.setattr(host, "_MOUNTS", tmp_path)
+    monkeypatch.setattr(host.psutil, "virtual_memory", lambda: SimpleNamespace(available=MIB))
+    assert frameworks.get("numpy").free_memory("cpu") == free
 
 
 def test_mistakes_are_named():
