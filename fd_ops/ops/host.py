@@ -12,8 +12,6 @@ from fd_ops.runtime.blocks import as_ids
 from fd_ops.runtime.memory import HostBuffer
 from fd_ops.runtime.scalars import check_integer
 
-__all__ = ["cuda_host_alloc", "cuda_host_free", "swap_cache_all_layers"]
-
 _allocations = _native.HostAllocations()
 
 

@@ -18,8 +18,6 @@ from fd_ops.runtime.memory import HostBuffer, Route
 from fd_ops.runtime.scalars import check_integer
 from fd_ops.runtime.streams import Event, Stream
 
-__all__ = ["BlockSwapper", "Swap"]
-
 _Layers = Sequence[Sequence[Any]]
 _BlockIds = Sequence[int] | NDArray[np.integer]
 
@@ -42,6 +40,7 @@ class Swap:
         self._current_stream().wait(self._events[-1 if layer is None else layer])
 
     def done(self) -> bool:
+        """Whether every layer has moved. It does not wait."""
         return self._events[-1].done()
 
     def synchronize(self) -> None:
@@ -70,13 +69,19 @@ class _Pool:
 class BlockSwapper:
     """Pinned host blocks for a cache, and the swaps to and from them.
 
-    `layers` has, for each layer, its tensors `[num_blocks, ...]`; None entries are skipped. Draft
-    layers have block ids of their own and are numbered after the others.
-
     A swap starts after the work that the framework's current stream already holds, and runs on a
     stream of its own. Swaps that touch the same block, on the device or the host, run in the order
-    of the calls. Other work that touches the blocks must `wait` first. Safe to call from several
-    threads.
+    of the calls. Other work that touches the blocks must `wait` first. Threads may share a swapper.
+
+    Args:
+        layers: for each layer, its tensors `[num_blocks, ...]`; None entries are skipped. They may
+            be strided views, and a host block is the same bytes whatever their strides.
+        num_host_blocks: room on the host, in blocks of `block_bytes` each.
+        draft_layers: layers with block ids of their own. They are numbered after the others.
+        num_host_draft_blocks: their room on the host, in blocks of `draft_block_bytes`.
+
+    Raises:
+        ValueError: a view overlaps itself or has a negative stride, or the devices differ.
     """
 
     def __init__(
@@ -116,8 +121,9 @@ class BlockSwapper:
         draft_host_ids: _BlockIds = (),
         by_layer: bool = False,
     ) -> Swap:
-        """Copies blocks to the host.
+        """Starts to copy block `device_ids[i]` to the host's block `host_ids[i]`, in all layers.
 
+        An id out of range or a repeated target raises `ValueError`, and nothing moves.
         Waiting for any layer waits for all, unless `by_layer` lets the first be overwritten early.
         """
         ids = _as_ids(device_ids, host_ids, draft_device_ids, draft_host_ids)
@@ -134,7 +140,7 @@ class BlockSwapper:
         draft_device_ids: _BlockIds = (),
         draft_host_ids: _BlockIds = (),
     ) -> Swap:
-        """Copies blocks to the device layer by layer, so that the first can be used early."""
+        """The reverse of `swap_out`. It goes layer by layer, so the first can be used early."""
         ids = _as_ids(device_ids, host_ids, draft_device_ids, draft_host_ids)
         with self._lock:
             model, draft = self._open_pools()

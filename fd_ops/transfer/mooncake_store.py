@@ -15,8 +15,6 @@ from fd_ops.runtime.scalars import check_integer
 from fd_ops.transfer.link.channel import split_address
 from fd_ops.transfer.link.mooncake import choose_protocol, import_mooncake
 
-__all__ = ["MooncakeStore"]
-
 _KEY_PREFIX = "fd_ops/v1/"  # with the version of the values' format: a checksum, then the block
 _CHECKSUM_BYTES = 4
 _LOCAL_BUFFER_BYTES = 256 << 20  # Mooncake's own staging, which bounds the size of a block
@@ -49,6 +47,7 @@ class MooncakeStore:
             raise ConnectionError(f"Mooncake Store could not start with {master}: status {status}")
 
     def contains(self, keys: Sequence[bytes]) -> list[bool]:
+        """Whether each key is stored. `ConnectionError` if the master does not answer."""
         if not keys:
             return []
         found = self._usable().batch_is_exist(list(map(_name, keys)))
@@ -59,6 +58,7 @@ class MooncakeStore:
         return [status == 1 for status in found]
 
     def get(self, keys: Sequence[bytes], buffers: Sequence[Buffer]) -> int:
+        """Fills the buffers up to the first block that is missing or damaged. Returns how many."""
         client = self._usable()
         for index, (key, buffer) in enumerate(zip(keys, buffers, strict=True)):
             # Through Mooncake's memory, so that a read which ends late cannot reach ours.
@@ -72,6 +72,7 @@ class MooncakeStore:
         return len(keys)
 
     def put(self, keys: Sequence[bytes], buffers: Sequence[Buffer]) -> None:
+        """Stores each buffer under its key. `OSError` if the pool refuses one."""
         client = self._usable()
         for key, buffer in zip(keys, buffers, strict=True):
             status = client.put_parts(_name(key), _checksum(key, buffer.data), buffer.data)
@@ -82,6 +83,7 @@ class MooncakeStore:
                 )
 
     def close(self) -> None:
+        """Leaves the pool. The blocks in the memory that this process lent go with it."""
         client, self._client = self._client, None
         if client is not None:
             client.close()

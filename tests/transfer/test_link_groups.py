@@ -2,6 +2,7 @@
 
 import pytest
 
+from fd_ops.cache import CacheManager
 from fd_ops.transfer import Arrived, Chunk
 
 from .ends import LAYOUTS, events, send, sources
@@ -26,6 +27,27 @@ def test_each_group_travels_by_its_own_table(pair, strided):
     sender.finish(order)
     assert events(receiver, 1) == [Arrived("a", b"", has_drafts=True)]
     assert sources(cache) == [{5: 0, 1: 2, 3: 4}, {4: 2, 11: 3, 0: 10}] * 2 + [{1: 2, 0: 3}]
+
+
+def test_the_tables_of_two_managers_serve_as_they_are(pair):
+    sender, receiver, cache = pair(MIXED)
+    prefill, decode, tokens = *map(CacheManager.from_layout, [MIXED] * 2), list(range(40))
+    decode.allocate(decode.match([7]), 1)  # so that the two sides' ids differ
+    wanted = decode.allocate(decode.match(tokens), 40).block_tables
+    receiver.request("a", 40, wanted)
+    (order,) = events(sender, 1)
+    lease, given = prefill.match(tokens), {name: {} for name in wanted}
+    for end in (35, 40):
+        tables = prefill.allocate(lease, end).block_tables
+        send(sender, order, tables, end, range(5))
+        prefill.commit(lease, end, num_draft_tokens=end - 1)
+        for name, table in tables.items():
+            given[name] |= {to: at for to, at in zip(wanted[name], table, strict=True) if at >= 0}
+    assert tables["window"][0] == -1
+    sender.finish(order)
+    assert events(receiver, 1) == [Arrived("a", b"", has_drafts=True)]
+    assert sources(cache) == [given[MIXED.group_of(layer).name] for layer in range(5)]
+    assert [len(blocks) for blocks in given.values()] == [3, 3, 3]
 
 
 @pytest.mark.parametrize("drafting", ["sender", "receiver"])

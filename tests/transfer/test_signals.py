@@ -84,6 +84,17 @@ def test_a_dead_engines_signals_are_not_delivered(spawn):
         assert read() == [1, 7, 0, 0, 1]
 
 
+@pytest.mark.parametrize("wait", [False, True])
+def test_a_reader_goes_on_with_the_next_sender(wait):
+    for layer in range(2):
+        with LayerSignals(0) as signals:
+            signals.send(layer, [(0, 0, 1)])
+            assert read(wait=wait) == [1, layer, 0, 0, 1]
+    with pytest.raises(OwnerGoneError, match="has closed"):
+        read(wait=True)
+    assert read() == [-1, -1]
+
+
 def test_unread_signals_end_in_an_error_not_a_hang():
     with LayerSignals(0, timeout=0.05) as signals, pytest.raises(TimeoutError, match="nobody"):
         for _ in range(1000):

@@ -17,8 +17,6 @@ import zmq
 from zmq.utils import z85
 from zmq.utils.monitor import parse_monitor_message
 
-__all__ = ["Channel"]
-
 MAX_MESSAGE_BYTES = 16 << 20
 _MIN_TOKEN_LENGTH = 16
 _POLLIN, _POLLOUT = int(zmq.POLLIN), int(zmq.POLLOUT)
@@ -81,7 +79,10 @@ class Channel:
     def listen(
         cls, address: str = "127.0.0.1:0", *, token: str | None = None, timeout: float = 10.0
     ) -> Channel:
-        """Port 0 picks a free one, which the attribute `address` then shows."""
+        """Listens for the peer, and returns at once. `OSError` if the address is taken.
+
+        Port 0 picks a free one, which the attribute `address` then shows.
+        """
         return cls(address, token, timeout, listening=True)
 
     @classmethod
@@ -104,8 +105,11 @@ class Channel:
         return host if self._listening else _source_towards(host, port)
 
     def send(self, message: bytes) -> None:
-        """Never waits. A message to a peer that is lost is dropped, and one to a peer that has not
-        connected yet leaves during a later `send` or `receive`."""
+        """Sends up to 16 MiB, and never waits.
+
+        A message to a peer that is lost is dropped. One to a peer that has not connected yet leaves
+        during a later `send` or `receive`.
+        """
         check_size(message)
         with self._lock:
             if self._lost is None:
@@ -114,7 +118,7 @@ class Channel:
                     os.eventfd_write(self._wake, 1)
 
     def receive(self, timeout: float | None = None) -> bytes | None:
-        """The next message, or None after `timeout`. After the last one, `ConnectionError`."""
+        """The next message, or None after `timeout` seconds. `ConnectionError` follows the last."""
         deadline = math.inf if timeout is None else time.monotonic() + timeout
         while True:
             with self._lock:

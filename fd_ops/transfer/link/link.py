@@ -59,7 +59,7 @@ class Link(ABC, Generic[EventT, TransportT]):
 
     @property
     def error(self) -> str | None:
-        """Why the link has ended, or None while it works."""
+        """Why the link has ended, or None while it works. An ended link cannot be reopened."""
         return self._error
 
     @property
@@ -68,8 +68,10 @@ class Link(ABC, Generic[EventT, TransportT]):
         return self._error == _CLOSED.format(self._peer_role)
 
     def poll(self, timeout: float | None = 0) -> list[EventT]:
-        """What has happened since the last call. Waits up to `timeout` seconds, or with None for
-        ever, until there is something, or nothing more can come."""
+        """The events since the last call, oldest first.
+
+        Waits up to `timeout` seconds, or with None for ever, until there is one or the link ends.
+        """
         limit = None if timeout is None else min(timeout, threading.TIMEOUT_MAX)
         with self._lock:
             self._lock.wait_for(lambda: self._events or self._ended.is_set(), limit)

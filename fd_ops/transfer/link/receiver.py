@@ -20,18 +20,19 @@ from fd_ops.transfer.link.mooncake import MooncakeIncoming
 from fd_ops.transfer.link.tables import BlockTables, by_group
 from fd_ops.transfer.link.transport import Incoming
 
-__all__ = ["Arrived", "CacheReceiver", "Failed", "Released"]
-
 _NOBODY = -1
 
 
 @dataclass(frozen=True)
 class Arrived:
-    """Every layer is in place, and the blocks are yours again. `payload` is the sender's."""
+    """Every layer is in place, and the blocks are yours again.
+
+    `payload` is what the sender gave to `finish`. With `has_drafts`, draft blocks are filled too.
+    """
 
     request_id: str
     payload: bytes
-    has_drafts: bool  # the draft blocks are filled too
+    has_drafts: bool
 
 
 @dataclass(frozen=True)

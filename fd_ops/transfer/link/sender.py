@@ -21,13 +21,12 @@ from fd_ops.transfer.link.mooncake import MooncakeOutgoing
 from fd_ops.transfer.link.tables import BlockTables, by_group
 from fd_ops.transfer.link.transport import Moves, Outgoing
 
-__all__ = ["CacheSender", "Cancelled", "Chunk", "Order", "Step"]
-
 
 class Order:
-    """The receiver's wish for the cache of a prompt of `num_tokens`. `payload` is its engine's.
+    """The receiver's request for the cache of one prompt, as `CacheSender.poll` gives it.
 
-    It holds the prompt's first `num_held_blocks` blocks already, and wants the other `num_blocks`.
+    `request_id`, `num_tokens` and `payload` are what the receiver gave to `request`. It holds the
+    prompt's first `num_held_blocks` blocks already, and wants the other `num_blocks`.
     """
 
     def __init__(self, message: Expect, layout: CacheLayout) -> None:
@@ -76,8 +75,10 @@ class Step:
         self._ready = [(chunk.order, _ready(chunk, sender._cache.layout)) for chunk in chunks]
 
     def send(self, layer: int) -> None:
-        """Sends a layer once the work now on the framework's current stream, its write included,
-        is done. Does not wait for that."""
+        """Sends the chunks' new blocks in one layer. Call it after that layer's `write_cache`.
+
+        The copy follows the work now on the framework's current stream. The call does not wait.
+        """
         self._sender._send(layer, self._ready)
 
     def __enter__(self) -> Step:
@@ -111,11 +112,18 @@ def _ready(chunk: Chunk, layout: CacheLayout) -> list[Moves]:
 class CacheSender(Link[Order | Cancelled, Outgoing]):
     """Sends blocks of `cache` to the `CacheReceiver` at the other end of `channel`.
 
-    `transport` is "ipc" on one host, or "mooncake". The two layouts must agree in all but their
-    numbers of blocks, as must `identity`, which should name the weights and the rank. The peer has
-    `connect_timeout` seconds to appear. The sender owns the channel from here on.
-
     `poll` gives each `Order`. Compute its prompt inside `step`s, then call `finish` or `fail`.
+
+    Args:
+        cache: its layout must be the peer's in all but the numbers of blocks. Strides may differ.
+        channel: the link owns it from here on.
+        transport: "ipc" on one host, or "mooncake" between hosts.
+        identity: text that the peer must give too. It should name the weights and the rank.
+        connect_timeout: seconds for the peer to appear, after which `TimeoutError` is raised.
+
+    Raises:
+        ValueError: the two sides differ. The message names each field, with both values.
+        ConnectionError: the peer could not start. The message has its cause.
     """
 
     _role = "sender"

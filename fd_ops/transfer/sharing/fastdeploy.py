@@ -20,15 +20,6 @@ from fd_ops.runtime.streams import Stream
 from fd_ops.transfer.sharing import names
 from fd_ops.transfer.sharing import tensors as sharing
 
-__all__ = [
-    "get_data_ptr_ipc",
-    "ipc_sent_key_value_cache_by_remote_ptr",
-    "ipc_sent_key_value_cache_by_remote_ptr_block_sync",
-    "set_data_ipc",
-    "share_external_data_",
-    "unset_data_ipc",
-]
-
 _published: dict[Path, sharing.Publication] = {}
 _attached = sharing.Attachments()
 
@@ -36,7 +27,8 @@ _attached = sharing.Attachments()
 def set_data_ipc(tensor: Tensor, name: str) -> None:
     """Publishes `tensor` as `name` to this user's processes, and keeps it alive until it is unset.
 
-    A CPU tensor must come from `fd_ops.transfer.shared_zeros`.
+    It may be a strided view. A CPU tensor must come from `fd_ops.transfer.shared_zeros`. Raises
+    `FileExistsError` if a live process holds the name.
     """
     publication = sharing.Publication(tensor, name)
     _published[names.record_path(name)] = publication
@@ -47,7 +39,9 @@ def share_external_data_(
 ) -> Tensor:
     """A view of the tensor published as `cache_name`, in the framework and dtype of `cache`.
 
-    `use_ipc=False` takes an XPU's address as it is; other devices always map the memory.
+    It has the owner's strides. `use_ipc=False` takes an XPU's address as it is; other devices
+    always map the memory. Raises `FileNotFoundError` if nothing has that name, and `ValueError` if
+    the tensor's shape is not `cache_shape` or its dtype differs.
     """
     like = _describe(cache, "cache")
     attachment = sharing.attach(cache_name, (like.device, chosen_device()), raw=not use_ipc)

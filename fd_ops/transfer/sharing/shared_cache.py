@@ -13,8 +13,6 @@ from fd_ops.runtime.frameworks import Tensor
 from fd_ops.transfer.sharing import names
 from fd_ops.transfer.sharing import tensors as sharing
 
-__all__ = ["AttachedCache", "SharedCache"]
-
 
 class SharedCache(KVCache):
     """A `KVCache` that other processes can map, with `AttachedCache` or through a link.
@@ -46,6 +44,7 @@ class SharedCache(KVCache):
         return list(named)
 
     def clear(self) -> None:
+        """Withdraws the names and drops the tensors. Those who are attached keep theirs."""
         self._published.close()
         super().clear()
 
@@ -55,6 +54,8 @@ class AttachedCache(KVCache):
 
     If that process dies, `check` raises. The memory stays valid until `clear`, which unmaps it.
     An engine that allocates blocks should be `exclusive`: a second such engine is then refused.
+    Raises `FileNotFoundError` if a tensor is not published, and `ValueError` if its shape or dtype
+    is not the layout's.
     """
 
     def __init__(
@@ -99,11 +100,13 @@ class AttachedCache(KVCache):
             attachment.check()
 
     def allocate(self) -> None:
+        """Attaches again after `clear`."""
         if self._claim_name is not None and self._claim is None:
             self._claim = names.Claim(self._claim_name, {})
         super().allocate()
 
     def clear(self) -> None:
+        """Drops the tensors, which unmaps them, and lets another exclusive engine attach."""
         if self._claim is not None:
             self._claim.release()
         self._claim = None

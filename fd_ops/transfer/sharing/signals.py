@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import io
 import math
 import os
 import select
@@ -27,8 +28,6 @@ from fd_ops.runtime.streams import Event, Stream
 from fd_ops.transfer.sharing import names
 from fd_ops.transfer.sharing.names import OwnerGoneError
 from fd_ops.transfer.sharing.owners import SHARED_MEMORY, open_private
-
-__all__ = ["LayerSignals", "get_output_kv_signal"]
 
 MAX_REQUESTS = 512
 SIGNAL_LENGTH = 2 + 3 * MAX_REQUESTS
@@ -149,13 +148,13 @@ class _Reader:
     def __init__(self, name: str) -> None:
         record, self._owner = names.read(name)
         self._name = name
-        self._pipe = open_private(SHARED_MEMORY / os.path.basename(record["pipe"]))
-        weakref.finalize(self, os.close, self._pipe)
+        self._pipe = io.FileIO(open_private(SHARED_MEMORY / os.path.basename(record["pipe"])))
+        weakref.finalize(self, self._pipe.close)
         self._unread = b""  # the start of a long signal, which can come in parts
         self._lock = threading.Lock()
 
     def read(self, timeout: float) -> NDArray[np.int32] | None:
-        _ready(self._pipe, select.POLLIN, timeout)
+        _ready(self._pipe.fileno(), select.POLLIN, timeout)
         with self._lock:
             if not self._fill(4) or not self._fill(8 + 12 * self._count()):
                 return None
@@ -168,12 +167,9 @@ class _Reader:
 
     def _fill(self, size: int) -> bool:
         while len(self._unread) < size:
-            try:
-                more = os.read(self._pipe, size - len(self._unread))
-            except BlockingIOError:
-                if self._owner.alive():  # or else a forked child is keeping the pipe open
-                    return False
-                more = b""
+            more = self._pipe.read(size - len(self._unread))  # None if it is empty but open
+            if more is None and self._owner.alive():  # or else a forked child keeps it open
+                return False
             if not more:
                 raise OwnerGoneError(f"the sender of {self._name!r} has closed or is dead")
             self._unread += more
@@ -184,33 +180,25 @@ _readers: dict[str, _Reader] = {}  # by the path of the record
 
 
 def _next_signal(name: str, wait: bool) -> NDArray[np.int32] | None:
+    """A sender that has gone is an error only to a caller who waits, and if none has followed."""
     key = str(names.record_path(name))
+    gone: OwnerGoneError | None = None
     while True:
-        if key not in _readers:
-            with contextlib.suppress(FileNotFoundError, OwnerGoneError):
-                _readers.setdefault(key, _Reader(name))
-        reader = _readers.get(key)
-        signal = None
-        if reader is None:
-            time.sleep(_LOOK_FOR_SENDER_S if wait else 0)
-        else:
-            try:
-                signal = reader.read(1.0 if wait else 0)
-            except OwnerGoneError:
-                _readers.pop(key, None)
-                if wait and not _has_sender(name):
-                    raise
-                continue
-        if signal is not None or not wait:
-            return signal
-
-
-def _has_sender(name: str) -> bool:
-    try:
-        names.read(name)
-    except (FileNotFoundError, OwnerGoneError):
-        return False
-    return True
+        try:
+            reader = _readers.get(key) or _readers.setdefault(key, _Reader(name))
+        except (FileNotFoundError, OwnerGoneError):
+            if not wait:
+                return None
+            if gone is not None:
+                raise gone from None
+            time.sleep(_LOOK_FOR_SENDER_S)
+            continue
+        try:
+            if (signal := reader.read(1.0 if wait else 0)) is not None or not wait:
+                return signal
+        except OwnerGoneError as error:
+            _readers.pop(key, None)
+            gone = error
 
 
 def get_output_kv_signal(x: Tensor, rank_id: int, wait_flag: bool) -> None:

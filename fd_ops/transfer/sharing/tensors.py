@@ -55,7 +55,10 @@ _publications: weakref.WeakValueDictionary[Path, Publication] = weakref.WeakValu
 
 
 def shared_zeros(shape: Sequence[int], dtype: str, framework: str = "auto") -> Tensor:
-    """A CPU tensor in shared memory, which `set_data_ipc` can publish, whole or in slices."""
+    """A zeroed CPU tensor in shared memory. `set_data_ipc` can publish it, or any view of it.
+
+    Raises `MemoryError` if /dev/shm has no room for it.
+    """
     sizes = [check_integer(size, "every size in shape", 1) for size in shape]
     wrap = frameworks.get(framework).wrap
     segment = _Segment(check_integer(math.prod(sizes) * numpy_dtype(dtype).itemsize, "bytes", 1))
