@@ -294,9 +294,10 @@ for count, number in enumerate(itertools.cycle(range(int(sys.argv[3]), 40))):
 """
 
 
-def test_writers_share_a_folder_and_may_be_killed(tmp_path):
+@pytest.mark.parametrize("rounds", [1, pytest.param(3, marks=pytest.mark.slow)])
+def test_writers_share_a_folder_and_may_be_killed(tmp_path, rounds):
     command = [sys.executable, "-c", WRITER, tmp_path, str(20 * FILE)]
-    for _ in range(3):
+    for _ in range(rounds):
         writers = [subprocess.Popen([*command, n], stdout=subprocess.PIPE) for n in ("0", "10")]
         try:
             assert [writer.stdout.readline() for writer in writers] == [b"writing\n"] * 2

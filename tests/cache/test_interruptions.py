@@ -10,13 +10,15 @@ import pytest
 
 from fd_ops.cache import CacheManager, CacheTiers, Image, Lookup, StopReason
 
-from .engine import Engine, prompt, small_layout
+from .engine import Engine, mixed_layout, prompt, small_layout
 from .tier_setups import TIERS, MemoryStore, push_down, settings
 
 
 @pytest.mark.parametrize("tier", TIERS)
-def test_an_allocation_that_raised_can_be_made_again(device, tier, tmp_path):
-    layout = small_layout(6, num_draft_layers=1, draft_block_ratio=1)
+@pytest.mark.parametrize(
+    "layout", [small_layout(6, num_draft_layers=1), mixed_layout(6, 6, 6)], ids=["dense", "mixed"]
+)
+def test_an_allocation_that_raised_can_be_made_again(device, tier, layout, tmp_path):
     images = [Image(6, 7, "ends the match inside a block")]
     for calls in itertools.count():
         tiers = (
@@ -30,7 +32,7 @@ def test_an_allocation_that_raised_can_be_made_again(device, tier, tmp_path):
             assert request.lease.cached_tokens == 6
             raised = engine.allocate_with_error(request, calls)
             engine.finish(request)
-            assert engine.manager.usage().held == engine.manager.usage("draft").held == 0
+            assert not any(engine.manager.usage(group=g.name).held for g in layout.groups)
         if not raised:
             break
     assert calls >= 4
@@ -64,9 +66,10 @@ class CtrlC:
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # in generators
 @pytest.mark.parametrize("method", ["match", "cut", "allocate", "commit", "release"])
 @pytest.mark.parametrize("tier", ["device", "host", "remote"])
-def test_ctrl_c_at_any_place_never_gives_a_wrong_block(method, tier):
+@pytest.mark.parametrize("stride", [13, pytest.param(1, marks=pytest.mark.slow)])
+def test_ctrl_c_at_any_place_never_gives_a_wrong_block(method, tier, stride):
     refused = 0
-    for count in itertools.count():
+    for count in itertools.count(0, stride):
         tiers = {"stores": [MemoryStore()]} if tier == "remote" else {"num_host_blocks": 8}
         with Engine(small_layout(4, num_layers=1), tiers=tiers) as engine:
             manager, ctrl_c = engine.manager, CtrlC(count)
@@ -86,7 +89,7 @@ def test_ctrl_c_at_any_place_never_gives_a_wrong_block(method, tier):
                 refused += 1
         if ctrl_c.count >= 0:
             break
-    assert 0 < refused < count
+    assert 0 < refused < count / stride
 
 
 def test_an_interrupted_manager_can_still_be_wound_up():
@@ -115,6 +118,25 @@ def test_ctrl_c_in_a_load_keeps_the_blocks_on_the_device(device, monkeypatch):
             engine.allocate(request, 13)
         engine.finish(request)
         assert request.lease.lookup == Lookup(device_tokens=8, stop=StopReason.LOAD_FAILED)
+
+
+def test_a_second_ctrl_c_in_a_load_stops_the_manager(monkeypatch):
+    """The store may not have waited for the threads that fill its buffers."""
+
+    def interrupted_twice(*arguments):
+        try:
+            raise KeyboardInterrupt
+        finally:
+            raise KeyboardInterrupt
+
+    with Engine(small_layout(4), tiers={"stores": [store := MemoryStore()]}) as engine:
+        engine.run(prompt(1, 9))
+        push_down(engine, "remote")
+        monkeypatch.setattr(store, "get", interrupted_twice)
+        with pytest.raises(KeyboardInterrupt):
+            engine.run(prompt(1, 9))
+        with pytest.raises(RuntimeError, match="KeyboardInterrupt stopped an earlier call"):
+            engine.run(prompt(2, 9))
 
 
 def press_ctrl_c_soon():

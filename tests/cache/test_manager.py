@@ -173,6 +173,32 @@ def test_a_faulty_policy_cannot_give_away_a_held_block(fault):
     assert manager.usage() == before
 
 
+@pytest.mark.parametrize("after_its_work", [False, True])
+@pytest.mark.parametrize("method", ["record", "add", "remove", "evict"])
+def test_a_policy_that_raises_stops_the_manager(method, after_its_work):
+    def failing(self, argument):
+        if after_its_work or not armed:
+            result = getattr(LruPolicy, method)(self, argument)
+        if armed:
+            raise ValueError(armed.pop())
+        return result
+
+    armed = []
+    manager = CacheManager(4, 16, eviction=type("Faulty", (LruPolicy,), {method: failing}))
+    serve(manager, prompt(0, 17))
+    (first, _), (_, kept) = start(manager, prompt(0, 17)), start(manager, prompt(0, 17))
+    armed.append("once")
+    with pytest.raises(ValueError, match="once"):
+        manager.release(first)
+        serve(manager, prompt(1, 16))
+        manager.release(manager.match(prompt(1, 17)))
+        serve(manager, prompt(2, 32))
+    manager.release(first)
+    with pytest.raises(RuntimeError, match=r"ValueError\('once'\) from Faulty stopped an earlier"):
+        start(manager, prompt(5, 17))
+    assert manager.usage().held >= len(kept.block_ids)
+
+
 def test_misuse_is_refused_and_loses_nothing(manager):
     lease = manager.match(prompt(1, 6))
     with pytest.raises(ValueError, match="room is allocated for 0 tokens"):

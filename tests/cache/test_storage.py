@@ -2,7 +2,9 @@ import numpy as np
 import pytest
 
 from fd_ops import frameworks
-from fd_ops.cache import CacheLayout, KVCache, heads_per_rank
+from fd_ops.cache import CacheLayout, CacheManager, CacheTiers, DiskStore, KVCache, heads_per_rank
+
+from .engine import prompt, serve
 
 SHAPE = {"num_layers": 2, "num_blocks": 10, "num_kv_heads": 2, "head_dim": 64, "block_size": 16}
 FP8 = {"dtype": "uint8", "scale_dtype": "bfloat16"}
@@ -79,6 +81,29 @@ def test_copy_block_moves_every_tensor_of_one_pool(framework, device, draft):
         assert np.array_equal(library.to_numpy(tensor), before[spec])
     with pytest.raises(ValueError, match="from 0 to 4, got 5"):
         cache.copy_block(0, 5, draft=True)
+
+
+def test_a_device_may_be_given_as_text(framework, device, tmp_path):
+    cache = KVCache(CacheLayout(**SHAPE), framework=framework, device=str(device))
+    assert cache.device == device
+    with CacheTiers(cache, stores=[DiskStore(tmp_path, 1 << 20)]) as tiers:
+        serve(CacheManager(10, 16, identity="weights", tiers=tiers), prompt(0, 17))
+    assert len(list(tmp_path.rglob("*.kv"))) == 1
+    with pytest.raises(ValueError, match="the device must be one of"):
+        KVCache(CacheLayout(**SHAPE), framework=framework, device="tpu")
+
+
+@pytest.mark.parametrize(
+    ("allocator", "message"),
+    [
+        (lambda spec: [0], "key_caches of layer 0 must be a numpy tensor.* gave list"),
+        (lambda spec: np.zeros(spec.shape, "float32"), r"must be float16 \[10, .* gave float32"),
+        (lambda spec: np.zeros((10, 16, 2, 64), "float16"), r"gave float16 \[10, 16, 2, 64\]"),
+    ],
+)
+def test_a_wrong_tensor_from_the_allocator_is_named(allocator, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        KVCache(CacheLayout(**SHAPE, dtype="float16"), framework="numpy", allocator=allocator)
 
 
 def test_clear_returns_the_memory_and_allocate_rebuilds_zeros(framework, device):

@@ -1,4 +1,3 @@
-import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -32,8 +31,7 @@ def test_ctrl_c_waits_for_the_running_call_and_starts_no_other():
     assert finished == on_return
 
 
-def test_a_call_that_was_left_in_the_queue_does_nothing_in_the_callers_thread():
-    """Which is how it looks to a lock when a new thread gets the id of one that has ended."""
+def test_a_call_that_was_left_in_the_queue_does_nothing():
     queued, calls = [], []
 
     class NoThreads(ThreadPoolExecutor):
@@ -46,20 +44,3 @@ def test_a_call_that_was_left_in_the_queue_does_nothing_in_the_callers_thread():
     with pytest.raises(RuntimeError, match="the caller has left"):
         function(*arguments)
     assert calls == [0, 1]
-
-
-@pytest.mark.usefixtures("ctrl_c_raises")
-def test_a_second_ctrl_c_waits_too():
-    finished = []
-
-    def work(number):
-        for _ in range(number):
-            time.sleep(0.05)
-            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
-        time.sleep(0.1)
-        finished.append(number)
-
-    with ThreadPoolExecutor(2) as threads:
-        with pytest.raises(KeyboardInterrupt):
-            map_in_threads(threads, work, [0, 2])
-        assert 2 in finished

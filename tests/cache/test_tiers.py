@@ -227,6 +227,24 @@ def test_a_stuck_store_is_waited_for_only_once(monkeypatch):
         assert engine.manager.stats().save_errors == lost
 
 
+@pytest.mark.parametrize("failing", [{0}, {1}, {0, 2}])
+def test_closing_closes_every_store_once_and_then_raises(failing):
+    class Closing(MemoryStore):
+        def close(self):
+            closed.append(stores.index(self))
+            if closed[-1] in failing:
+                raise OSError("connection lost")
+
+    closed, stores = [], [Closing() for _ in range(3)]
+    engine = Engine(small_layout(4), tiers={"stores": stores})
+    engine.run(prompt(1, 9))
+    with pytest.raises(OSError, match="connection lost"):
+        engine.tiers.close()
+    engine.tiers.close()
+    assert closed == [0, 1, 2]
+    assert [len(store.blocks) for store in stores] == [2, 2, 2]
+
+
 def test_what_is_no_store_is_refused():
     cache, misnamed = KVCache(small_layout(4), framework="numpy"), MemoryStore()
     misnamed.tier = "s3"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import compress
 
 from fd_ops.cache.manager.results import NO_BLOCK, BlockCopy, Tier
 from fd_ops.cache.manager.search import Search
@@ -48,9 +49,14 @@ class Holding:
         self.tiers[gained.start : gained.stop] = search.tiers[skipped : skipped + len(gained)]
         self._absent[:0] = gained
         self._hold_resident()
-        on_host = [p for p in self._absent if p in gained and self.tiers[p] == "host"]
-        held = self.pool.host.hold([self.written[position] for position in on_host])
-        self._host_blocks = dict(zip(on_host, held, strict=True)) | self._host_blocks
+        if on_host := [p for p in self._absent if p in gained and self.tiers[p] == "host"]:
+            held = self.pool.host.hold([self.written[position] for position in on_host])
+            self._host_blocks = dict(zip(on_host, held, strict=True)) | self._host_blocks
+
+    @property
+    def loaded(self) -> bool:
+        """Whether the match needs nothing more of the lower tiers."""
+        return not self._absent and not self._host_blocks
 
     @property
     def first_absent(self) -> int | None:
@@ -60,11 +66,12 @@ class Holding:
     def _hold_resident(self) -> None:
         """Holds the absent blocks that are on the device, where another lease may have put them."""
         device = self.pool.device
-        resident = [position for position in self._absent if self.written[position] in device.index]
-        held = device.hold([self.written[position] for position in resident])
-        for position, block in zip(resident, held, strict=True):
+        keys = [self.written[position] for position in self._absent]
+        here = list(map(device.index.__contains__, keys))
+        held = device.hold(list(compress(keys, here)))
+        for position, block in zip(compress(self._absent, here), held, strict=True):
             self.blocks[position] = block
-        self._absent = [position for position in self._absent if self.blocks[position] == NO_BLOCK]
+        self._absent = [] if all(here) else [p for p in self._absent if self.blocks[p] == NO_BLOCK]
 
     def _truncate(self, num_tokens: int) -> None:
         """Lets go of everything after the first `num_tokens` tokens, in every tier."""
@@ -73,9 +80,10 @@ class Holding:
         self.copy_reported = False  # the engine drops the allocations made before a cut
         self._give_back(self.blocks[max(keep, self._start) :])
         self._start = min(self._start, keep)
-        given_up = [position for position in self._host_blocks if position >= keep]
-        self.pool.host.release([self._host_blocks.pop(position) for position in given_up])
-        self._absent = [position for position in self._absent if position < keep]
+        if not self.loaded:
+            given_up = [position for position in self._host_blocks if position >= keep]
+            self.pool.host.release([self._host_blocks.pop(position) for position in given_up])
+            self._absent = [position for position in self._absent if position < keep]
         if keep <= len(self.written):
             self._drop_copy_source()
             self._partial = num_tokens % self.pool.block_size != 0
@@ -133,8 +141,6 @@ class Holding:
 
         Returns the position of a stored block that could not be read; the caller cuts there.
         """
-        if not self._absent and not self._host_blocks:
-            return None
         pool, absent = self.pool, self._absent
         if positions := [*absent, *self._early_tail(num_tokens)]:
             self._place(positions, pool.take(len(positions)))

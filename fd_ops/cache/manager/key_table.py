@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import struct
 from collections.abc import Sequence
 
 import numpy as np
@@ -41,6 +42,10 @@ class KeyTable:
         slots, fingerprints = self._locate(keys)
         self._slots[slots, 0] = fingerprints
         self._slots[slots, 1] = values
+
+    def __contains__(self, key: bytes) -> bool:
+        slot, fingerprint = struct.unpack_from("<qq", key)
+        return bool(self._slots.item(slot % len(self._slots), 0) == fingerprint)
 
     def get(self, keys: Sequence[bytes]) -> NDArray[np.int64]:
         """Each key's value, or 0."""

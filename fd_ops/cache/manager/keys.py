@@ -120,7 +120,8 @@ class KeyChain:
         With `lookahead`, a key also covers so many tokens after its block, once they are known.
         """
         count = max(0, min(num_tokens, len(self) - lookahead)) // self.block_size
-        self._extend(count)
+        if count > len(self._keys):
+            self._extend(count)
         if not lookahead:
             return self._keys[start:count]
         keys = self._keys_by_lookahead.setdefault(lookahead, [])

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection
 from functools import partial
 
 from fd_ops.cache.manager.holding import Holding
@@ -19,7 +18,9 @@ class LeaseState:
     Only the manager touches it, under its lock.
     """
 
-    def __init__(self, chain: KeyChain, pools: Iterable[TieredPool], whole_images: bool) -> None:
+    lookup = Lookup(stop=StopReason.NEVER_SEEN)
+
+    def __init__(self, chain: KeyChain, whole_images: bool) -> None:
         self.chain = chain
         self.holdings: list[Holding] = []
         self.prompt_tokens = len(chain)
@@ -27,49 +28,47 @@ class LeaseState:
         self.committed = False
         self.counted = False  # its lookup is in the manager's totals
         self.stale = False  # the manager was reset while it lived
-        self.lookup = Lookup(stop=StopReason.NEVER_SEEN)
-        self._pools = list(pools)
         self._whole_images = whole_images
         self._allocation: Allocation | None = None  # the last one, while the tables are unchanged
 
     def boundary(self, position: int) -> int:
         return self.chain.outside_images(position) if self._whole_images else position
 
-    def match(self, limit: int, stop: StopReason) -> None:
+    def match(self, pools: Collection[TieredPool], limit: int, stop: StopReason) -> None:
         """Holds the longest prefix that every group can resume. `stop` is why `limit` ends it."""
-        self.holdings = [self._holding(p, limit) for p in self._pools if not p.rule.optional]
+        self.holdings = [self._holding(pool, limit) for pool in pools if not pool.rule.optional]
         searches = [holding.search() for holding in self.holdings]
-        length = longest_for_all(searches, self._known_length())
+        length = longest_for_all(searches, limit)
         if length < limit:
-            evicted = any(s.lacked and s.pool.was_evicted(s.lacked) for s in searches)
+            evicted = any(
+                key in search.pool.evicted for search in searches for key in search.lacked
+            )
             stop = StopReason.EVICTED if evicted else StopReason.NEVER_SEEN
-        joined = [p for p in self._pools if p.rule.optional and self._join(p, length)]
-        if joined:
-            searches += [holding.search() for holding in self.holdings[len(searches) :]]
-            if (shorter := longest_for_all(searches, min(length, self._known_length()))) < length:
-                length, stop = shorter, StopReason.DRAFT
+        for pool in pools:
+            if pool.rule.optional and (holding := self._join(pool, length)):
+                searches.append(holding.search())
+                if holding.length < length:
+                    stop = StopReason.DRAFT
+                length = longest_for_all(searches, holding.length)
         self._resume_at(length, searches, stop)
         if self.boundary(length) < length:
             self.cut(length, stop)
 
-    def _known_length(self) -> int:
-        return min(holding.length for holding in self.holdings)
-
     def _holding(self, pool: TieredPool, num_tokens: int) -> Holding:
         return Holding(pool, self.chain.keys(num_tokens, pool.rule.lookahead))
 
-    def _join(self, pool: TieredPool, length: int) -> bool:
+    def _join(self, pool: TieredPool, length: int) -> Holding | None:
         """Adds an optional group. One that has no room for the prompt must not shorten a match."""
         if not pool.capacity:
-            return False
+            return None
         holding = self._holding(pool, length)
         search = holding.search()
         holding.resume_at(search.longest(holding.length), search)
         if not holding.reserve(len(self.chain)):
             holding.abandon()
-            return False
+            return None
         self.holdings.append(holding)
-        return True
+        return holding
 
     def cut(self, num_tokens: int, reason: StopReason, in_stores: bool = True) -> None:
         """Shortens the match to a length of at most `num_tokens` at which all groups can resume."""
@@ -86,14 +85,14 @@ class LeaseState:
 
     def _describe(self, num_tokens: int, stop: StopReason) -> None:
         """A block's tokens count under the slowest tier that a required group has them in."""
-        tiers, *others = (h.tiers for h in self.holdings if not h.pool.rule.optional)
-        if others:
-            tiers = list(map(partial(max, key=TIERS.index), tiers, *others))
-        size = self.chain.block_size
-        tokens = {tier: count * size for tier, count in Counter(tiers).items()}
+        tiers, size = self.holdings[0].tiers, self.chain.block_size
+        for other in self.holdings[1:]:
+            if not other.pool.rule.optional:
+                tiers = list(map(partial(max, key=TIERS.index), tiers, other.tiers))
+        tokens = {f"{tier}_tokens": tiers.count(tier) * size for tier in set(tiers)}
         if tiers:
-            tokens[tiers[-1]] -= len(tiers) * size - num_tokens
-        self.lookup = Lookup(stop=stop, **{f"{tier}_tokens": n for tier, n in tokens.items()})
+            tokens[f"{tiers[-1]}_tokens"] -= len(tiers) * size - num_tokens
+        self.lookup = Lookup(stop=stop, **tokens)
 
     def allocate(self, num_tokens: int) -> Allocation | None:
         size = self.chain.block_size
@@ -125,10 +124,12 @@ class LeaseState:
     def _load(self, num_tokens: int) -> bool:
         """Starts loading the match, once it is known that the whole allocation will fit."""
         while self._reserve(num_tokens):
-            # A shorter match may need blocks that the longer one did not, so all start again.
-            if all(self._load_or_cut(holding, num_tokens) for holding in self.holdings):
+            loading = [holding for holding in self.holdings if not holding.loaded]
+            if not loading:
+                return True
+            # After a failure all start again: a shorter match may need blocks that this one did not.
+            if all(self._load_or_cut(holding, num_tokens) for holding in loading):
                 self._describe(self.lookup.cached_tokens, self.lookup.stop)
-                return self._reserve(num_tokens)
         return False
 
     def _load_or_cut(self, holding: Holding, num_tokens: int) -> bool:

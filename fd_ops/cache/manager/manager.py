@@ -160,13 +160,13 @@ class CacheManager(Guarded):
     def _admit(self, chain: KeyChain) -> Lease:
         if chain.root != self._root:
             chain.start(self._root)
-        state = LeaseState(chain, self._pools.values(), self._whole_images)
+        state = LeaseState(chain, self._whole_images)
         try:
             if self._caching:
                 limit = (len(chain) - 1) // self.block_size * self.block_size
-                state.match(limit, StopReason.LAST_TOKEN)
+                state.match(self._pools.values(), limit, StopReason.LAST_TOKEN)
             else:
-                state.match(0, StopReason.DISABLED)
+                state.match(self._pools.values(), 0, StopReason.DISABLED)
         except BaseException:
             state.release()
             raise
@@ -212,11 +212,11 @@ class CacheManager(Guarded):
 
     def _count(self, state: LeaseState, sign: int) -> None:
         state.counted = sign > 0
-        fields = dict(vars(state.lookup), prompt_tokens=state.prompt_tokens)
-        del fields["stop"]
-        self._stops[state.lookup.stop.value] += sign
-        for name, tokens in fields.items():
-            self._tokens[name] += sign * tokens
+        self._stops[state.lookup.stop] += sign
+        self._tokens["prompt_tokens"] += sign * state.prompt_tokens
+        for name, tokens in vars(state.lookup).items():
+            if tokens and name != "stop":
+                self._tokens[name] += sign * tokens
 
     @exclusive
     def append(self, lease: Lease, token_ids: TokenIds) -> None:

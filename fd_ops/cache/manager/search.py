@@ -22,7 +22,7 @@ class Search:
     start: int
     tiers: list[Tier]
     in_stores: bool = True
-    lacked: bytes | None = None  # the key of the last block that was needed and found nowhere
+    lacked: Sequence[bytes] = ()  # the key, if known, of the last needed block that was nowhere
 
     def longest(self, num_tokens: int) -> int:
         """`num_tokens` if this group can resume there, or else the next block boundary that can."""
@@ -36,7 +36,7 @@ class Search:
             if missing >= needed.stop:
                 break
             # Every length that reaches into the missing block needs it too.
-            self.lacked, num_tokens = self.keys[missing], missing * size
+            self.lacked, num_tokens = self.keys[missing : missing + 1], missing * size
         return num_tokens
 
     def _first_missing(self, needed: range) -> int:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 
 from fd_ops.cache.manager.key_table import KeyTable
 from fd_ops.cache.manager.mover import BlockMover, PoolSpec
@@ -36,11 +37,11 @@ class TieredPool:
         self.counters = counters
         self.device = make_pool(self.capacity)
         self.host = make_pool(mover.num_host_blocks)
-        self._evicted = KeyTable(self.capacity + self.host.capacity)
+        self.evicted = KeyTable(self.capacity + self.host.capacity)
 
     def needed(self, num_tokens: int) -> range:
         """The positions of the blocks that a sequence of this length needs, by the group's rule."""
-        first = self.rule.first_needed(num_tokens)
+        first = num_tokens and self.rule.first_needed(num_tokens)  # so a cut to 0 cannot fail
         if not 0 <= first <= num_tokens:
             raise ValueError(
                 f"{type(self.rule).__name__}.first_needed({num_tokens}) must be from 0 to "
@@ -50,10 +51,10 @@ class TieredPool:
 
     def find(self, keys: Sequence[bytes], in_stores: bool) -> list[Tier]:
         """The fastest tier of each key, up to the first that is nowhere."""
-        tiers: list[Tier] = []
         device, host = self.device.index, self.host.index
+        tiers: list[Tier] = ["device" for _ in takewhile(device.__contains__, keys)]
         stored: dict[bytes, Tier | None] = {}
-        for key in keys:
+        for key in keys[len(tiers) :]:
             tier: Tier | None = "device" if key in device else "host" if key in host else None
             if tier is None:
                 if in_stores and key not in stored:
@@ -66,9 +67,6 @@ class TieredPool:
             tiers.append(tier)
         return tiers
 
-    def was_evicted(self, key: bytes) -> bool:
-        return bool(self._evicted.get([key])[0])
-
     def take(self, count: int) -> list[int]:
         """Holds `count` device blocks, moving what they cached to the host."""
         blocks, evicted = self.device.take(count)
@@ -76,7 +74,7 @@ class TieredPool:
             self.mover.claim(blocks)
             if evicted:
                 self.counters.evicted_blocks += len(evicted)
-                self._evicted.put(evicted, 1)
+                self.evicted.put(evicted, 1)
                 if self.host.capacity:
                     self._swap_out(evicted, blocks[-len(evicted) :])
         except BaseException:
@@ -91,7 +89,7 @@ class TieredPool:
         if not moving:
             return
         host_blocks, dropped = self.host.take(len(moving))
-        self._evicted.put(dropped, 1)
+        self.evicted.put(dropped, 1)
         try:
             self.mover.swap_out([block for _, block in moving], host_blocks)
             self.host.publish([key for key, _ in moving], host_blocks)
@@ -102,7 +100,7 @@ class TieredPool:
     def publish(self, keys: Sequence[bytes], blocks: Sequence[int]) -> None:
         """Makes device blocks findable, and frees the host's copies of them."""
         self.device.publish(keys, blocks)
-        self._evicted.touch(len(self.device.index) / self.capacity)
+        self.evicted.touch(len(self.device.index) / self.capacity)
         if self.host.index:
             self.host.discard(keys)
 

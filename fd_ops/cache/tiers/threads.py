@@ -33,33 +33,21 @@ def map_in_threads(
 ) -> list[_Result]:
     """No call outlasts this one, even after an error or Ctrl-C. A call may be made twice."""
 
-    def call(permit: threading.RLock, *arguments: Any) -> _Result:
-        if not leaving and permit.acquire(blocking=False):
-            try:
-                return function(*arguments)
-            finally:
-                permit.release()
-        raise RuntimeError("the caller has left")
+    def call(permit: threading.Lock, *arguments: Any) -> _Result:
+        if not permit.acquire(blocking=False):
+            raise RuntimeError("the caller has left")
+        try:
+            return function(*arguments)
+        finally:
+            permit.release()
 
-    # Re-entrant, so that taking them back can start again. A later thread may get the caller's
-    # id and so own them, which is why `leaving` is needed too.
-    permits, leaving = [threading.RLock() for _ in columns[0]], False
+    permits = [threading.Lock() for _ in columns[0]]
     try:
         if len(permits) > 1:
             return list(threads.map(call, permits, *columns))
     except RuntimeError:
         pass  # a forked child or an exiting interpreter has no threads, but its work counts
     finally:
-        leaving = True
-        _take_back(permits)
-    return list(map(function, *columns))
-
-
-def _take_back(permits: Sequence[threading.RLock]) -> None:
-    """Acquires them all, and only then lets an interruption through."""
-    try:
         for permit in permits:
             permit.acquire()
-    except BaseException:
-        _take_back(permits)
-        raise
+    return list(map(function, *columns))
