@@ -227,8 +227,11 @@ def test_a_rule_may_keep_only_what_a_step_ends_with():
 
 def test_a_rule_that_answers_nonsense_is_named_and_nothing_stays_held():
     manager = manager_of(rule=WindowRule(-3))
+    lease = manager.match(prompt(1, 9))
+    manager.allocate(lease, 9)
     with pytest.raises(ValueError, match=r"WindowRule\.first_needed\(\d+\) must be from 0 to"):
-        manager.match(prompt(1, 9))
+        manager.commit(lease, 9)
+    manager.release(lease)
     assert held(manager) == {"full": 0, "window": 0}
 
 

@@ -11,13 +11,6 @@ FP8 = {"dtype": "uint8", "scale_dtype": "bfloat16"}
 DRAFT = {"num_draft_layers": 1, "draft_block_ratio": 0.55}
 
 
-@pytest.fixture(params=[pytest.param("paddle", marks=pytest.mark.paddle), "torch", "numpy"])
-def framework(request, device):
-    if not frameworks.get(request.param).supports(device):
-        pytest.skip(f"{request.param} cannot use {device}")
-    return request.param
-
-
 def test_fp8_with_a_draft_layer():
     layout = CacheLayout(**SHAPE, **FP8, **DRAFT)
     assert [(s.shared_name(1, 3), s.shape, s.dtype) for s in layout.layer_specs(2)] == [

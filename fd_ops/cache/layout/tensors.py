@@ -12,6 +12,7 @@ from fd_ops.cache.layout.layout import CacheLayout
 from fd_ops.cache.layout.rules import choose_group
 from fd_ops.ops.move import move_tokens
 from fd_ops.runtime import frameworks
+from fd_ops.runtime.blocks import stored_dtype
 from fd_ops.runtime.devices import Device
 from fd_ops.runtime.formats import CacheFormat
 
@@ -153,8 +154,7 @@ class KVCache:
                 f"{type(tensor).__name__}; name its framework with framework="
             )
         found = self.framework.describe(tensor)
-        dtype = "uint8" if found.dtype == "float8_e4m3fn" else found.dtype
-        if (tuple(found.shape), dtype) != (spec.shape, spec.dtype):
+        if (tuple(found.shape), stored_dtype(found.dtype)) != (spec.shape, spec.dtype):
             raise ValueError(
                 f"{name} must be {spec.dtype} {list(spec.shape)}, "
                 f"but the allocator gave {found.dtype} {list(found.shape)}"

@@ -127,7 +127,7 @@ class LeaseState:
             loading = [holding for holding in self.holdings if not holding.loaded]
             if not loading:
                 return True
-            # After a failure all start again: a shorter match may need blocks that this one did not.
+            # After a failure all start again, because a shorter match may need other blocks.
             if all(self._load_or_cut(holding, num_tokens) for holding in loading):
                 self._describe(self.lookup.cached_tokens, self.lookup.stop)
         return False
