@@ -16,9 +16,16 @@ _SCALE_DTYPES = ("bfloat16", "float16", "float32")
 
 @dataclass(frozen=True)
 class TensorSpec:
-    """One tensor of one layer. Its first axis is the block id."""
+    """One tensor of one layer.
 
-    kind: str  # key_caches, value_caches, key_cache_scales or value_cache_scales
+    Attributes:
+        kind: "key_caches", "value_caches", "key_cache_scales" or "value_cache_scales".
+        layer: the layer's number.
+        shape: its first axis is the block id.
+        dtype: the name of its dtype, such as "bfloat16".
+    """
+
+    kind: str
     layer: int
     shape: tuple[int, ...]
     dtype: str

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from operator import index
 from typing import Any
 
 from fd_ops.cache import display
@@ -11,10 +12,12 @@ from fd_ops.cache.layout.group import LayerGroup, TensorSpec
 from fd_ops.cache.layout.layout import CacheLayout
 from fd_ops.cache.layout.rules import choose_group
 from fd_ops.ops.move import move_tokens
-from fd_ops.runtime import frameworks
-from fd_ops.runtime.blocks import stored_dtype
+from fd_ops.runtime import blocks, frameworks
 from fd_ops.runtime.devices import Device
 from fd_ops.runtime.formats import CacheFormat
+from fd_ops.runtime.memory import Route
+from fd_ops.runtime.scalars import check_integer
+from fd_ops.runtime.streams import Stream
 
 _FIELDS = {
     "key_caches": "k_cache",
@@ -27,11 +30,18 @@ _SHOWN_AS = {"block_wise_fp8": "block-wise FP8"}
 
 @dataclass(frozen=True, eq=False)
 class LayerCache:
-    """One layer's tensors, named as the ops name their arguments."""
+    """One layer's tensors, named as the ops name their arguments.
+
+    Attributes:
+        k_cache: the keys, `[num_blocks, num_kv_heads, block_size, head_dim]`.
+        v_cache: the values, of the same shape; None for MLA.
+        k_scale: `[num_blocks, num_kv_heads, block_size]` if the format has scales, or else None.
+        v_scale: the same for the values.
+    """
 
     k_cache: Any
-    v_cache: Any = None  # None for MLA
-    k_scale: Any = None  # None unless the format has scales
+    v_cache: Any = None
+    k_scale: Any = None
     v_scale: Any = None
 
 
@@ -67,6 +77,7 @@ class KVCache:
 
     @property
     def allocated(self) -> bool:
+        """Whether it has its tensors, which is always but between `clear` and `allocate`."""
         return bool(self._layers)
 
     def allocate(self) -> None:
@@ -123,13 +134,18 @@ class KVCache:
         `draft=True` then means the draft layers.
         """
         chosen = self._group(group, draft)
-        for block in (source, target):
-            if not 0 <= block < chosen.num_blocks:
-                raise ValueError(
-                    f"block ids must be from 0 to {chosen.num_blocks - 1}, got {block}"
-                )
-        for _, tensor in self.tensors(chosen.name):
-            tensor[target] = tensor[source]
+        source, target = (
+            check_integer(index(block), "block ids", 0, chosen.num_blocks - 1)
+            for block in (source, target)
+        )
+        arrays = [
+            blocks.describe(tensor, _name(spec)) for spec, tensor in self.tensors(chosen.name)
+        ]
+        if source != target:
+            stream = Stream.current(self.framework, blocks.common_device(arrays, "the cache"))
+            ids = blocks.as_ids([source], "source"), blocks.as_ids([target], "target")
+            copy = (blocks.copy_table(arrays, arrays), *ids)
+            stream.copy(Route.DEVICE_TO_DEVICE, [copy], ("source", "target"))
 
     def move_tokens(
         self, source_slots: Any, target_slots: Any, *, group: str | None = None, draft: bool = False
@@ -146,15 +162,14 @@ class KVCache:
     def _new(self, spec: TensorSpec) -> Any:
         if self._allocator is None:
             return self.framework.zeros(spec.shape, spec.dtype, self.device)
-        tensor = self._allocator(spec)
-        name = f"{spec.kind} of layer {spec.layer}"
+        tensor, name = self._allocator(spec), _name(spec)
         if not self.framework.owns(tensor):
             raise TypeError(
                 f"{name} must be a {self.framework.name} tensor, but the allocator gave "
                 f"{type(tensor).__name__}; name its framework with framework="
             )
         found = self.framework.describe(tensor)
-        if (tuple(found.shape), stored_dtype(found.dtype)) != (spec.shape, spec.dtype):
+        if (tuple(found.shape), blocks.stored_dtype(found.dtype)) != (spec.shape, spec.dtype):
             raise ValueError(
                 f"{name} must be {spec.dtype} {list(spec.shape)}, "
                 f"but the allocator gave {found.dtype} {list(found.shape)}"
@@ -164,13 +179,17 @@ class KVCache:
         return tensor
 
 
+def _name(spec: TensorSpec) -> str:
+    return f"{spec.kind} of layer {spec.layer}"
+
+
 def _rows(layout: CacheLayout) -> display.Rows:
     formats = (CacheFormat.named(group.cache_format).name for group in layout.groups)
     stored = " and ".join(_SHOWN_AS.get(name, name) for name in dict.fromkeys(formats))
     rows = [("memory", f"{display.format_bytes(layout.nbytes)} of {stored}")]
     for group in layout.groups:
-        blocks = f"{group.num_blocks:,} blocks of {group.block_size} tokens"
-        rows.append((f"{group.name} layers", f"{len(group.layers)}, each with {blocks}"))
+        size = f"{group.num_blocks:,} blocks of {group.block_size} tokens"
+        rows.append((f"{group.name} layers", f"{len(group.layers)}, each with {size}"))
         specs = layout.layer_specs(group.layers[0])
         rows += [(f"  {spec.kind}", f"{list(spec.shape)} {spec.dtype}") for spec in specs]
     return rows

@@ -26,7 +26,13 @@ _INT32 = np.iinfo(np.int32)
 
 @dataclass(frozen=True)
 class Image:
-    """An image, or any other embedded input, that fills tokens [offset, offset + length)."""
+    """An image, or any other embedded input, whose placeholder tokens do not say what it shows.
+
+    Attributes:
+        offset: the position of its first token in the prompt.
+        length: how many tokens it fills.
+        hash: stands for its contents. Blocks that it touches match only the same hash.
+    """
 
     offset: int
     length: int
@@ -40,6 +46,7 @@ class Image:
 
     @property
     def end(self) -> int:
+        """The position after its last token."""
         return self.offset + self.length
 
 

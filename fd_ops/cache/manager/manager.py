@@ -133,7 +133,7 @@ class CacheManager(Guarded):
     @property
     def num_blocks(self) -> int:
         """The blocks in each layer of a model whose layers are one group."""
-        return self.usage().capacity
+        return self._pools[choose_group(self._rules, None, optional=False)].capacity
 
     def _root_of(self, identity: str) -> bytes:
         if self._tiers is not None and self._tiers.persistent and identity == "":
@@ -145,8 +145,13 @@ class CacheManager(Guarded):
     ) -> Lease:
         """Finds and holds the longest cached beginning of a prompt, short of its last token.
 
-        That is the longest length at which every group can resume.
-        Nothing is moved or evicted yet. Every lease must be released, even if it never runs.
+        That is the longest length at which every group can resume. Nothing is moved or evicted yet.
+        Every lease must be released, even if it never runs.
+
+        Args:
+            token_ids: the prompt: at least one integer, each of which fits in 32 bits.
+            images: the parts of the prompt whose tokens are only placeholders.
+            cache_salt: only requests with the same salt share blocks, such as one tenant's.
         """
         chain = KeyChain(self.block_size, token_ids, images, cache_salt)
         if not len(chain):
@@ -161,12 +166,10 @@ class CacheManager(Guarded):
         if chain.root != self._root:
             chain.start(self._root)
         state = LeaseState(chain, self._whole_images)
+        limit = (len(chain) - 1) // self.block_size * self.block_size if self._caching else 0
+        stop = StopReason.LAST_TOKEN if self._caching else StopReason.DISABLED
         try:
-            if self._caching:
-                limit = (len(chain) - 1) // self.block_size * self.block_size
-                state.match(self._pools.values(), limit, StopReason.LAST_TOKEN)
-            else:
-                state.match(self._pools.values(), 0, StopReason.DISABLED)
+            state.match(self._pools.values(), limit, stop)
         except BaseException:
             state.release()
             raise

@@ -13,16 +13,27 @@ NO_BLOCK = -1  # in a block table
 
 
 class StopReason(str, Enum):
-    """Why a match is no longer than it is."""
+    """Why a match is no longer than it is.
 
-    NEVER_SEEN = "never_seen"  # or evicted so long ago that the key is forgotten
+    Attributes:
+        NEVER_SEEN: the next block is new, or was evicted so long ago that its key is forgotten.
+        EVICTED: the next block was cached once.
+        IMAGE: the match was rolled back to the start of an image.
+        LAST_TOKEN: every full block hit, short of the one token that must be computed.
+        DRAFT: the draft layers' blocks end here.
+        CUT: `CacheManager.cut` shortened it.
+        LOAD_FAILED: a stored block was damaged or gone.
+        DISABLED: prefix caching is off.
+    """
+
+    NEVER_SEEN = "never_seen"
     EVICTED = "evicted"
-    IMAGE = "image"  # rolled back to the start of an image
-    LAST_TOKEN = "last_token"  # every full block hit, short of the token that must be computed
-    DRAFT = "draft"  # the draft layers' blocks end here
-    CUT = "cut"  # by CacheManager.cut
-    LOAD_FAILED = "load_failed"  # a stored block was damaged or gone
-    DISABLED = "disabled"  # prefix caching is off
+    IMAGE = "image"
+    LAST_TOKEN = "last_token"
+    DRAFT = "draft"
+    CUT = "cut"
+    LOAD_FAILED = "load_failed"
+    DISABLED = "disabled"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,12 +45,13 @@ class _TokensByTier:
 
     @property
     def cached_tokens(self) -> int:
+        """The tokens found in all tiers together."""
         return self.device_tokens + self.host_tokens + self.disk_tokens + self.remote_tokens
 
 
 @dataclass(frozen=True, kw_only=True)
 class Lookup(_TokensByTier):
-    """Where one prompt's reusable tokens were found.
+    """How many of a prompt's tokens each tier had, and in `stop` why the match ends there.
 
     With several groups, a token counts under the slowest tier from which one of its blocks comes,
     draft layers aside. If no group needs its block, it counts under the device.
@@ -50,12 +62,23 @@ class Lookup(_TokensByTier):
 
 @dataclass(frozen=True, kw_only=True)
 class CacheStats(_TokensByTier):
-    """Totals over the leases that were given blocks, so a retried admission counts once."""
+    """Totals over the leases that were given blocks, so a retried admission counts once.
+
+    Attributes:
+        lookups: how many such leases there were.
+        prompt_tokens: the tokens of their prompts. `device_tokens` and its like count the hits.
+        stops: the lookups by the value of their `StopReason`.
+        evicted_blocks: cached blocks that left the device.
+        swapped_out_blocks: those of them that went to the host.
+        swapped_in_blocks: blocks that came back from the host.
+        load_errors: how often a store failed, or had a damaged block.
+        save_errors: blocks that a store did not get.
+    """
 
     lookups: int
     prompt_tokens: int
-    stops: Mapping[str, int]  # lookups by StopReason value
-    evicted_blocks: int  # left the device
+    stops: Mapping[str, int]
+    evicted_blocks: int
     swapped_out_blocks: int
     swapped_in_blocks: int
     load_errors: int
@@ -63,6 +86,7 @@ class CacheStats(_TokensByTier):
 
     @property
     def hit_token_ratio(self) -> float:
+        """The share of prompt tokens that were cached; 0 before the first lookup."""
         return self.cached_tokens / self.prompt_tokens if self.prompt_tokens else 0.0
 
 
@@ -145,13 +169,21 @@ def allocation_of(tables: Tables, copies: Copies) -> Allocation:
 
 @dataclass(frozen=True, kw_only=True)
 class Usage:
-    """The blocks of one pool; free + cached + held = capacity."""
+    """The blocks of one group on the device or on the host.
+
+    Attributes:
+        capacity: all of them, which is the sum of the other three.
+        free: they hold nothing.
+        cached: they can be matched, and are evicted when room is needed.
+        held: at least one lease has them.
+    """
 
     capacity: int
     free: int
-    cached: int  # findable, and evicted when room is needed
-    held: int  # by at least one lease
+    cached: int
+    held: int
 
     @property
     def available(self) -> int:
+        """How many an allocation could take now."""
         return self.free + self.cached

@@ -42,6 +42,9 @@ class DiskStore:
     Readers take no lock: a file gets its name only when it is complete, and its checksum
     catches what a power cut or a bad disk leaves. Writers take turns, and keep a count of the
     bytes in use which a crash can only make too high; a sweep of the folder corrects it.
+
+    It is a `BlockStore` for `CacheTiers`, and several processes may share its folder. Opening it
+    with a smaller `max_bytes` than before deletes the blocks that no longer fit.
     """
 
     tier: Literal["disk"] = "disk"
