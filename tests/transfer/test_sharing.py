@@ -338,6 +338,18 @@ def test_each_framework_attaches_a_view_with_its_strides(name):
     fd_ops.unset_data_ipc(v, "v", True, True)
 
 
+@pytest.mark.parametrize("ours", ["uint8", "float8_e4m3fn"])
+@pytest.mark.parametrize("theirs", ["uint8", "float8_e4m3fn"])
+def test_fp8_is_shared_under_either_dtype(framework, device, ours, theirs):
+    tensor = shareable_zeros(SHAPE, theirs, device)
+    overwrite(tensor, noise(SHAPE, theirs, 0))
+    fd_ops.set_data_ipc(tensor, "k")
+    view = fd_ops.share_external_data_(framework.empty((0,), ours, device), "k", SHAPE)
+    assert framework.describe(view).dtype == ours
+    np.testing.assert_array_equal(bits(view), bits(tensor))
+    fd_ops.unset_data_ipc(tensor, "k", True, True)
+
+
 def test_calls_without_a_tensor_use_the_chosen_device(framework, device, monkeypatch):
     with pytest.raises(NotImplementedError, match=f"get_peer_mem_addr .* {device.kind}"):
         fd_ops.get_peer_mem_addr(4096)

@@ -11,6 +11,7 @@ from fd_ops import frameworks
 from fd_ops.runtime import blocks
 from fd_ops.runtime.memory import HostBuffer, Route
 from fd_ops.runtime.streams import Stream
+from tests import views as engine_views
 
 from .helpers import bits, noise
 
@@ -158,22 +159,36 @@ def test_layers_in_one_page_share_no_memory():
 
 
 @pytest.mark.sanitize
-@pytest.mark.parametrize("dtype", ["uint8", "float8_e4m3fn"])
-def test_a_swapper_takes_torch_views_of_pages_that_hold_their_scales(device, dtype):
-    if device.kind not in ("cpu", "cuda"):
-        pytest.skip("torch has no such device")
-    import torch
+@pytest.mark.parametrize("layout", engine_views.LAYOUTS)
+def test_both_kinds_of_swap_serve_an_engines_fp8_cache(framework, device, layout):
+    check_swaps(framework, device, layout)
 
-    rows = 2 * B * H * D
-    before = noise((N, rows + 2 * B * H * 2), "uint8", 0)
-    pages = torch.tensor(before, device=str(device))
-    k, v = pages[:, :rows].view(getattr(torch, dtype)).view(N, B, 2, H, D).permute(2, 0, 3, 1, 4)
-    k_scale, v_scale = pages[:, rows:].view(torch.int16).view(N, B, 2, H).permute(2, 0, 3, 1)
-    layer = [k, v, k_scale.view(torch.bfloat16), v_scale.view(torch.bfloat16)]
-    parts = [k.view(torch.uint8), v.view(torch.uint8), k_scale, v_scale]
-    with fd_ops.BlockSwapper([layer], 2) as swapper:
-        swapper.swap_out([3], [1])
-        contiguous = np.concatenate([bits(part)[3] for part in parts])
+
+@pytest.mark.parametrize("name", ["torch", pytest.param("paddle", marks=pytest.mark.paddle)])
+def test_each_frameworks_fp8_views_are_swapped_in_place(name):
+    fd_ops.set_device("cpu")
+    check_swaps(frameworks.get(name), "cpu", "one_row")
+
+
+def check_swaps(framework, device, layout):
+    rows, scales = ((N, H, B, D), "float8_e4m3fn"), ((N, H, B), "bfloat16")
+    kinds, seeds = dict(k=rows, v=rows, k_scale=scales, v_scale=scales), itertools.count()
+    before = [{name: noise(*kind, next(seeds)) for name, kind in kinds.items()} for _ in range(2)]
+    pool = engine_views.Pool(framework, device, layout, before)
+    layers, arrays = [list(layer.values()) for layer in pool.layers], flat(before)
+    with fd_ops.BlockSwapper(layers, 2) as swapper:
+        swapper.swap_out([3], [1], by_layer=True)
+        contiguous = np.concatenate([bits(array)[3] for array in arrays])
         np.testing.assert_array_equal(swapper.host_block(1), contiguous)
         swapper.swap_in([0], [1])
-    np.testing.assert_array_equal(bits(pages), before[[3, 1, 2, 3, 4]])
+
+    pointers = [fd_ops.cuda_host_alloc(array[0].nbytes) for array in arrays]
+    for mode, block in enumerate([4, 2]):
+        fd_ops.swap_cache_all_layers(flat(pool.layers), pointers, 1, [block], [0], 0, mode)
+    for pointer, now, old in zip(pointers, flat(pool.read()), arrays, strict=True):
+        fd_ops.cuda_host_free(pointer)
+        np.testing.assert_array_equal(bits(now), bits(old)[[3, 1, 4, 3, 4]])
+
+
+def flat(layers):
+    return [tensor for layer in layers for tensor in layer.values()]
