@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from fd_ops import _native
 from fd_ops.runtime import frameworks
 from fd_ops.runtime.devices import Device
+from fd_ops.runtime.formats import FORMATS
 from fd_ops.runtime.frameworks.dtypes import ITEM_SIZES
 
 Ids = NDArray[np.int64]
@@ -53,8 +54,8 @@ def contiguous_strides(shape: Sequence[int], dtype: str) -> tuple[int, ...]:
 
 
 def stored_dtype(dtype: str) -> str:
-    """FP8 is the same bytes whether a tensor calls them `float8_e4m3fn` or `uint8`."""
-    return "uint8" if dtype == "float8_e4m3fn" else dtype
+    """The dtype that a format's alias stands for, such as `uint8` for `float8_e4m3fn`."""
+    return next((known.dtype for known in FORMATS if known.alias == dtype), dtype)
 
 
 def describe(tensor: Any, name: str) -> BlockArray:
