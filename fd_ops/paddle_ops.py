@@ -26,7 +26,7 @@ def main() -> None:
     arguments = parser.parse_args()
     try:
         frameworks.get("paddle")
-        from fd_ops.backends.paddle.build import LIBRARIES, Shim
+        from fd_ops.runtime.paddle_shim import LIBRARIES, Shim
 
         shim = Shim.for_installed_paddle(force_cuda=arguments.cuda)
         print(shim.build_in(arguments.folder or LIBRARIES))

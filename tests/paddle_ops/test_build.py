@@ -10,13 +10,13 @@ import pytest
 
 pytest.importorskip("paddle")
 
-from fd_ops.backends.paddle import build
+from fd_ops.runtime import paddle_shim
 
-SHIM = build.Shim.for_installed_paddle()
+SHIM = paddle_shim.Shim.for_installed_paddle()
 FIRST_USE = """
 import fd_ops, paddle
-from fd_ops.backends.paddle import build
-build.Shim.ensure_built = lambda shim: shim.build_in(build.cache_folder())  # ignore ahead-of-time
+from fd_ops.runtime import paddle_shim
+paddle_shim.Shim.ensure_built = lambda shim: shim.build_in(paddle_shim.cache_folder())  # ignore ahead-of-time
 k = paddle.ones([1, 1, 64])
 k_cache, v_cache = paddle.zeros([2, 1, 1, 16, 64])
 fd_ops.write_cache(k, k, k_cache, v_cache, paddle.zeros([1], "int32"))
@@ -52,7 +52,7 @@ def test_a_failed_compilation_leaves_no_library(tmp_path, monkeypatch):
 def test_without_a_compiler_only_a_prebuilt_shim_serves(tmp_path, monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
     monkeypatch.setenv("FD_OPS_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.setattr(build, "LIBRARIES", tmp_path)
+    monkeypatch.setattr(paddle_shim, "LIBRARIES", tmp_path)
     with pytest.raises(RuntimeError, match=r"python -m fd_ops\.paddle_ops"):
         SHIM.ensure_built()
     (tmp_path / SHIM.file_name).touch()
@@ -68,7 +68,7 @@ def test_a_folder_that_cannot_be_written_is_named(tmp_path):
 def test_the_name_changes_with_paddle_and_with_the_source(tmp_path, monkeypatch):
     changes = ({}, {"version": "9.0"}, {"commit": "other"}, {"cuda": not SHIM.cuda})
     names = [dataclasses.replace(SHIM, **change).file_name for change in changes]
-    monkeypatch.setattr(build, "_SOURCES", tmp_path)
+    monkeypatch.setattr(paddle_shim, "_SOURCES", tmp_path)
     (tmp_path / "core").mkdir()
     for text in ("int a;", "int b;"):
         (tmp_path / "core/ops.h").write_text(text)

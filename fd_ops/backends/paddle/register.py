@@ -23,6 +23,6 @@ def _register() -> None:
     frameworks.get("paddle")  # says how to install it
     from paddle.utils.cpp_extension import load_op_meta_info_and_register_op
 
-    from fd_ops.backends.paddle.build import Shim
+    from fd_ops.runtime.paddle_shim import Shim
 
     load_op_meta_info_and_register_op(str(Shim.for_installed_paddle().ensure_built()))
