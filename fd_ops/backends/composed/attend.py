@@ -46,7 +46,7 @@ class Attention:
             real = np.flatnonzero(np.arange(part.tokens.shape[1]) < part.num_queries[:, None])
             for target, values in zip((out, lse), self._attend(q, part), strict=True):
                 by_token = values.transpose([0, 3, 1, 2, 4]).reshape([-1, *target.shape[1:]])
-                put(target, (part.tokens.ravel()[real],), take(by_token, real))
+                put(target, part.tokens.ravel()[real], take(by_token, real))
         return out, lse
 
     def _attend(self, q: Tensor, part: Rectangle) -> tuple[Tensor, Tensor]:

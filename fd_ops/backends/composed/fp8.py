@@ -17,12 +17,16 @@ def decode(codes: Tensor) -> Tensor:
     return flat.reshape(codes.shape)
 
 
-def quantize(x: Tensor, scale_dtype: paddle.dtype) -> tuple[Tensor, Tensor]:
+def quantize(
+    x: Tensor, scale_dtype: paddle.dtype, model_dtype: paddle.dtype
+) -> tuple[Tensor, Tensor]:
     """The codes (int32) and the scales (float32) of the rows of `x`."""
     absmax = x.abs().max(axis=-1, keepdim=True)
     # Tensors, because Paddle divides by a number by multiplying with its reciprocal.
     scales = (absmax / paddle.full_like(absmax, _LARGEST)).clip(min=2.0**-126)
     scales = _round_up(scales, scale_dtype)
+    largest = paddle.full_like(scales, paddle.finfo(model_dtype).max)
+    scales = paddle.where(scales * _LARGEST > largest, scales.maximum(largest / 256), scales)
     codes = _encode(x * (paddle.ones_like(scales) / scales))
     used = absmax > 0
     return codes * used.astype("int32"), (scales * used.astype("float32")).squeeze(-1)

@@ -27,10 +27,9 @@ def take(tensor: Tensor, indices: Integers) -> Tensor:
     return rows.astype("float32").reshape([*indices.shape, *tensor.shape[1:]])
 
 
-def put(tensor: Tensor, indices: tuple[Integers, ...], values: Tensor) -> None:
+def put(tensor: Tensor, indices: Integers, values: Tensor) -> None:
     """`tensor[indices] = values`. The tensor must be contiguous: Paddle overruns a strided one."""
-    where = tuple(upload(index, tensor) for index in np.broadcast_arrays(*indices))
-    paddle.index_put_(tensor, where, values.astype(tensor.dtype))
+    paddle.index_put_(tensor, (upload(indices, tensor),), values.astype(tensor.dtype))
 
 
 def overwrite(tensor: Tensor, values: Tensor) -> None:

@@ -46,11 +46,11 @@ def write_cache(tensors: Tensors, interleaved: bool, slots: Integers) -> None:
         keys = rotate(keys)
         if q is not None:
             queries = q.clone()  # which is contiguous
-            put(queries, (live,), rotate(take(queries, live)))
+            put(queries, live, rotate(take(queries, live)))
             overwrite(q, queries)
-    Paged(k_cache, k_scale).write(slots[live], keys)
+    Paged(k_cache, k_scale).write(slots[live], keys, k.dtype)
     if v is not None:
-        Paged(v_cache, v_scale).write(slots[live], take(v.clone(), live))
+        Paged(v_cache, v_scale).write(slots[live], take(v.clone(), live), k.dtype)
 
 
 def _checked_positions(tensor: Tensor, live: Integers, limit: int) -> Integers:
