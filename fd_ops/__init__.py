@@ -1,7 +1,7 @@
 """The paged KV cache of an LLM server, for Paddle, torch and NumPy tensors."""
 
 from fd_ops import devices, frameworks
-from fd_ops.backends.paddle import register_paddle_ops
+from fd_ops.backends.paddle.register import register_paddle_ops
 from fd_ops.ops.attend import attention, paged_attn, plan_attention
 from fd_ops.ops.current_device import (
     get_all_visible_devices,

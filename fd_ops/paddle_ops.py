@@ -4,7 +4,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from fd_ops.backends.paddle import register_paddle_ops
+from fd_ops.backends.paddle.register import register_paddle_ops
 from fd_ops.runtime import frameworks
 
 __all__ = ["register_paddle_ops"]

@@ -18,6 +18,7 @@ from pathlib import Path
 import numpy as np
 
 from fd_ops import _native, frameworks
+from fd_ops.backends import routes
 from fd_ops.devices import Device
 from fd_ops.runtime.frameworks import registry
 from fd_ops.runtime.frameworks.base import Accelerator, Framework
@@ -87,7 +88,8 @@ def pose_paddle_as_xpu():
     _paddle._place = lambda device: paddle.CPUPlace()
     _paddle._device = lambda place: Device("xpu")
     paddle.set_device = lambda name: None
-    vars(_paddle.FRAMEWORK).pop("_calls", None)
+    routes._BY_TYPE.clear()
+    routes._calls_of.cache_clear()
     _paddle.FRAMEWORK._device_count = lambda kind: int(kind == "xpu")
     _paddle.FRAMEWORK._accelerator = lambda device: _Idle(device.index)
 

@@ -22,19 +22,19 @@ class DirectCalls:
         self, framework: object, exchange_api: object = None, *, checks_only: bool = False
     ) -> None:
         """With `checks_only` a call checks its arguments and allocates, but runs no kernel."""
-        self._bridge = _native.Bridge(framework, exchange_api, checks_only)
+        self.bridge = _native.Bridge(framework, exchange_api, checks_only)
 
     def write_cache(self, tensors: Tensors, options: WriteOptions) -> None:
-        _native.write_cache(self._bridge, tensors, options)
+        _native.write_cache(self.bridge, tensors, options)
 
     def move_tokens(self, slots: Tensors, caches: Tensors, counts: tuple[int, ...]) -> None:
         """`counts` says how many of `caches` are k_caches, v_caches, k_scales and v_scales."""
-        _native.move_tokens(self._bridge, slots + caches, counts)
+        _native.move_tokens(self.bridge, slots + caches, counts)
 
     def plan_attention(self, tensors: Tensors, options: Options, plan: PlanState) -> PlanState:
         """A new plan; nothing of use if `plan` was there to be refreshed."""
         buffer, signature = plan
-        new_buffer, made_for = _native.plan_attention(self._bridge, tensors, options, buffer)
+        new_buffer, made_for = _native.plan_attention(self.bridge, tensors, options, buffer)
         if buffer is not None:
             signature[:] = made_for
         return new_buffer, made_for
@@ -43,7 +43,7 @@ class DirectCalls:
         self, tensors: Tensors, options: Options, plan: PlanState, out: Any, return_lse: bool
     ) -> tuple[Any, Any]:
         """The output unless `out` received it, and the LSE if it was asked for."""
-        return _native.attention(self._bridge, tensors, options, *plan, out, return_lse)
+        return _native.attention(self.bridge, tensors, options, *plan, out, return_lse)
 
     def paged_attn(self, tensors: Tensors, options: Options, paged: PagedOptions) -> Any:
-        return _native.paged_attn(self._bridge, tensors, options, *paged)
+        return _native.paged_attn(self.bridge, tensors, options, *paged)

@@ -6,9 +6,10 @@ from typing import Any
 
 from fd_ops.backends.direct import Options, PlanState, Tensors
 from fd_ops.backends.paddle.marker import inlined, unified
+from fd_ops.backends.routes import calls_for
 from fd_ops.ops.plan import AttentionPlan
 from fd_ops.runtime.formats import CacheFormat, format_number
-from fd_ops.runtime.frameworks import Tensor, of
+from fd_ops.runtime.frameworks import Tensor
 from fd_ops.runtime.scalars import flag, integer, positive_integer, positive_real
 
 # Such a cap changes no float32 logit below 1e26, and dividing by a larger one would underflow.
@@ -172,7 +173,7 @@ def paged_attn(
         integer("max_context_len", max_context_len, saturate=True),
         flag("enable_cuda_graph", enable_cuda_graph),
     )
-    return of(q, "q")._calls.paged_attn((*tensors, k, v), options, paged)
+    return calls_for(q, "q").paged_attn((*tensors, k, v), options, paged)
 
 
 @unified
@@ -184,12 +185,12 @@ def _attend(
     except TypeError:  # maybe from hashing, which would not name the argument
         options = _options(*scalars)
     lse = return_lse is not False and flag("return_lse", return_lse)
-    return of(tensors[0], "q")._calls.attention(tensors, options, plan, out, lse)
+    return calls_for(tensors[0], "q").attention(tensors, options, plan, out, lse)
 
 
 @unified
 def _plan(tensors: Tensors, scalars: tuple[Any, ...], plan: PlanState) -> PlanState:
-    return of(tensors[0], "q")._calls.plan_attention(tensors, _options(*scalars), plan)
+    return calls_for(tensors[0], "q").plan_attention(tensors, _options(*scalars), plan)
 
 
 def _options(

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 from fd_ops.backends.paddle.marker import unified
-from fd_ops.runtime.frameworks import Tensor, of
+from fd_ops.backends.routes import calls_for
+from fd_ops.runtime.frameworks import Tensor
 
 
 @unified
@@ -38,7 +39,7 @@ def move_tokens(
         raise ValueError("k_caches must have at least one layer, got none")
     caches = tuple(tensor for tensors in lists for tensor in tensors)
     counts = tuple(map(len, lists))
-    of(caches[0], "k_caches[0]")._calls.move_tokens((source_slots, target_slots), caches, counts)
+    calls_for(caches[0], "k_caches[0]").move_tokens((source_slots, target_slots), caches, counts)
 
 
 def _layers(name: str, tensors: Sequence[Tensor | None] | None) -> Sequence[Tensor | None]:

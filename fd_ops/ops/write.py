@@ -1,8 +1,9 @@
 """Writing new keys and values into a paged cache."""
 
 from fd_ops.backends.paddle.marker import unified
+from fd_ops.backends.routes import calls_for
 from fd_ops.runtime.formats import CacheFormat, format_number
-from fd_ops.runtime.frameworks import Tensor, of
+from fd_ops.runtime.frameworks import Tensor
 
 
 @unified
@@ -41,6 +42,6 @@ def write_cache(
     if rope_style not in ("neox", "interleaved"):
         raise ValueError(f"rope_style must be 'neox' or 'interleaved', got {rope_style!r}")
     tensors = (k, v, k_cache, v_cache, k_scale, v_scale, slots, q, positions, cos_sin)
-    of(k, "k")._calls.write_cache(
+    calls_for(k, "k").write_cache(
         tensors, (int(rope_style == "interleaved"), format_number(cache_format))
     )

@@ -1,19 +1,25 @@
-"""Compiling the shim. One built for another Paddle release kills the process, so its file name
-covers the release, and everything else that went into it."""
+"""Compiling and loading the shim, the library that holds the Paddle custom ops (csrc/paddle).
+
+One built for another Paddle release kills the process, so its file name covers the release, and
+everything else that went into it.
+"""
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import os
 import platform
 import shlex
 import shutil
 import subprocess
+import threading
 from dataclasses import dataclass
 from pathlib import Path
 
 import paddle
 from filelock import FileLock
+from paddle.utils.cpp_extension import load_op_meta_info_and_register_op
 
 from fd_ops import _native
 
@@ -25,6 +31,18 @@ _SOURCE_PATTERNS = ("paddle/*", "core/*.h", "common/error.h", "include/fd_ops/*.
 _PADDLE = Path(paddle.__file__).parent
 _FLAGS = ("-std=c++17", "-O2", "-shared", "-fPIC", "-w")
 _AHEAD_OF_TIME = "run `python -m fd_ops.paddle_ops` where there is one, such as in an image's build"
+_LOCK = threading.Lock()
+
+
+def load() -> None:
+    """Register the custom ops with Paddle, once."""
+    with _LOCK:
+        _load()
+
+
+@functools.cache
+def _load() -> None:
+    load_op_meta_info_and_register_op(str(Shim.for_installed_paddle().ensure_built()))
 
 
 def cache_folder() -> Path:

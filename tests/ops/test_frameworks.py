@@ -5,6 +5,7 @@ import pytest
 import fd_ops
 from fd_ops.devices import Device
 
+from . import test_strided_caches as strided
 from .backend import Backend
 from .batches import random_batch
 from .cases import BATCHES, BF16, FP8, MLA_DIM, decode, each, every_format
@@ -15,7 +16,7 @@ from .writes import Write
 
 @pytest.fixture(params=["numpy", "torch", "paddle"])
 def backend(request):
-    pytest.importorskip(request.param)
+    pytest.importorskip(request.param, reason=f"install {request.param}")
     return Backend(request.param, Device("cpu", 0))
 
 
@@ -58,3 +59,33 @@ def test_plan_and_result_kinds(backend):
 
 def test_paged_attn(backend):
     check_paged_attn(backend, BF16.but(seqs=decode(1, 0, 70), alibi="linear"), write=True)
+
+
+@strided.hardest_layouts
+@strided.every_store
+def test_strided_caches(backend, base, layout):
+    strided.check_write(backend, base, layout)
+    strided.check_attention(backend, base.but(seqs=BATCHES["draft"]), layout)
+    strided.test_a_plan_serves_any_strides(backend, base, layout)
+    strided.test_move_tokens(backend, base, layout)
+
+
+@pytest.mark.parametrize("layout", ["contiguous", "one_row"])
+def test_float8_tensors_and_paged_attn_on_views(backend, layout):
+    strided.test_float8_tensors_are_fp8_caches(backend, layout)
+    strided.test_paged_attn(backend, layout)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:Dynamo")  # it leaves the ops out of its graphs
+def test_views_under_torch_compile():
+    torch = pytest.importorskip("torch", reason="install torch")
+
+    def step(pages, k, table):
+        k_cache, v_cache = pages.permute(1, 0, 3, 2, 4)  # from [N, 2, B, H, D]
+        fd_ops.write_cache(k, k * 2, k_cache, v_cache, table[0] * 16)
+        return fd_ops.attention(k, k_cache, v_cache, table, table[0]) + pages[1, 0, :1]
+
+    pages, k = torch.zeros(2, 2, 16, 2, 64), torch.rand(1, 2, 64)
+    out = torch.compile(step, backend="aot_eager")(pages, k, torch.ones(1, 1, dtype=torch.int32))
+    assert torch.equal(pages[1, :, 0], torch.cat([k, k * 2])) and torch.equal(out, k * 3)

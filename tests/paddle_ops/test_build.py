@@ -8,15 +8,15 @@ import sys
 
 import pytest
 
-pytest.importorskip("paddle")
+pytest.importorskip("paddle", reason="install paddlepaddle")
 
 from fd_ops.runtime import paddle_shim
 
 SHIM = paddle_shim.Shim.for_installed_paddle()
 FIRST_USE = """
 import fd_ops, paddle
-from fd_ops.runtime import paddle_shim
-paddle_shim.Shim.ensure_built = lambda shim: shim.build_in(paddle_shim.cache_folder())  # ignore ahead-of-time
+from fd_ops.runtime.paddle_shim import Shim, cache_folder
+Shim.ensure_built = lambda shim: shim.build_in(cache_folder())  # ignore ahead-of-time
 k = paddle.ones([1, 1, 64])
 k_cache, v_cache = paddle.zeros([2, 1, 1, 16, 64])
 fd_ops.write_cache(k, k, k_cache, v_cache, paddle.zeros([1], "int32"))
@@ -30,6 +30,7 @@ def compiler(tmp_path, script):
     return shlex.join(["sh", str(tmp_path / "cxx.sh")])
 
 
+@pytest.mark.slow
 def test_ranks_that_start_together_compile_once(tmp_path):
     log = tmp_path / "compilations"
     environment = os.environ | {

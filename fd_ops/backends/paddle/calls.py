@@ -56,8 +56,8 @@ def _run(name: str, tensors: Tensors, *attributes: object) -> list[Any]:
 class CustomOpCalls(DirectCalls):
     """Calls the custom ops, in dynamic and in static mode."""
 
-    def __init__(self, framework: object) -> None:
-        super().__init__(framework, getattr(paddle.Tensor, "__dlpack_c_exchange_api__", None))
+    def __init__(self, framework: object, exchange_api: object) -> None:
+        super().__init__(framework, exchange_api)
         register_paddle_ops()
 
     def write_cache(self, tensors: Tensors, options: WriteOptions) -> None:

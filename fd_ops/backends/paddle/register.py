@@ -1,11 +1,6 @@
 """Making the ops known to Paddle."""
 
-import functools
-import threading
-
 from fd_ops.runtime import frameworks
-
-_LOCK = threading.Lock()
 
 
 def register_paddle_ops() -> None:
@@ -13,16 +8,14 @@ def register_paddle_ops() -> None:
 
     The first op on a Paddle tensor does this by itself. Call it before `paddle.jit.load` of a
     model that holds the ops. Further calls do nothing.
+
+    Raises:
+        ValueError: Paddle is not installed.
+        RuntimeError: the shim cannot be compiled or stored. The message says what is missing.
     """
-    with _LOCK:
-        _register()
-
-
-@functools.cache
-def _register() -> None:
     frameworks.get("paddle")  # says how to install it
-    from paddle.utils.cpp_extension import load_op_meta_info_and_register_op
+    from fd_ops.backends.paddle.views import check_graph_inputs
+    from fd_ops.runtime import paddle_shim
 
-    from fd_ops.runtime.paddle_shim import Shim
-
-    load_op_meta_info_and_register_op(str(Shim.for_installed_paddle().ensure_built()))
+    paddle_shim.load()
+    check_graph_inputs()

@@ -8,21 +8,21 @@ from paddle._C_ops import _run_custom_op
 from paddle.jit.dy2static.convert_operators import convert_load
 
 from fd_ops.backends.direct import Tensors
+from fd_ops.backends.paddle.views import CACHE, check_cache
 
 try:
     from paddle.jit.dy2static.parameter_recorder import _global_inplace_map
 except ImportError:  # Paddle 3.2
     from paddle.jit.pir_dy2static.parameter_recorder import _global_inplace_map
 
-_CACHE = ("k_cache", "v_cache", "k_scale", "v_scale")
-_ATTENTION = ("q", *_CACHE, "block_table", "seq_lens", "cu_seqlens_q", "alibi_slopes", "tree_mask")
-_LISTED = "each cache and scale"
+_ATTENTION = ("q", *CACHE, "block_table", "seq_lens", "cu_seqlens_q", "alibi_slopes", "tree_mask")
+_LISTED = "one of the caches or scales"
 _PLAN = ("plan.buffer", "plan.signature")
 # Each op's inputs, and for each output the input whose new state it is.
 _OPS: dict[str, tuple[tuple[str, ...], tuple[str | None, ...]]] = {
     "fd_ops_write_cache_v2": (
-        ("k", "v", *_CACHE, "slots", "q", "positions", "cos_sin"),
-        (*_CACHE, "q"),
+        ("k", "v", *CACHE, "slots", "q", "positions", "cos_sin"),
+        (*CACHE, "q"),
     ),
     "fd_ops_plan_attention": ((*_ATTENTION, *_PLAN), (None, None, *_PLAN)),
     "fd_ops_attention": ((*_ATTENTION, *_PLAN, "out"), (None, None, None, "out")),
@@ -69,6 +69,7 @@ def _value(name: str, tensor: Any, written: bool) -> Any:
         return None
     if not isinstance(tensor, paddle.Tensor | paddle.pir.Value):
         raise TypeError(f"{name} must be a paddle tensor, got {type(tensor).__name__}")
-    if written and not isinstance(tensor, paddle.pir.Value) and not tensor.is_contiguous():
-        raise ValueError(f"{name} must be contiguous to be written in a static graph")
-    return convert_load(tensor)
+    value = convert_load(tensor)
+    if name in (*CACHE, _LISTED) and isinstance(value, paddle.pir.Value):
+        check_cache(name, value, written)
+    return value

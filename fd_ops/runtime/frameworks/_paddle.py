@@ -1,7 +1,6 @@
 """Paddle tensors."""
 
-from collections.abc import Callable
-from functools import cached_property
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,14 +8,13 @@ import paddle
 from numpy.typing import NDArray
 
 from fd_ops import _native
-from fd_ops.backends.direct import DirectCalls
-from fd_ops.backends.paddle.calls import CustomOpCalls
-from fd_ops.backends.paddle.register import register_paddle_ops
+from fd_ops.runtime import paddle_shim
 from fd_ops.runtime.devices.device import CPU, Device
 from fd_ops.runtime.frameworks.base import Accelerator, Framework, Tensor, TensorInfo
-from fd_ops.runtime.frameworks.dtypes import CARRIERS, numpy_dtype
+from fd_ops.runtime.frameworks.dtypes import CARRIERS, DTYPES, numpy_dtype
 
 _ILUVATAR = "iluvatar_gpu"
+_DTYPES = {name: getattr(paddle, name) for name in DTYPES}
 
 
 def _place(device: Device) -> Any:
@@ -109,17 +107,13 @@ class _Paddle(Framework):
     name = "paddle"
     tensor_type = paddle.Tensor
 
-    @cached_property
-    def _calls(self) -> DirectCalls:
-        # The custom ops, and so static graphs, serve the builds for the CPU and for CUDA.
-        if self._device_count("xpu"):
-            from fd_ops.backends.composed.calls import ComposedCalls
-
-            return ComposedCalls(self)
-        return DirectCalls(self) if self._device_count("iluvatar") else CustomOpCalls(self)
-
     def owns(self, tensor: object) -> bool:
         return isinstance(tensor, paddle.Tensor | paddle.pir.Value)
+
+    def empty_like(self, tensor: Tensor, shape: Sequence[int], dtype: str | None = None) -> Tensor:
+        # Attention over a strided cache allocates its output here.
+        wanted = tensor.dtype if dtype is None else _DTYPES[numpy_dtype(dtype).name]
+        return paddle._C_ops.empty(list(shape), wanted, tensor.place)
 
     def to_numpy(self, tensor: Tensor) -> NDArray[Any]:
         array = np.array(tensor.numpy(), order="C")
@@ -165,7 +159,7 @@ class _Paddle(Framework):
         self, address: int, shape: tuple[int, ...], dtype: str, device: Device, owner: object
     ) -> Tensor:
         if device.kind in ("xpu", "iluvatar"):  # which DLPack does not know
-            register_paddle_ops()
+            paddle_shim.load()
             like = self._new((1,), dtype, device, zero=False)
             _native.offer_loan(address, owner)
             return paddle._C_ops._run_custom_op("fd_ops_wrap", like, list(shape))[0]

@@ -1,14 +1,12 @@
 """torch tensors."""
 
 from collections.abc import Sequence
-from functools import cached_property
 from typing import Any
 
 import torch
 from numpy.typing import NDArray
 
 from fd_ops import _native
-from fd_ops.backends.direct import DirectCalls
 from fd_ops.runtime.devices import Device
 from fd_ops.runtime.frameworks.base import Accelerator, Framework, Tensor, TensorInfo
 from fd_ops.runtime.frameworks.dtypes import CARRIERS, DTYPES, numpy_dtype
@@ -37,10 +35,6 @@ class _Cuda(Accelerator):
 class _Torch(Framework):
     name = "torch"
     tensor_type = torch.Tensor
-
-    @cached_property
-    def _calls(self) -> DirectCalls:
-        return DirectCalls(self, getattr(torch.Tensor, "__dlpack_c_exchange_api__", None))
 
     def empty_like(self, tensor: Tensor, shape: Sequence[int], dtype: str | None = None) -> Tensor:
         # Every attention call allocates its output here.

@@ -3,13 +3,11 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from fd_ops.backends.direct import DirectCalls
 from fd_ops.runtime import host
 from fd_ops.runtime.devices import Device
 from fd_ops.runtime.frameworks.dtypes import numpy_dtype
@@ -37,11 +35,6 @@ class Framework(ABC):
 
     name: str
     tensor_type: type
-
-    @cached_property
-    def _calls(self) -> DirectCalls:
-        """How the ops reach the kernels with this framework's tensors."""
-        return DirectCalls(self)
 
     def owns(self, tensor: object) -> bool:
         """Whether this is a tensor of this framework."""
