@@ -6,7 +6,7 @@ defaults:
   - speculative: none
   - workload: chat
   - device: auto
-  - experiment: null
+  - experiment@_global_: null
   - override hydra/help: runner
 
 framework: auto # paddle, torch or numpy; auto takes the first that is installed and fits the device
@@ -79,4 +79,5 @@ hydra:
         stream: ext://sys.stderr
     formatters:
       simple:
+        class: runner.errors.PrintableFormatter
         format: "%(levelname)s: %(message)s"

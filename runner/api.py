@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import tempfile
 from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
-from runner.config.load import compose, hydra_errors, load_config, own_hydra, to_config
+from runner.config.errors import hydra_errors
+from runner.config.load import compose, load_config, own_hydra, to_config
 from runner.errors import RunnerError
 from runner.report.result import Result
 from runner.sweeps.job import JobRecord, attempt, expand, settings_of
+from runner.sweeps.journal import Journal
 from runner.sweeps.sweep import Sweep
 from runner.tasks import run_task
 from runner.tasks.memory import release_memory
@@ -51,13 +54,14 @@ def sweep(overrides: Sequence[str]) -> Sweep:
             compose([*search_path, *job])  # a misspelt name stops the sweep before its first job
     _prepare(folder)
     records = [JobRecord(settings_of(job)) for job in jobs]
-    for number, job in enumerate(jobs):
-        records[number] = attempt(records[number], partial(load_config, [*search_path, *job]))
-        if records[number].status == "interrupted":
-            break
-    result = Sweep(records)
-    if folder is not None:
-        result.save(folder)
+    with Journal(folder).claim() if folder else nullcontext():
+        for number, job in enumerate(jobs):
+            records[number] = attempt(records[number], partial(load_config, [*search_path, *job]))
+            if records[number].status == "interrupted":
+                break
+        result = Sweep(records)
+        if folder is not None:
+            result.save(folder)
     return result
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import os
+import signal
 import sys
 from pathlib import Path
 
@@ -12,13 +13,13 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
-from runner.config.load import hydra_errors, to_config
+from runner.config import CONF_DIR
+from runner.config.errors import hydra_errors
+from runner.config.load import to_config
 from runner.config.overrides import for_hydra
-from runner.config.sources import CONF_DIR, tolerant_yaml
 from runner.errors import RunnerError, printable
-from runner.interrupts import Interrupt
 from runner.report.capacity import CHART_NAME, CapacityResult
-from runner.status import FAILED, INTERRUPTED, REFUSED, complain, guarded
+from runner.status import FAILED, INTERRUPTED, complain, guarded
 from runner.sweeps.launch import SweepStart, run_sweep_job
 from runner.tasks import run_task
 
@@ -29,7 +30,7 @@ def main() -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # generated text, in an ASCII locale
     sys.argv[1:] = for_hydra(sys.argv[1:])
-    Interrupt().install()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     status = guarded(_launch)
     if (journal := SweepStart.journal) is None or not (journal.started() or journal.stopped()):
         return status
@@ -48,18 +49,14 @@ def _launch() -> int:
             statuses.append(guarded(lambda: _run_job(composed)))
 
     try:
-        with tolerant_yaml(), hydra_errors():
+        with hydra_errors():
             launch()
     except Exception as error:
-        if isinstance(error, ValueError) and " --" in str(error):  # flags that exclude each other
-            return complain(error, REFUSED)
         if SweepStart.journal is None or isinstance(error, RunnerError):
             raise
         # Jobs keep their errors to themselves, so this is the launcher's: a killed job, say.
         cause = str(error).strip().partition("\n")[0]
         return complain(f"the launcher gave up: {type(error).__name__}: {cause}", FAILED)
-    if SweepStart.refusal is not None:
-        raise SweepStart.refusal
     return max(statuses)
 
 

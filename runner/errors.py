@@ -6,8 +6,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from types import ModuleType
 
-from runner.interrupts import held_back
-
 
 class RunnerError(Exception):
     """A configuration or input that the runner refuses. The message names what to change."""
@@ -26,6 +24,13 @@ def blaming(where: object, *kinds: type[Exception]) -> Iterator[None]:
         raise RunnerError(f"{where}: {error}") from error
 
 
+class PrintableFormatter(logging.Formatter):
+    """For the command, where the libraries' log lines reach the terminal too."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        return "\n".join(map(printable, super().format(record).split("\n")))
+
+
 def warn(message: str) -> None:
     logging.getLogger("runner").warning("%s", printable(message))
 
@@ -33,8 +38,7 @@ def warn(message: str) -> None:
 def require(module: str, extra: str = "generate") -> ModuleType:
     """Import a module that one of the package's extras installs."""
     try:
-        with held_back():
-            return importlib.import_module(module)
+        return importlib.import_module(module)
     except ImportError as error:
         raise RunnerError(f"{error}; install it with: pip install 'fd-ops[{extra}]'") from error
 

@@ -2,33 +2,25 @@
 
 from __future__ import annotations
 
-import difflib
-import logging
 import os
-import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import fields
-from typing import Any
+from dataclasses import fields, is_dataclass
+from typing import Any, get_type_hints
 
 import hydra
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.singleton import Singleton
 from hydra.core.utils import JobRuntime
-from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from hydra.types import RunMode
 from hydra.version import VersionBase
 from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
-from runner.config.overrides import OWNERS, for_hydra, keys_of, list_keys
+from runner.config import CONF_DIR
+from runner.config.errors import hydra_errors
+from runner.config.overrides import for_hydra, list_keys
 from runner.config.schema import VARIANTS, Config, ModelShape, NgramSpeculative, check_ranges
-from runner.config.sources import CONF_DIR, locate_choice, locate_config, locate_key, tolerant_yaml
-from runner.errors import RunnerError
-from runner.files.yaml_file import read_yaml
-
-_log = logging.getLogger(__name__)
-_LAUNCHERS = ("joblib", "submitit")  # each is an extra
+from runner.errors import RunnerError, warn
 
 
 def load_config(overrides: Sequence[str] = ()) -> Config:
@@ -43,7 +35,7 @@ def own_hydra() -> Iterator[None]:
     states = (GlobalHydra, JobRuntime, VersionBase)
     theirs = {state: Singleton._instances.pop(state, None) for state in states}
     try:
-        with tolerant_yaml(), hydra_errors():
+        with hydra_errors():
             hydra.initialize_config_dir(str(CONF_DIR), version_base="1.3")
             yield
     finally:
@@ -63,10 +55,7 @@ def compose(overrides: Sequence[str], *, sweep: bool = False) -> DictConfig:
 
 
 def to_config(composed: DictConfig) -> Config:
-    try:
-        config = _typed(composed)
-    except RunnerError as error:
-        raise RunnerError(locate_key(str(error), composed)) from error
+    config = _typed(composed)
     _refuse_unused_shape(config)
     _check_speculative(config)
     _warn_of_unused_hub_name(config)
@@ -76,6 +65,10 @@ def to_config(composed: DictConfig) -> Config:
 def _typed(composed: DictConfig) -> Config:
     schema = OmegaConf.structured(Config)
     with hydra_errors():
+        for key, kind in get_type_hints(Config).items():
+            if is_dataclass(kind) and not isinstance(composed.get(key), DictConfig):
+                choose = f"to choose, put `- override /{key}: NAME` under defaults"
+                raise RunnerError(f"{key}: must hold keys; {choose}")
         for group, variants in VARIANTS.items():
             key = f"{group}.{'method' if group == 'speculative' else 'name'}"
             name = OmegaConf.select(composed, key)
@@ -132,58 +125,10 @@ def _warn_of_unused_hub_name(config: Config) -> None:
         return
     if (defaults := _preset(config)) is not None and name != defaults.get("hub_name"):
         cause = "model.path replaces it" if path else "only generate loads it; set model.path"
-        _log.warning("model.hub_name=%s is not used: %s", name, cause)
+        warn(f"model.hub_name={name} is not used: {cause}")
 
 
-def _preset(config: Config) -> dict[str, Any] | None:
+def _preset(config: Config) -> Any:
     """The model's values before any override, if it is one of ours."""
     path = CONF_DIR / "model" / f"{config.model.name}.yaml"
-    return read_yaml(path).values if os.path.isfile(path) else None
-
-
-@contextmanager
-def hydra_errors() -> Iterator[None]:
-    """Turns what Hydra and OmegaConf raise into a RunnerError that starts with the override."""
-    try:
-        yield
-    except (HydraException, OmegaConfBaseException) as error:
-        raise RunnerError(_explain(error)) from error
-
-
-def _explain(error: BaseException) -> str:
-    text = str(error).strip()
-    first_line = text.partition("\n")[0]
-    if isinstance(error.__cause__, RunnerError):
-        return str(error.__cause__)
-    if isinstance(error, OverrideParseException):
-        return (
-            f"{error.override}: expected key=value; a value with commas, brackets, ~ or letters "
-            "outside ASCII needs quotes of its own, as in \"key='value'\""
-        )
-    inside = re.match(r"In '?([^':]+)'?: (.*)", text, re.DOTALL)
-    if inside and inside[1] != "config":
-        cause = inside[2].partition("Config search path")[0].partition("full_key")[0]
-        return f"{locate_config(inside[1])}: {' '.join(cause.split())}"
-    if isinstance(error, MissingConfigException) and error.missing_cfg_file and error.options:
-        group, _, choice = error.missing_cfg_file.rpartition("/")
-        if group == "hydra/launcher" and (extra := choice.partition("_")[0]) in _LAUNCHERS:
-            return f"{group}={choice}: install it with: pip install 'fd-ops[{extra}]'"
-        return locate_choice(f"{group}={choice}: must be one of {', '.join(error.options)}", choice)
-    if unknown := re.search(r"Could not override '([^']+)'", first_line):
-        return _unknown_key(unknown[1])
-    if isinstance(error, MissingMandatoryValue):
-        return f"{error.full_key} is required"
-    if isinstance(error, OmegaConfBaseException) and error.full_key:
-        unknown_key = isinstance(error, KeyError | AttributeError)
-        return _unknown_key(error.full_key) if unknown_key else f"{error.full_key}: {first_line}"
-    if "Ambiguous value" in first_line:
-        return f"{first_line}: add -m to sweep over the values, or quote the comma"
-    return first_line
-
-
-def _unknown_key(key: str) -> str:
-    if key in OWNERS:
-        return f"{key}: this key needs {OWNERS[key]}"
-    known = [*keys_of(Config), *OWNERS]
-    meant = difflib.get_close_matches(key.lower(), known, n=1, cutoff=0.75)
-    return f"{key}: unknown key" + (f"; did you mean {meant[0]}?" if meant else "")
+    return OmegaConf.load(path) if os.path.isfile(path) else None

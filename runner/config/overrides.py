@@ -7,10 +7,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import is_dataclass
 from typing import Any, get_args, get_origin, get_type_hints
 
+from runner.config import CONF_DIR
 from runner.config.schema import VARIANTS
-from runner.config.sources import CONF_DIR
 
-_GROUPS = frozenset(path.name for path in CONF_DIR.iterdir() if path.is_dir())
+_GROUPS = {"+experiment", *(path.name for path in CONF_DIR.iterdir() if path.is_dir())}
 _NOT_TEXT = re.compile(
     r"(?<![^,])(null|true|false|nan|[-+]?(inf|[\d._]+(e[-+]?\d+)?))(?![^,])", re.I
 )
@@ -44,10 +44,10 @@ def for_hydra(overrides: Sequence[str]) -> list[str]:
     swept = {key for key, _, value in pairs if key in VARIANTS and "," in value}
     mended = []
     for key, equals, value in pairs:
-        if key == "+experiment":  # as Hydra's manual teaches, but the group is declared
-            key = "experiment"
         if key in _GROUPS:  # a choice that is not text would get a traceback
             value = _NOT_TEXT.sub(r"'\1'", value)
+        if key in ("experiment", "+experiment"):  # as the defaults in conf/config.yaml name it
+            key = "experiment@_global_"
         elif key in OWNERS and key.partition(".")[0] in swept:
             key = f"++{key}"  # a choice that lacks it is then a refused job, not the sweep's end
         mended.append(key + equals + value)

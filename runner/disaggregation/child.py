@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
-import json
 import os
+import pickle
 import subprocess
 import sys
 import tempfile
 import threading
-from dataclasses import asdict, replace
-from pathlib import Path
+from dataclasses import replace
 
 from fd_ops.transfer import Channel
 from runner.config.schema import Config, DisaggregateTask
@@ -42,19 +40,14 @@ class PrefillChild:
     def __init__(self, job: Job, channel: Channel, token: str) -> None:
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         self._failure = b""
-        paths = [
-            str(Path(__file__).parents[2]),
-            *os.environ.get("PYTHONPATH", "").split(os.pathsep),
-        ]
         self._process = subprocess.Popen(
             [sys.executable, "-c", _MAIN],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,
-            env=os.environ
-            | {TOKEN_VARIABLE: token, "PYTHONPATH": os.pathsep.join(filter(None, paths))},
+            env=os.environ | {TOKEN_VARIABLE: token, "PYTHONPATH": os.pathsep.join(sys.path)},
         )
-        config = json.dumps(asdict(prefill_config(job, channel.address))).encode()
+        config = pickle.dumps(prefill_config(job, channel.address))
         self._watcher = threading.Thread(target=self._watch, args=(config, channel), daemon=True)
         self._watcher.start()
 
@@ -66,9 +59,6 @@ class PrefillChild:
     def stop(self, patience: float = _EXIT_TIMEOUT_S) -> str | None:
         """Ends it if it has not ended by then. Returns the error that it met by itself, if any."""
         self._watcher.join(patience)
-        self._process.terminate()
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(1)
         self._process.kill()
         self._watcher.join()
         with self._log:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import time
 from dataclasses import replace
 from typing import Any
@@ -16,11 +15,9 @@ from runner.engine.computation import Computation
 from runner.engine.loop import Engine
 from runner.engine.scheduler import Scheduler
 from runner.engine.serving import Describe, build_engine, serve
-from runner.errors import RunFailed
+from runner.errors import RunFailed, warn
 from runner.report.serving import ServingResult, TransferResult
 from runner.setup.job import Job
-
-_log = logging.getLogger(__name__)
 
 
 def run_decode(
@@ -163,7 +160,7 @@ class DecodeScheduler(Scheduler):
 
     def _note_failure(self, sequence: Sequence, cause: str) -> None:
         if cause not in self.recomputed.values():
-            _log.warning("the decode role computes prompts that prefill did not send: %s", cause)
+            warn(f"the decode role computes prompts that prefill did not send: {cause}")
         self.recomputed[sequence.request.request_id] = cause
 
 

@@ -22,6 +22,8 @@ from runner.setup.job import Job
 from runner.workload import Request
 from runner.workload.survey import request_problem
 
+DECODE_LOST = "the decode role is lost"
+
 
 def run_prefill(
     channel: Channel, job: Job, computation: Computation, describe: Describe
@@ -72,7 +74,7 @@ class _Prefill(LayerHook):
         if self._sender.error is not None:
             if self._sender.peer_closed and not self._orders:
                 return None
-            raise RunFailed(f"the decode role is lost: {self._sender.error}")
+            raise RunFailed(f"{DECODE_LOST}: {self._sender.error}")
         with self._open_step:
             batch = self._engine.step()
         assert batch is not None

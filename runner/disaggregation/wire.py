@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import msgspec
@@ -15,7 +14,7 @@ from fd_ops.cache import Image
 from fd_ops.transfer import Channel
 from runner.config.schema import DisaggregateTask
 from runner.engine.loop import Engine
-from runner.errors import RunnerError
+from runner.errors import RunnerError, blaming
 from runner.setup.job import Job
 from runner.workload import Request
 
@@ -63,12 +62,9 @@ def encode(value: object) -> bytes:
 
 
 def decode(data: bytes, kind: type[T]) -> T:
-    try:
+    other = "the peer is not the other role of this version's task=disaggregate"
+    with blaming(other, msgspec.DecodeError):
         return msgspec.msgpack.decode(data, type=kind)
-    except msgspec.DecodeError as error:
-        raise RunnerError(
-            f"the peer is not the other role of this version's task=disaggregate: {error}"
-        ) from error
 
 
 def open_channel(task: DisaggregateTask) -> Channel:
@@ -92,7 +88,7 @@ def open_link(
 ) -> T:
     """A `CacheSender` or a `CacheReceiver` for the engine, which is closed if there can be none."""
     try:
-        with meeting():
+        with blaming("task=disaggregate"):
             return end(engine.setup.cache, channel, **_link_options(job, task))
     except BaseException:
         engine.close()
@@ -107,12 +103,3 @@ def _link_options(job: Job, task: DisaggregateTask) -> dict[str, Any]:
         f"deterministic={job.config.deterministic}, model {model[:16]}]"
     )
     return dict(transport=task.transport, identity=identity, connect_timeout=task.connect_timeout_s)
-
-
-@contextmanager
-def meeting() -> Iterator[None]:
-    """What goes wrong before the two roles have agreed is a refusal."""
-    try:
-        yield
-    except (OSError, ValueError) as error:
-        raise RunnerError(f"task=disaggregate: {error}") from error

@@ -14,7 +14,7 @@ from fd_ops.cache import CacheLayout, KVCache
 from fd_ops.paddle_ops import register_paddle_ops
 from fd_ops.transfer import AttachedCache, SharedCache
 from runner.config.schema import Config, ModelShape
-from runner.errors import RunnerError
+from runner.errors import RunnerError, blaming
 from runner.models.model import Model, resolve_model
 from runner.models.rope import cos_sin_table
 from runner.report.result import LayerResult
@@ -105,7 +105,8 @@ def prepare_job(config: Config, *, survey: Survey | None = None, memory_share: f
         layout = size_cache(config, layout, survey, room)
     check_tiers(config.cache, layout, placement.device)
     if placement.framework.name == "paddle":
-        _register_paddle_ops()
+        with blaming("framework=paddle", RuntimeError):  # compiles them, if there is a compiler
+            register_paddle_ops()
     return Job(
         **vars(placement),
         config=config,
@@ -114,11 +115,3 @@ def prepare_job(config: Config, *, survey: Survey | None = None, memory_share: f
         survey=survey,
         layout=layout,
     )
-
-
-def _register_paddle_ops() -> None:
-    """The first use compiles them, which can fail for want of a compiler."""
-    try:
-        register_paddle_ops()
-    except RuntimeError as error:
-        raise RunnerError(f"framework=paddle: {error}") from error

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from dataclasses import dataclass
 
 from fd_ops import devices, frameworks
@@ -10,12 +9,9 @@ from fd_ops.devices import Device
 from fd_ops.frameworks import Framework
 from fd_ops.runtime.devices import choice
 from runner.config.schema import Config
-from runner.errors import RunnerError
-from runner.interrupts import held_back
+from runner.errors import RunnerError, blaming, warn
 from runner.models.model import Model
 from runner.setup.limits import check_limits
-
-_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -70,33 +66,26 @@ def _candidates(config: Config) -> tuple[str, ...]:
     return (config.framework,)
 
 
-def _load(name: str) -> Framework:
-    with held_back():
-        return frameworks.get(name)
-
-
 def _auto(config: Config) -> tuple[str, str]:
     """The kind of device, and the reason for it."""
 
     def objection(kind: str) -> str | None:
-        if any(_load(name).supports(kind) for name in _candidates(config)):
+        if any(frameworks.get(name).supports(kind) for name in _candidates(config)):
             return None
         able = " or ".join(devices.capabilities(kind).frameworks)
         return f"framework={config.framework} cannot use it: that takes a {kind} build of {able}"
 
     chosen = choice.choose(objection)
     for problem in chosen.passed_over:
-        _log.warning("device=auto chose %s. NOT USED: %s", chosen.kind, problem)
+        warn(f"device=auto chose {chosen.kind}. NOT USED: {problem}")
     return chosen.kind, chosen.reason
 
 
 def _device(config: Config, kind: str) -> Device:
     if not devices.is_built(kind):
         raise RunnerError(f"device={kind}: {choice.missing_library(kind)}")
-    try:
+    with blaming(f"device={kind}", RuntimeError):
         count = devices.device_count(kind)
-    except RuntimeError as error:
-        raise RunnerError(f"device={kind}: {error}") from error
     if not count:
         raise RunnerError(f"device={kind}: no such card, or no driver, was found")
     if config.device.index >= count:
@@ -106,7 +95,7 @@ def _device(config: Config, kind: str) -> Device:
 
 def _framework(config: Config, device: Device) -> Framework:
     names = _candidates(config)
-    for framework in map(_load, names):
+    for framework in map(frameworks.get, names):
         if framework.supports(device):
             return framework
     raise RunnerError(

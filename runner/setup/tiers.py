@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
-import psutil
+import os
+import sys
+from pathlib import Path
 
 from fd_ops.cache import BlockStore, CacheLayout, CacheTiers, DiskStore, KVCache
 from fd_ops.cache.display import format_bytes
 from fd_ops.devices import Device
+from fd_ops.runtime.host import free_bytes
 from fd_ops.transfer.link.mooncake import import_mooncake
 from fd_ops.transfer.mooncake_store import MooncakeStore, reach_master
 from runner.config.schema import CacheConfig, Config
-from runner.errors import RunnerError
+from runner.errors import RunnerError, blaming
 
 GIB = 1 << 30
 
@@ -32,61 +32,53 @@ def host_blocks(options: CacheConfig, layout: CacheLayout) -> int:
 
 
 def _blocks_within(key: str, gib: float, layout: CacheLayout, minimum: int = 1) -> int:
-    block_bytes = layout.block_bytes + layout.draft_block_bytes
-    if gib * GIB < minimum * block_bytes:
-        raise RunnerError(f"{key}={gib}: must hold {format_bytes(minimum * block_bytes)} or more")
-    return int(gib * GIB) // block_bytes
+    if gib * GIB < (least := minimum * _block_bytes(layout)):
+        raise RunnerError(f"{key}={gib}: must hold {format_bytes(least)} or more")
+    return int(gib * GIB) // _block_bytes(layout)
+
+
+def _block_bytes(layout: CacheLayout) -> int:
+    return sum(group.block_bytes for group in layout.groups)
 
 
 def check_tiers(options: CacheConfig, layout: CacheLayout, device: Device) -> None:
-    wanted = host_blocks(options, layout) * (layout.block_bytes + layout.draft_block_bytes)
-    free = psutil.virtual_memory().available - (layout.nbytes if device.kind == "cpu" else 0)
-    if wanted > max(free, 0):
+    """Allocates nothing, and leaves the disk as it is."""
+    wanted = host_blocks(options, layout) * _block_bytes(layout)
+    free = max(free_bytes() - (layout.nbytes if device.kind == "cpu" else 0), 0)
+    if wanted > free:
         key = "host_gib" if options.host_gib else "num_host_blocks"
         raise RunnerError(
             f"cache.{key}={getattr(options, key)}: the host tier takes {format_bytes(wanted)}, "
-            f"but {format_bytes(max(free, 0))} is free"
+            f"but {format_bytes(free)} is free"
         )
     if options.disk_path is not None:
         _blocks_within("cache.disk_gib", options.disk_gib, layout, minimum=2)
-        for store in _disk_stores(options):
-            store.close()
+        path = Path(os.path.expanduser(options.disk_path)).absolute()
+        nearest = next(filter(os.path.exists, (path, *path.parents)))
+        if not nearest.is_dir():
+            raise RunnerError(f"cache.disk_path={options.disk_path}: {nearest} is not a folder")
     if options.mooncake_master is not None:
-        if wanted + options.mooncake_gib * GIB > max(free, 0):
+        if wanted + options.mooncake_gib * GIB > free:
             raise RunnerError(
                 f"cache.mooncake_gib={options.mooncake_gib}: "
-                f"only {format_bytes(max(free - wanted, 0))} is free to lend"
+                f"only {format_bytes(free - wanted)} is free to lend"
             )
-        with _blaming("mooncake_master", options):
+        with blaming(f"cache.mooncake_master={options.mooncake_master}"):
             import_mooncake("store")
             reach_master(options.mooncake_master)
 
 
-@contextmanager
-def _blaming(key: str, options: CacheConfig) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, ValueError) as error:
-        raise RunnerError(f"cache.{key}={getattr(options, key)}: {error}") from error
-
-
-def _remote_stores(options: CacheConfig) -> list[BlockStore]:
-    if options.mooncake_master is None:
-        return []
-    with _blaming("mooncake_master", options):
-        return [MooncakeStore(options.mooncake_master, int(options.mooncake_gib * GIB))]
-
-
-def _disk_stores(options: CacheConfig) -> list[BlockStore]:
-    if options.disk_path is None:
-        return []
-    with _blaming("disk_path", options):
-        return [DiskStore(options.disk_path, int(options.disk_gib * GIB))]
-
-
 def build_tiers(config: Config, cache: KVCache) -> CacheTiers | None:
-    num_host_blocks = host_blocks(config.cache, cache.layout)
-    stores = _disk_stores(config.cache) + _remote_stores(config.cache)
+    options, stores = config.cache, list[BlockStore]()
+    if options.disk_path is not None:
+        with blaming(f"cache.disk_path={options.disk_path}"):
+            stores.append(disk := DiskStore(options.disk_path, sys.maxsize))
+        # The cap applies from the first write on, so a run that is yet refused drops no block.
+        disk.max_bytes = int(options.disk_gib * GIB)
+    if options.mooncake_master is not None:
+        with blaming(f"cache.mooncake_master={options.mooncake_master}"):
+            stores.append(MooncakeStore(options.mooncake_master, int(options.mooncake_gib * GIB)))
+    num_host_blocks = host_blocks(options, cache.layout)
     if not num_host_blocks and not stores:
         return None
     return CacheTiers(

@@ -7,9 +7,11 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
-import msgspec
+import filelock
 
-from runner.errors import RunnerError, printable
+from runner.errors import RunnerError, blaming, printable
+from runner.files.objects import read_object
+from runner.files.records import convert
 from runner.status import FAILED, INTERRUPTED
 from runner.sweeps.job import JobRecord
 from runner.sweeps.sweep import Sweep
@@ -24,16 +26,26 @@ class Journal:
         self.folder = folder.absolute()
         self._jobs = self.folder / ".jobs"
         self._stop = self._jobs / "stop"
+        self._lock = filelock.FileLock(self.folder / ".lock", timeout=0)
+
+    def claim(self) -> filelock.AcquireReturnProxy:
+        """Keeps other sweeps out of the folder, for a `with` block or as long as this journal."""
+        try:
+            return self._lock.acquire()
+        except filelock.Timeout as error:
+            message = "another sweep is running there; choose another hydra.sweep.dir"
+            raise RunnerError(f"{self.folder}: {message}") from error
 
     def begin(self, jobs: Sequence[JobRecord]) -> None:
-        """Forgets any earlier sweep in the folder."""
+        """Claims the folder, and forgets any earlier sweep in it."""
+        self._jobs.mkdir(parents=True, exist_ok=True)
+        self.claim()
         for path in (self._stop, *self._paths()):
             path.unlink(missing_ok=True)
         for number, job in enumerate(jobs):
             self.write(number, job)
 
     def write(self, number: int, job: JobRecord) -> None:
-        self._jobs.mkdir(parents=True, exist_ok=True)
         partial = self._jobs / f"{number}.partial"
         values = {"format_version": _FORMAT_VERSION} | asdict(job)
         partial.write_text(json.dumps(values), encoding="utf-8")
@@ -72,10 +84,8 @@ class Journal:
 
 
 def _read_record(path: Path) -> JobRecord:
-    try:
-        values = json.loads(path.read_bytes())
-        if not isinstance(values, dict) or values.get("format_version") != _FORMAT_VERSION:
+    with blaming(f"{path}: is not a job's record"):
+        values = read_object(path)
+        if values.get("format_version") != _FORMAT_VERSION:
             raise ValueError(f"its format is not version {_FORMAT_VERSION}")
-        return msgspec.convert(values, JobRecord)
-    except (ValueError, RecursionError, msgspec.ValidationError) as error:
-        raise RunnerError(f"{path}: is not a job's record: {error}") from error
+        return convert(values, JobRecord)

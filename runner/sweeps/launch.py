@@ -2,26 +2,25 @@
 
 from __future__ import annotations
 
-import importlib
 import os
 import signal
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar
 
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
-from hydra.errors import HydraException
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig
 
+from runner.config.errors import hydra_errors
 from runner.config.load import to_config
-from runner.errors import RunnerError, printable
-from runner.interrupts import Interrupt
+from runner.errors import RunnerError, printable, require
+from runner.status import REFUSED, complain
 from runner.sweeps.job import JobRecord, attempt, expand, settings_of
 from runner.sweeps.journal import Journal
 
@@ -32,64 +31,44 @@ class SweepStart(Callback):
     """Hydra builds this from conf/config.yaml, and offers no other way to the sweep's folder."""
 
     journal: ClassVar[Journal | None] = None
-    refusal: ClassVar[RunnerError | None] = None  # Hydra makes a callback's error a mere warning
 
     def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
         try:
-            self._begin(config)
-        except RunnerError as error:
-            SweepStart.refusal = error
+            with hydra_errors():
+                SweepStart.journal = journal = _begin(config)
+        except (RunnerError, OSError) as error:  # Hydra would only warn of it, and go on
+            raise SystemExit(complain(error, REFUSED)) from error
 
-    def _begin(self, config: DictConfig) -> None:
-        hydra = config.hydra
-        journal = Journal(Path(hydra.sweep.dir))
-        with suppress(HydraException, OSError):  # the sweeper meets the same error, and raises it
-            # Other sweepers choose their jobs as they go.
-            jobs = expand(hydra) if hydra.sweeper._target_.endswith(".BasicSweeper") else []
-            for job in jobs if journal.holds_jobs() else ():  # a typo must not cost their records
-                GlobalHydra.instance().config_loader().load_sweep_config(config, job)
-            journal.begin([JobRecord(settings_of(job)) for job in jobs])
-            SweepStart.journal = journal
-            _say(f"sweep in {journal.folder}" + (f", jobs 0 to {len(jobs) - 1}" if jobs else ""))
-            if "n_jobs" in hydra.launcher:
-                _start_resource_trackers()
-            if _has_workers(hydra):
-                _StopJobs(journal).install()
-                os.environ["TERM"] = (
-                    "dumb"  # several jobs' progress bars would overwrite each other
-                )
-            if jobs and "n_jobs" in hydra.launcher:
-                # Ctrl-C kills a joblib worker that never had a job, and joblib then kills the rest.
-                wanted = hydra.launcher.n_jobs
-                workers = wanted if wanted >= 0 else len(os.sched_getaffinity(0)) + 1 + wanted
-                hydra.launcher.n_jobs = max(1, min(workers, len(jobs)))
+        def stop(*_: object) -> None:
+            """The jobs end by themselves. Their launcher would kill them, or leave them running."""
+            if journal.stopped():
+                raise KeyboardInterrupt
+            journal.stop()
+            os.write(2, b"stopping the jobs; press Ctrl-C again to leave without waiting\n")
+
+        signal.signal(signal.SIGINT, stop)
+        signal.signal(signal.SIGTERM, stop)
+        if ".submitit_launcher." in config.hydra.launcher._target_:
+            # Its local processes inherit the blocked signal. An idle thread takes it for this one.
+            threading.Thread(target=threading.Event().wait, daemon=True).start()
+            signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
 
 
-def _start_resource_trackers() -> None:
-    """Joblib would do this later, and starting one unblocks SIGINT for the workers after it."""
-    for package in ("multiprocessing", "joblib.externals.loky.backend"):
-        importlib.import_module(f"{package}.resource_tracker").ensure_running()
-
-
-class _StopJobs(Interrupt):
-    """Lets the jobs end by themselves. Their launcher would kill them, or leave them running."""
-
-    def __init__(self, journal: Journal) -> None:
-        super().__init__()
-        self._journal = journal
-
-    def install(self) -> None:
-        """Children inherit the blocked signal, so a terminal's Ctrl-C passes them by.
-
-        A thread that only waits takes it for this process.
-        """
-        super().install()
-        threading.Thread(target=threading.Event().wait, daemon=True).start()
-        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
-
-    def first(self) -> None:
-        self._journal.stop()
-        os.write(2, b"stopping the jobs; press Ctrl-C again to leave without waiting\n")
+def _begin(config: DictConfig) -> Journal:
+    hydra = config.hydra
+    journal = Journal(Path(hydra.sweep.dir))
+    # Other sweepers choose their jobs as they go.
+    jobs = expand(hydra) if hydra.sweeper._target_.endswith(".BasicSweeper") else []
+    for job in jobs if journal.holds_jobs() else ():  # a typo must not cost their records
+        GlobalHydra.instance().config_loader().load_sweep_config(config, job)
+    journal.begin([JobRecord(settings_of(job)) for job in jobs])
+    _say(f"sweep in {journal.folder}" + (f", jobs 0 to {len(jobs) - 1}" if jobs else ""))
+    if jobs and "n_jobs" in hydra.launcher:
+        os.environ["TERM"] = "dumb"  # several jobs' progress bars would overwrite each other
+        # Ctrl-C kills a joblib worker that never had a job, and joblib then kills the rest.
+        workers = require("joblib", "joblib").effective_n_jobs(hydra.launcher.n_jobs)
+        hydra.launcher.n_jobs = min(workers, len(jobs))
+    return journal
 
 
 def run_sweep_job(composed: DictConfig) -> None:
@@ -97,49 +76,38 @@ def run_sweep_job(composed: DictConfig) -> None:
     journal, number = Journal(Path(hydra.runtime.cwd, hydra.sweep.dir)), hydra.job.num
     path = Path(hydra.runtime.output_dir, "result.json")
     path.unlink(missing_ok=True)
+    if SweepStart.journal is None:  # a worker leaves Ctrl-C to the launching process
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
     if journal.stopped():
         return
     job = JobRecord(settings_of(hydra.overrides.task), "unfinished")
     journal.write(number, job)
     try:
-        with _stopped_by(journal) if _has_workers(hydra) else nullcontext():
+        with _stopped_by(journal):
             job = attempt(job, lambda: to_config(composed), path)
     except KeyboardInterrupt:
         job = replace(job, status="interrupted")
     journal.write(number, job)
     _say(f"job {number} {job.status}: {' '.join(hydra.overrides.task)}")
-    if job.status == "interrupted":
-        journal.stop()
-        if not _has_workers(hydra):
-            raise KeyboardInterrupt
 
 
 @contextmanager
 def _stopped_by(journal: Journal) -> Iterator[None]:
-    """Turns the journal's stop mark into a Ctrl-C, which then reaches jobs on any host."""
-    interrupt, done = Interrupt(), threading.Event()
+    """Turns the journal's stop mark into a KeyboardInterrupt, and so reaches jobs on any host."""
 
     def watch() -> None:
-        while not done.wait(_POLL_SECONDS) and interrupt.first_at is None:
+        while not done.wait(_POLL_SECONDS):
             if journal.stopped():
-                signal.pthread_kill(main, signal.SIGINT)
+                return os.kill(os.getpid(), signal.SIGUSR1)
 
-    main, watcher = threading.get_ident(), threading.Thread(target=watch, daemon=True)
-    previous = signal.signal(signal.SIGINT, interrupt)
+    signal.signal(signal.SIGUSR1, signal.default_int_handler)
+    done, watcher = threading.Event(), threading.Thread(target=watch, daemon=True)
     watcher.start()
     try:
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT})
         yield
     finally:
-        signal.signal(signal.SIGINT, signal.SIG_IGN)  # an idle worker waits for its launcher
         done.set()
         watcher.join()
-        if isinstance(previous, Interrupt):  # the job ran in the launching process after all
-            signal.signal(signal.SIGINT, previous)
-
-
-def _has_workers(hydra: DictConfig) -> bool:
-    return not hydra.launcher._target_.endswith(".BasicLauncher")
 
 
 def _say(line: str) -> None:

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Callable
 
 from runner.config.schema import Config
 from runner.errors import RunnerError
-from runner.interrupts import held_back, pressed
 from runner.report.result import Result
 
 __all__ = ["run_task"]
@@ -15,13 +13,13 @@ __all__ = ["run_task"]
 
 def run_task(config: Config) -> Result:
     """Raises RunnerError for what it refuses. A run that started and failed is a `Result`."""
+    name = config.task.name
     try:
-        if pressed():
-            raise KeyboardInterrupt
-        return _task(config.task.name)(config)
+        # Imported when it is wanted, so that no command waits for what only another needs.
+        return getattr(importlib.import_module(f"{__name__}.{name}"), name)(config)
     except KeyboardInterrupt:  # while loading: a task that has figures returns them itself
         model = config.model.path or config.model.name
-        return Result(task=config.task.name, model=model, status="interrupted")
+        return Result(task=name, model=model, status="interrupted")
     except (MemoryError, RuntimeError) as error:
         # Free memory was checked, but another process can take it. Torch raises a RuntimeError.
         if not isinstance(error, MemoryError) and type(error).__name__ != "OutOfMemoryError":
@@ -30,9 +28,3 @@ def run_task(config: Config) -> Result:
             "out of memory; lower cache.num_blocks, cache.memory_fraction "
             "or scheduler.max_num_batched_tokens"
         ) from error
-
-
-def _task(name: str) -> Callable[[Config], Result]:
-    """Imported when it is wanted, so that no command waits for what only another needs."""
-    with held_back():
-        return getattr(importlib.import_module(f"{__name__}.{name}"), name)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -11,7 +10,7 @@ from fd_ops.cache import CacheLayout, CacheManager
 from fd_ops.cache.display import format_bytes
 from fd_ops.cache.manager.mover import SimulatedTiers
 from runner.config.schema import CapacityTask, Config, DeviceConfig
-from runner.errors import RunnerError
+from runner.errors import RunnerError, warn
 from runner.models.model import resolve_model
 from runner.report.capacity import CapacityPoint, CapacityResult
 from runner.report.progress import progress
@@ -23,7 +22,6 @@ from runner.workload import Request, read_requests
 from runner.workload.survey import Survey, survey_workload
 from runner.workload.tokenizer import tokenizer_for
 
-_log = logging.getLogger(__name__)
 _NOT_SIMULATED = {
     "memory_fraction": "give its sizes as task.gib",
     "disk_path": "cache.host_gib simulates a lower tier",
@@ -67,11 +65,11 @@ def capacity(config: Config) -> CapacityResult:
 
 
 def _warn_of_unused_device(device: DeviceConfig) -> None:
-    message = "device.%s=%s is not used: task=capacity runs nothing on a device"
+    unused = "is not used: task=capacity runs nothing on a device"
     if device.index:
-        _log.warning(message, "index", device.index)
+        warn(f"device.index={device.index} {unused}")
     if device.cuda_graphs is not None:
-        _log.warning(message, "cuda_graphs", str(device.cuda_graphs).lower())
+        warn(f"device.cuda_graphs={str(device.cuda_graphs).lower()} {unused}")
 
 
 def _given_sizes(config: Config, layout: CacheLayout) -> list[int]:

@@ -3,24 +3,21 @@
 from __future__ import annotations
 
 import functools
-import json
 import os
+import pickle
 import secrets
 import signal
 import sys
 from dataclasses import replace
 
-from omegaconf import OmegaConf
-
 from fd_ops.transfer import Channel
 from fd_ops.transfer.link.mooncake import import_mooncake
-from runner.config.load import to_config
 from runner.config.schema import Config, DisaggregateTask
 from runner.disaggregation import wire
 from runner.disaggregation.child import PrefillChild
 from runner.disaggregation.decode import run_decode
-from runner.disaggregation.prefill import run_prefill
-from runner.errors import RunnerError
+from runner.disaggregation.prefill import DECODE_LOST, run_prefill
+from runner.errors import RunnerError, blaming, warn
 from runner.models.model import resolve_model
 from runner.report.serving import ServingResult
 from runner.setup.job import Job, prepare_job
@@ -34,7 +31,7 @@ def disaggregate(config: Config) -> ServingResult:
     task = config.task
     assert isinstance(task, DisaggregateTask)
     if task.transport == "mooncake":
-        with wire.meeting():
+        with blaming("task=disaggregate"):
             import_mooncake("engine")
     if task.role == "both":
         return _both(config, task)
@@ -55,7 +52,7 @@ def _run(job: Job, task: DisaggregateTask, channel: Channel) -> ServingResult:
 def _prefill(config: Config, task: DisaggregateTask) -> ServingResult:
     place(config, resolve_model(config))  # what can be refused is, before the wait for decode
     with wire.open_channel(task) as channel:
-        with wire.meeting():
+        with blaming("task=disaggregate"):
             first = channel.receive(task.connect_timeout_s)
         if first is None:
             raise RunnerError(
@@ -83,9 +80,12 @@ def _both(config: Config, task: DisaggregateTask) -> ServingResult:
             raise
     undisturbed = result.status == "ok" and result.transfer and not result.transfer.recomputed
     cause = child.stop() if undisturbed else child.stop(patience=1)
-    if cause is not None and result.status == "ok":
-        return replace(result, status="failed", error=f"the prefill role: {cause}")
-    return result
+    if cause is None or result.status != "ok":
+        return result
+    if cause.startswith(DECODE_LOST):  # it stalled, and this process has done its work instead
+        warn(f"the prefill role gave up: {cause}")
+        return result
+    return replace(result, status="failed", error=f"the prefill role: {cause}")
 
 
 def child_main() -> None:
@@ -94,8 +94,6 @@ def child_main() -> None:
     with os.fdopen(os.dup(1), "w") as report:
         os.dup2(2, 1)
         try:
-            report.write(
-                disaggregate(to_config(OmegaConf.create(json.load(sys.stdin)))).error or ""
-            )
+            report.write(disaggregate(pickle.load(sys.stdin.buffer)).error or "")
         except (RunnerError, OSError) as error:
             report.write(str(error))

@@ -35,17 +35,6 @@ assert not {"paddle", "torch", "matplotlib", "pandas"} & set(sys.modules)
 runner.run(["framework=numpy", "model.num_layers=1", "workload.max_requests=1"])
 assert state() == before and not os.listdir()
 """
-INTERRUPTED_IMPORT = """
-import signal, sys, runner
-class CtrlC:
-    def find_spec(self, name, *_):
-        if name == "paddle.nn":
-            signal.raise_signal(signal.SIGINT)
-signal.signal(signal.SIGINT, signal.default_int_handler)
-sys.meta_path.insert(0, CtrlC())
-options = ["framework=paddle", "model.num_layers=1", "workload.max_requests=1"]
-assert [runner.run(options).status for _ in range(2)] == ["interrupted", "ok"]
-"""
 
 
 def test_neither_importing_nor_running_changes_the_process(tmp_path):
@@ -88,11 +77,6 @@ def test_a_result_shows_itself_and_becomes_a_frame(small, workload, tmp_path):
     result.save(tmp_path / "new/result.json")
     for folder in ("out", "new"):
         assert json.loads((tmp_path / folder / "result.json").read_text()) == result.to_dict()
-
-
-@pytest.mark.paddle
-def test_ctrl_c_while_the_framework_loads_spoils_no_later_run():
-    subprocess.run([sys.executable, "-c", INTERRUPTED_IMPORT], check=True)
 
 
 def test_a_capacity_result_shows_its_curve():

@@ -118,5 +118,15 @@ def test_ctrl_c_while_loading_leaves_a_result(cli):
     assert "Traceback" not in process.stderr
 
 
+def test_no_log_line_can_drive_the_terminal(cli):
+    setup = """
+import logging
+from runner.engine.loop import Engine
+Engine.warm_up = lambda engine: logging.getLogger("fd_ops").warning("in %s", "a\\x1b[31mb")
+"""
+    process, _ = cli(*SMALL, setup=setup)
+    assert "WARNING: in a\\x1b[31mb\n" in process.stderr
+
+
 def test_text_cannot_drive_the_terminal():
     assert printable("[red]é\x1b[2J\n") == "[red]é\\x1b[2J\\n"

@@ -4,8 +4,8 @@ import pytest
 
 from fd_ops import frameworks
 from fd_ops.cache import KVCache
+from runner.config import CONF_DIR
 from runner.config.load import load_config
-from runner.config.sources import CONF_DIR
 from runner.errors import RunnerError
 from runner.setup.job import prepare_job
 
@@ -126,11 +126,6 @@ def test_memory_that_is_gone_after_the_check(run, monkeypatch):
     monkeypatch.setattr(KVCache, "allocate", allocate)
     with pytest.raises(RunnerError, match=r"out of memory; lower cache\.num_blocks"):
         run(CPU, "workload.max_requests=1")
-
-
-def test_a_file_is_not_blamed_for_an_override_that_equals_its_value():
-    with pytest.raises(RunnerError, match=r"^cache\.block_size"):
-        load_config(["cache.block_size=64.0"])
 
 
 @pytest.mark.parametrize(

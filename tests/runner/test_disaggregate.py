@@ -1,11 +1,13 @@
 import json
 
 import numpy as np
+import psutil
 import pytest
 
 from fd_ops.transfer.link import ipc
 from runner.config.load import load_config
 from runner.disaggregation import child
+from runner.engine.loop import Engine
 from runner.errors import RunnerError
 from runner.tasks import run_task
 from tests.transfer.helpers import Children
@@ -68,6 +70,31 @@ def test_a_layer_that_is_not_sent_fails_the_run(run, small, workload, monkeypatc
     result = run(TASK, small, workload(ROWS))
     assert result.status == "failed"
     assert "layer 1 is" in result.error
+
+
+def test_a_prefill_process_that_stalls_and_wakes_is_a_warning(
+    run, small, workload, monkeypatch, caplog
+):
+    children, stop, step = [], child.PrefillChild.stop, Engine.step
+
+    def step_then_stall(engine):
+        batch = step(engine)
+        if not children:
+            children.extend(p for p in psutil.Process().children() if child._MAIN in p.cmdline())
+            children[0].suspend()
+        return batch
+
+    def wake_then_stop(prefill, patience=None):
+        children[0].resume()
+        return stop(prefill)  # with the patience to hear its last words
+
+    monkeypatch.setattr(Engine, "step", step_then_stall)
+    monkeypatch.setattr(child.PrefillChild, "stop", wake_then_stop)
+    options = ["task.timeout_s=2", "scheduler.max_num_seqs=1", "cache.num_blocks=64"]
+    result = run(TASK, small, workload(ROWS), options)
+    assert (result.status, result.error, len(result.requests)) == ("ok", None, 5)
+    assert result.transfer.recomputed
+    assert "the prefill role gave up: the decode role is lost" in caplog.text
 
 
 def test_a_prefill_process_that_cannot_start_is_reported(run, small, workload, monkeypatch):

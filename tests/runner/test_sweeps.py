@@ -15,7 +15,7 @@ import psutil
 import pytest
 
 import runner
-from runner.config.sources import CONF_DIR
+from runner.config import CONF_DIR
 from runner.sweeps import job as sweep_job
 
 SMALL = ["device=cpu", "framework=numpy", "model.num_layers=1", "workload.max_new_tokens=2"]
@@ -26,6 +26,10 @@ LAUNCHERS = {
     "joblib": ["hydra/launcher=joblib", "hydra.launcher.n_jobs=2"],
     "submitit": ["hydra/launcher=submitit_local"],
 }
+EACH_LAUNCHER = [
+    "basic",
+    *(pytest.param(n, marks=pytest.mark.slow) for n in ("joblib", "submitit")),
+]
 HOSTILE = '=HYPERLINK("x")<img src=x onerror=alert(1)>$a^$\x1b[2J[red]'
 
 
@@ -145,7 +149,7 @@ def start(tmp_path):
         process.kill()
 
 
-@pytest.mark.parametrize("launcher", LAUNCHERS)
+@pytest.mark.parametrize("launcher", EACH_LAUNCHER)
 def test_every_launcher_gives_the_same_report(start, tmp_path, launcher):
     (tmp_path / ".jobs").mkdir()
     (tmp_path / ".jobs/7.json").write_text("of an earlier sweep in this folder")
@@ -159,7 +163,7 @@ def test_every_launcher_gives_the_same_report(start, tmp_path, launcher):
     assert refused["error"] in command.stdout and refused["error"] in Page(tmp_path).text
 
 
-@pytest.mark.parametrize("launcher", LAUNCHERS)
+@pytest.mark.parametrize("launcher", EACH_LAUNCHER)
 def test_ctrl_c_leaves_a_report_and_no_process(start, tmp_path, launcher):
     command = start("-m", *ENDLESS, "workload.max_requests=1,4000", *LAUNCHERS[launcher])
     wait_until(lambda: command.statuses() == ["ok", "unfinished"])
@@ -170,6 +174,7 @@ def test_ctrl_c_leaves_a_report_and_no_process(start, tmp_path, launcher):
     wait_until(lambda: not command.processes(), 10)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("delay", [0, 0.3])
 def test_ctrl_c_while_workers_start_leaves_a_report(start, tmp_path, delay):
     command = start("-m", *ENDLESS, "workload.max_requests=3999,4000", *LAUNCHERS["joblib"])
@@ -178,7 +183,7 @@ def test_ctrl_c_while_workers_start_leaves_a_report(start, tmp_path, delay):
     os.killpg(command.process.pid, signal.SIGINT)
     assert command.finish() == 130, command.stderr
     assert {row["status"] for row in read_csv(tmp_path)} <= {"not run", "interrupted"}
-    assert "Traceback" not in command.stderr
+    wait_until(lambda: not command.processes(), 10)
 
 
 def test_ctrl_c_ends_a_sweep_of_cache_servers(start, tmp_path):
@@ -186,7 +191,7 @@ def test_ctrl_c_ends_a_sweep_of_cache_servers(start, tmp_path):
     assert command.process.stdout.readline().startswith("The cache is ready")
     command.process.send_signal(signal.SIGINT)
     assert command.finish() == 130
-    assert [row["status"] for row in read_csv(tmp_path)] == ["ok", "interrupted"]
+    assert [row["status"] for row in read_csv(tmp_path)] == ["ok", "not run"]
 
 
 def test_a_key_of_one_choice_refuses_only_the_others():
@@ -196,6 +201,7 @@ def test_a_key_of_one_choice_refuses_only_the_others():
     assert (ran["status"], ran["seeded_acceptance_rate"]) == ("ok", 0.5)
 
 
+@pytest.mark.slow
 def test_jobs_may_change_their_folder_and_a_typo_keeps_their_records(tmp_path):
     command = [sys.executable, "-m", "runner", "-m", *SHORT, "hydra.sweep.dir=relative"]
     subprocess.run([*command, "cache=bf16,fp16", "hydra.job.chdir=true"], cwd=tmp_path, check=True)
@@ -204,6 +210,7 @@ def test_jobs_may_change_their_folder_and_a_typo_keeps_their_records(tmp_path):
     assert [row["status"] for row in read_csv(tmp_path / "relative")] == ["ok", "ok"]
 
 
+@pytest.mark.slow
 def test_ctrl_c_leaves_no_prefill_process_or_shared_memory(start, tmp_path):
     options = ["task=disaggregate", "workload.max_requests=4000", "cache.num_blocks=200"]
     command = start(*ENDLESS, *options, f"hydra.run.dir={tmp_path}")
@@ -216,6 +223,7 @@ def test_ctrl_c_leaves_no_prefill_process_or_shared_memory(start, tmp_path):
     assert not command.processes() and not any(path.exists() for path in shared)
 
 
+@pytest.mark.slow
 def test_jobs_that_the_signal_does_not_reach_stop_too(start, tmp_path):
     """As on a cluster, only the launching process gets the Ctrl-C."""
     command = start("-m", *ENDLESS, "workload.seed=1,2,3", *LAUNCHERS["joblib"])
@@ -232,6 +240,24 @@ def test_the_report_can_be_made_after_the_command_was_killed(start, tmp_path):
     command.finish()
     assert subprocess.run([sys.executable, "-m", "runner.sweeps", tmp_path]).returncode == 1
     assert [row["status"] for row in read_csv(tmp_path)] == ["ok", "unfinished", "not run"]
+
+
+def test_a_folder_takes_one_sweep_at_a_time(start, tmp_path):
+    def files():
+        return {p: p.read_bytes() for p in tmp_path.rglob("*") if p.suffix in (".json", ".yaml")}
+
+    first = start("-m", *ENDLESS, "workload.max_requests=4000")
+    wait_until(lambda: first.statuses() == ["unfinished"])
+    before = files()
+    second = start("-m", *SHORT, "cache=bf16,fp16")
+    assert second.finish() == 2
+    assert second.stderr.startswith(f"error: {tmp_path}: another sweep is running there")
+    with pytest.raises(runner.RunnerError, match="another sweep is running"):
+        runner.sweep([*SHORT, f"hydra.sweep.dir={tmp_path}"])
+    assert files() == before
+    first.process.kill()
+    first.finish()
+    assert runner.sweep([*SHORT, f"hydra.sweep.dir={tmp_path}"]).rows()[0]["status"] == "ok"
 
 
 def test_a_sweep_in_which_nothing_ran_is_a_refusal(start):

@@ -6,6 +6,7 @@ import pytest
 
 from fd_ops.cache import KVCache
 from runner.errors import RunnerError
+from runner.setup import tiers
 from tests.runner.tier_runs import from_each_tier, smollm2_prompts
 
 PROMPT, OTHER = list(range(140)), list(range(1000, 1140))
@@ -99,6 +100,37 @@ def test_refusals_name_the_override(run, small, overrides, monkeypatch):
     monkeypatch.setattr(KVCache, "allocate", lambda cache: pytest.fail("refused too late"))
     with pytest.raises(RunnerError, match=overrides[0].partition("=")[0]):
         run(small, overrides)
+
+
+@pytest.mark.parametrize(
+    "refused",
+    [
+        ["task=disaggregate", "task.role=decode"],
+        ["task=disaggregate", "task.role=decode", "task.listen=0", "task.connect_timeout_s=0.05"],
+        ["cache.mooncake_master=nonsense"],
+    ],
+    ids=["no address", "no peer", "no master"],
+)
+def test_only_a_run_that_starts_shrinks_the_disk_tier(run, small, workload, tmp_path, refused):
+    def blocks():
+        return {path: path.read_bytes() for path in tmp_path.rglob("*.kv")}
+
+    options = [*small, f"cache.disk_path='{tmp_path}'"]
+    run(options, workload([{"prompt_token_ids": PROMPT}]))
+    before, cap = blocks(), 0.0001
+    assert sum(map(len, before.values())) > cap * 2**30
+    options += [f"cache.disk_gib={cap}", *workload([{"prompt_token_ids": OTHER}])]
+    with pytest.raises(RunnerError):
+        run(options, refused)
+    assert blocks() == before
+    assert run(options).status == "ok"
+    assert 0 < sum(map(len, blocks().values())) <= cap * 2**30
+
+
+def test_the_host_tier_must_fit_in_what_the_process_may_take(run, small, monkeypatch):
+    monkeypatch.setattr(tiers, "free_bytes", lambda: 2**30)
+    with pytest.raises(RunnerError, match=r"cache.host_gib=2.0: the host tier takes 2 GiB, but"):
+        run(small, "cache.host_gib=2")
 
 
 def test_a_master_that_does_not_answer_is_refused_early(run, small, monkeypatch):
