@@ -18,9 +18,10 @@ class RunFailed(Exception):
 @contextmanager
 def blaming(where: object, *kinds: type[Exception]) -> Iterator[None]:
     """Turns an OSError, a ValueError or one of `kinds` into a refusal that starts with `where`."""
+    kinds = (OSError, ValueError, *kinds)
     try:
         yield
-    except (OSError, ValueError, *kinds) as error:
+    except kinds as error:
         raise RunnerError(f"{where}: {error}") from error
 
 

@@ -38,7 +38,9 @@ def _explain_file(path: str, error: Exception) -> str:
     return f"{path}: {_explain(error)}"
 
 
-def _explain(error: Exception) -> str:
+def _explain(error: BaseException) -> str:
+    if not str(error) and error.__cause__:  # a bare wrapper of Hydra's
+        return _explain(error.__cause__)
     first_line = str(error).strip().partition("\n")[0]
     if isinstance(error, OverrideParseException):
         return (

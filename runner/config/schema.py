@@ -7,10 +7,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any
 
+from fd_ops.runtime.formats import FORMATS, CacheFormat
 from runner.errors import RunnerError
 
-FP8 = "block_wise_fp8"
 FLOAT_DTYPES = ("bfloat16", "float16", "float32")
+# The values of cache.dtype. A format without scales goes by its dtype.
+_FORMATS = {each.name if each.scaled else each.dtype: each for each in FORMATS}
 MAX_SEQUENCE_TOKENS = 1 << 24
 _SECONDS_RANGE = "above 0 and at most 86,400"
 _GIB_RANGE = "above 0 and at most 1e9"
@@ -76,7 +78,7 @@ class ModelConfig(ModelShape):
 
 @dataclass(kw_only=True)
 class CacheConfig:
-    dtype: str = one_of(*FLOAT_DTYPES, FP8)
+    dtype: str = one_of(*_FORMATS)
     block_size: int = between(1)
     num_blocks: int | None = between(1)
     memory_fraction: float | None = rule("above 0 and below 1", lambda value: 0 < value < 1)
@@ -92,8 +94,8 @@ class CacheConfig:
     attach: bool
 
     @property
-    def storage_dtype(self) -> str:
-        return "uint8" if self.dtype == FP8 else self.dtype
+    def cache_format(self) -> CacheFormat:
+        return _FORMATS[self.dtype]
 
 
 @dataclass(kw_only=True)

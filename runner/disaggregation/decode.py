@@ -10,7 +10,7 @@ from fd_ops.cache import Lease
 from fd_ops.transfer import Arrived, CacheReceiver, Channel, Failed
 from runner.config.schema import DisaggregateTask
 from runner.disaggregation import wire
-from runner.engine.batch import Batch, Chunk, Sequence
+from runner.engine.batch import DRAFT, Batch, Chunk, Sequence
 from runner.engine.computation import Computation
 from runner.engine.loop import Engine
 from runner.engine.scheduler import Scheduler
@@ -95,12 +95,12 @@ class DecodeScheduler(Scheduler):
 
     def _admit(self, budget: int) -> Chunk | None:
         while True:
-            pending, pending_drafts = len(self._copies), len(self._draft_copies)
+            pending = len(self._copies)
             chunk = super()._admit(budget)
             if chunk is None or not self._send_away(chunk.sequence):
                 return chunk
             # A partly kept block comes whole from prefill.
-            del self._copies[pending:], self._draft_copies[pending_drafts:]
+            del self._copies[pending:]
 
     def _send_away(self, sequence: Sequence) -> bool:
         assert self._receiver is not None
@@ -116,10 +116,9 @@ class DecodeScheduler(Scheduler):
         self._receiver.request(
             _name(sequence),
             sequence.length,
-            sequence.block_ids.tolist(),
+            sequence.listed_tables(),
             num_held_blocks=held,
-            draft_blocks=sequence.draft_blocks,
-            num_held_draft_blocks=held if sequence.draft_blocks else 0,
+            num_held_draft_blocks=held if DRAFT in sequence.block_tables else 0,
             payload=wire.encode(wire.Prompt.of(sequence.request)),
         )
         self._away[_name(sequence)] = sequence
@@ -137,7 +136,7 @@ class DecodeScheduler(Scheduler):
             elif isinstance(event, Failed):
                 sequence = self._away.pop(event.request_id)
                 self._set_aside[event.request_id] = self._running.pop(sequence)
-                sequence.computed, sequence.block_ids = 0, sequence.block_ids[:0]
+                sequence.computed, sequence.block_tables = 0, {}
                 self._waiting.append(sequence)
                 if report:
                     self._note_failure(sequence, event.cause)

@@ -92,12 +92,7 @@ class _Prefill(LayerHook):
 
     def _begin(self, batch: Batch) -> LayerHook:
         chunks = [
-            transfer.Chunk(
-                self._orders[c.sequence.request],
-                c.sequence.block_ids.tolist(),
-                c.end,
-                draft_blocks=c.sequence.draft_blocks,
-            )
+            transfer.Chunk(self._orders[c.sequence.request], c.sequence.listed_tables(), c.end)
             for c in batch.chunks
         ]
         self._step = self._open_step.enter_context(self._sender.step(chunks))

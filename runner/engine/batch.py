@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -13,6 +13,8 @@ from numpy.typing import NDArray
 from fd_ops.cache import BlockCopy
 from runner.workload import Request
 
+MODEL, DRAFT = "model", "draft"  # the groups of layers in the runner's layouts
+
 
 class Sequence:
     """A request in the engine: its tokens so far, and how many of them the cache holds."""
@@ -22,10 +24,9 @@ class Sequence:
         self.length = len(request.token_ids)
         self._tokens = np.pad(request.content_ids(), (0, request.max_new_tokens))
         self.computed = 0
-        self.block_ids: NDArray[np.int32] = np.empty(0, np.int32)
-        # The same for the draft layers. None: the request runs without them.
         self.draft_computed = 0
-        self.draft_block_ids: NDArray[np.int32] | None = None
+        # By group. A request for which the draft layers had no room runs without their table.
+        self.block_tables: dict[str, NDArray[np.int32]] = {}
         self.cached_tokens: int | None = None  # found in the cache when first admitted
         self.finished = False
         # Kept by the Meter.
@@ -45,11 +46,14 @@ class Sequence:
     @property
     def in_draft_layers(self) -> bool:
         """Whether it has draft blocks, and they hold as many tokens as the model's."""
-        return self.draft_block_ids is not None and self.draft_computed == self.computed
+        return DRAFT in self.block_tables and self.draft_computed == self.computed
 
     @property
-    def draft_blocks(self) -> list[int]:
-        return [] if self.draft_block_ids is None else list(self.draft_block_ids.tolist())
+    def num_blocks(self) -> int:
+        return max(map(len, self.block_tables.values()), default=0)
+
+    def listed_tables(self) -> dict[str, list[int]]:
+        return {group: table.tolist() for group, table in self.block_tables.items()}
 
     def append(self, token: int) -> None:
         self._tokens[self.length] = token
@@ -83,9 +87,8 @@ class Indices(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class Batch:
     chunks: list[Chunk]
-    copies: list[BlockCopy]  # to be made before any write
+    copies: list[tuple[str, BlockCopy]]  # each in its group, to be made before any write
     block_size: int
-    draft_copies: list[BlockCopy] = field(default_factory=list)
 
     @cached_property
     def offsets(self) -> NDArray[np.int32]:
@@ -135,10 +138,9 @@ class Batch:
         counts = (1 + len(chunk.drafts) + chunk.rejected for chunk in self.chunks[:-1])
         return list(accumulate(counts, initial=0))
 
-    def indices(self, inputs: NDArray[np.int32], *, draft: bool = False) -> Indices:
-        """With `draft`, for the draft layers, in which every sequence must have blocks."""
-        sequences = [chunk.sequence for chunk in self.chunks]
-        tables: list[Any] = [s.draft_block_ids if draft else s.block_ids for s in sequences]
+    def indices(self, inputs: NDArray[np.int32], group: str = MODEL) -> Indices:
+        """For the layers of `group`, in which every sequence must have blocks."""
+        tables = [chunk.sequence.block_tables[group] for chunk in self.chunks]
         block_table = np.zeros((len(tables), max(map(len, tables))), np.int32)
         for row, block_ids in zip(block_table, tables, strict=True):
             row[: len(block_ids)] = block_ids

@@ -88,10 +88,8 @@ class Engine:
 
     def _prepare(self, batch: Batch) -> None:
         """What comes before the model's pass, and is of no concern to the hooks."""
-        for source, target in batch.copies:
-            self.setup.cache.copy_block(source, target)
-        for source, target in batch.draft_copies:
-            self.setup.cache.copy_block(source, target, draft=True)
+        for group, copy in batch.copies:
+            self.setup.cache.copy_block(*copy, group=group)
         if self.computation.drafter is not None:
             self.computation.drafter.look_ahead(batch, self._step_after_swaps)
 

@@ -44,8 +44,7 @@ class Scheduler:
         self._drafter = drafter
         self._waiting: deque[Sequence] = deque()  # the preempted, then the next request
         self._running: dict[Sequence, Lease] = {}  # oldest first
-        self._copies: list[BlockCopy] = []
-        self._draft_copies: list[BlockCopy] = []
+        self._copies: list[tuple[str, BlockCopy]] = []
         # No admission is tried, and no prompt hashed again, until a request finishes.
         self._out_of_blocks = False
 
@@ -66,8 +65,7 @@ class Scheduler:
                 budget -= len(chunks[index].drafts)
         if chunks:
             copies, self._copies = self._copies, []
-            draft_copies, self._draft_copies = self._draft_copies, []
-            return Batch(chunks, copies, self.manager.block_size, draft_copies)
+            return Batch(chunks, copies, self.manager.block_size)
         self._check_not_stuck()
         return None
 
@@ -113,17 +111,17 @@ class Scheduler:
         if not chunk.decodes or not limit:
             return chunk
         drafts = drafter.propose(sequence, limit)
-        if chunk.end + len(drafts) > len(sequence.block_ids) * size:
+        if chunk.end + len(drafts) > sequence.num_blocks * size:
             self._allocate(sequence, self._running[sequence], chunk.end + len(drafts))
             # That may have failed, or cost the request its draft blocks.
-            room = len(sequence.block_ids) * size - chunk.end
+            room = sequence.num_blocks * size - chunk.end
             drafts = drafter.propose(sequence, min(limit, room))
         return chunk._replace(end=chunk.end + len(drafts), drafts=drafts)
 
     def _preempt_youngest(self) -> Sequence:
         sequence, lease = self._running.popitem()
         self.manager.release(lease)
-        sequence.computed, sequence.block_ids = 0, sequence.block_ids[:0]
+        sequence.computed, sequence.block_tables = 0, {}
         self._waiting.appendleft(sequence)
         self._out_of_blocks = True
         self.preemptions += 1
@@ -159,7 +157,7 @@ class Scheduler:
             return None
         if self._longer_hit_is_coming(sequence, lease.cached_tokens):
             return None
-        pending, pending_drafts = len(self._copies), len(self._draft_copies)
+        pending = len(self._copies)
         fits = self._make_room(sequence, lease)
         if not fits and not self._running:
             # Copying a partly kept block takes one block more than the request needs.
@@ -169,8 +167,8 @@ class Scheduler:
         # Allocating loads the hit from lower tiers, which shortens it if a block is damaged.
         chunk = self._chunk(sequence, lease, lease.cached_tokens, budget) if fits else None
         if chunk is None:
-            del self._copies[pending:], self._draft_copies[pending_drafts:]
-            sequence.block_ids = sequence.block_ids[:0]
+            del self._copies[pending:]
+            sequence.block_tables = {}
             return None
         sequence.computed = sequence.draft_computed = chunk.start
         if sequence.cached_tokens is None:
@@ -190,18 +188,16 @@ class Scheduler:
         return Chunk(sequence, start, end, samples=False, decodes=False) if end > start else None
 
     def _make_room(self, sequence: Sequence, lease: Lease) -> bool:
-        if sequence.length <= len(sequence.block_ids) * self.manager.block_size:
+        if sequence.length <= sequence.num_blocks * self.manager.block_size:
             return True
         return self._allocate(sequence, lease, sequence.length)
 
     def _allocate(self, sequence: Sequence, lease: Lease, num_tokens: int) -> bool:
         allocation = self.manager.allocate(lease, num_tokens)
         if allocation is not None:
-            sequence.block_ids = np.array(allocation.block_ids, np.int32)
-            draft_ids = allocation.draft_block_ids
-            sequence.draft_block_ids = None if draft_ids is None else np.array(draft_ids, np.int32)
-            self._copies += allocation.copies
-            self._draft_copies += allocation.draft_copies
+            tables, copies = allocation.block_tables.items(), allocation.block_copies.items()
+            sequence.block_tables = {group: np.array(ids, np.int32) for group, ids in tables}
+            self._copies += [(group, copy) for group, each in copies for copy in each]
         return allocation is not None
 
     def _longer_hit_is_coming(self, sequence: Sequence, cached_tokens: int) -> bool:

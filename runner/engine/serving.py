@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 
 from fd_ops.cache import CacheManager, CacheTiers, KVCache
 from fd_ops.transfer import AttachedCache, OwnerGoneError
@@ -37,10 +38,9 @@ def build_cache(job: Job) -> tuple[KVCache, CacheManager, CacheTiers | None]:
     cache = job.new_cache(shared=receives)
     tiers = build_tiers(job.config, cache)
     stored = tiers is not None and tiers.persistent
-    manager = CacheManager(
-        layout.num_blocks,
-        layout.block_size,
-        num_draft_blocks=layout.num_draft_blocks if job.config.speculative.method == "mtp" else 0,
+    manager = CacheManager.from_layout(
+        # Without a drafter to fill them, draft layers only take up memory.
+        layout if job.config.speculative.method == "mtp" else replace(layout, num_draft_layers=0),
         enable_prefix_caching=options.enable_prefix_caching,
         disable_chunked_mm_input=options.disable_chunked_mm_input,
         eviction=options.eviction,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import fd_ops
@@ -31,6 +32,12 @@ class AttentionSetup:
     cos_sin: Any
     deterministic: bool
 
+    @cached_property
+    def formats(self) -> dict[int, fd_ops.CacheFormat | str]:
+        """By layer."""
+        groups = self.cache.layout.groups
+        return {layer: group.cache_format for group in groups for layer in group.layers}
+
 
 class Step:
     """What a computation sees of a batch. A given `plan` is refreshed in place."""
@@ -51,7 +58,9 @@ class Step:
     def attend(self, layer: int, q: Any, k: Any, v: Any) -> Any:
         """Rotate `q` in place, store `k` and `v`, and attend; all are `[tokens, heads, dim]`."""
         setup, indices, cache = self._setup, self.indices, self._setup.cache[layer]
-        scales = {"k_scale": cache.k_scale, "v_scale": cache.v_scale}
+        storage = dict(
+            k_scale=cache.k_scale, v_scale=cache.v_scale, cache_format=setup.formats[layer]
+        )
         for hook in self._hooks:
             hook.before_write(layer)
         fd_ops.write_cache(
@@ -64,12 +73,12 @@ class Step:
             positions=indices.positions,
             cos_sin=setup.cos_sin,
             rope_style=setup.shape.rope_style,
-            **scales,
+            **storage,
         )
         for hook in self._hooks:
             hook.after_write(layer)
         tensors = (q, cache.k_cache, cache.v_cache, indices.block_table, indices.seq_lens)
-        options: dict[str, Any] = scales | {
+        options: dict[str, Any] = storage | {
             "cu_seqlens_q": indices.cu_seqlens_q,
             "v_head_dim": setup.shape.v_head_dim,
             "deterministic": setup.deterministic,

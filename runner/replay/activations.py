@@ -50,7 +50,7 @@ def following_tokens(states: States) -> list[int]:
 class Activations:
     """The table and the offsets, on the host. `shape` has this rank's heads."""
 
-    def __init__(self, shape: ModelShape, dtype: str, rank: int, num_draft_layers: int = 0) -> None:
+    def __init__(self, shape: ModelShape, dtype: str, rank: int, num_layers: int) -> None:
         rng = np.random.default_rng(rank)
         rows = rng.standard_normal((2 * _NUM_INDICES, shape.head_dim), np.float32)
         self.table: NDArray[Any] = rows.astype(dtype)
@@ -58,9 +58,9 @@ class Activations:
         k_end = q_end + shape.num_kv_heads
         v_end = k_end if shape.mla else k_end + shape.num_kv_heads
         self.q, self.k, self.v = slice(0, q_end), slice(q_end, k_end), slice(k_end, v_end)
-        # [layers with the draft ones, heads of q, k and v], distinct as far as there are offsets.
+        # [layers of all groups, heads of q, k and v], distinct as far as there are offsets.
         shuffled = rng.permutation(_NUM_INDICES).astype(np.int32)
-        self.offsets = np.resize(shuffled, (shape.num_layers + num_draft_layers, v_end))
+        self.offsets = np.resize(shuffled, (num_layers, v_end))
 
     def rows(self, indices: NDArray[np.int32], layer: int, part: slice, heads: slice) -> Any:
         """`[len(indices), heads, head_dim]` of the part `self.q`, `self.k` or `self.v`."""

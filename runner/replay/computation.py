@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from runner.config.schema import ReplayTask
-from runner.engine.batch import Batch
+from runner.engine.batch import MODEL, Batch
 from runner.engine.computation import Computation, last_rows
 from runner.engine.step import Step
 from runner.models.tensor_math import math_of
@@ -20,12 +20,11 @@ class Replay(Computation):
     """The host hashes each token's prefix to an index; the device turns that into q, k and v."""
 
     def __init__(self, job: Job, task: ReplayTask) -> None:
-        self._draft_layers = range(job.shape.num_layers, job.layout.total_layers)
+        self._layers = {group.name: group.layers for group in job.layout.groups}
         self._math = math_of(job.framework.name)
         self._shape = job.shape
-        self._activations = Activations(
-            job.shape, job.dtype, job.config.parallel.rank, job.layout.num_draft_layers
-        )
+        rank = job.config.parallel.rank
+        self._activations = Activations(job.shape, job.dtype, rank, job.layout.total_layers)
         self._table = job.upload(self._activations.table)
         self._offsets = [job.upload(offsets) for offsets in self._activations.offsets]
         self.states = RunningStates()
@@ -37,17 +36,11 @@ class Replay(Computation):
         self._next_tokens = following_tokens(states[batch.output_rows])
         return table_indices(states)
 
-    def forward(self, step: Step) -> Outputs:
-        return self._run(range(self._shape.num_layers), step)
-
-    def forward_drafts(self, step: Step) -> Outputs:
-        return self._run(self._draft_layers, step)
-
-    def _run(self, layers: range, step: Step) -> Outputs:
+    def forward(self, step: Step, group: str = MODEL) -> Outputs:
         parts, indices = self._activations, step.indices.inputs.reshape([-1, 1])
         fused = [indices.shape[0], -1, self._shape.head_dim]
         outputs = {}
-        for layer in layers:
+        for layer in self._layers[group]:
             rows = (indices + self._offsets[layer]).reshape([-1])
             qkv = self._math.take(self._table, rows).reshape(fused)
             v = None if self._shape.mla else qkv[:, parts.v]

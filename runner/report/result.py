@@ -15,6 +15,12 @@ from runner.errors import printable, require
 from runner.report.display import Displayed, render
 
 FORMAT_VERSION = 1
+# Of `CacheStats`, which may gain fields that are no business of result.json.
+_PREFIX_CACHE_KEYS = (
+    *("device_tokens", "host_tokens", "disk_tokens", "remote_tokens"),
+    *("lookups", "prompt_tokens", "stops", "evicted_blocks"),
+    *("swapped_out_blocks", "swapped_in_blocks", "load_errors", "save_errors"),
+)
 Rows = Iterator[tuple[str, str]]  # of the summary: a label and its text
 Status = Literal["ok", "failed", "interrupted"]
 
@@ -30,7 +36,7 @@ class Result(Displayed):
 
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON values. A number that is not finite becomes None."""
-        return {"format_version": FORMAT_VERSION} | asdict(self, dict_factory=_finite)
+        return {"format_version": FORMAT_VERSION} | asdict(self, dict_factory=_stored)
 
     def to_dataframe(self) -> Any:
         """A row for each request, or for each size of task=capacity; otherwise a single row."""
@@ -60,8 +66,11 @@ class Result(Displayed):
         partial.replace(path)
 
 
-def _finite(items: list[tuple[str, Any]]) -> dict[str, Any]:
-    return {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in items}
+def _stored(items: list[tuple[str, Any]]) -> dict[str, Any]:
+    values = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in items}
+    if stats := values.get("prefix_cache"):
+        values["prefix_cache"] = {key: stats[key] for key in _PREFIX_CACHE_KEYS}
+    return values
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,7 +87,7 @@ class LayerResult:
             key_shape=shapes["key_caches"],
             value_shape=shapes.get("value_caches"),
             scale_shape=shapes.get("key_cache_scales"),
-            dtype=layout.dtype,
+            dtype=layout.group_of(layer).dtype,
         )
 
 

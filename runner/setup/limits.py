@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import NoReturn
+
 from fd_ops import devices
 from runner.config.schema import Config, DisaggregateTask
 from runner.errors import RunnerError
@@ -22,66 +24,32 @@ def check_limits(config: Config, kind: str, dtype: str, model: Model) -> None:
 
 
 def check_features(config: Config, kind: str) -> None:
-    limits, task = devices.capabilities(kind), config.task
-    # What was asked for, whether the device has it, and then the override, the lack and the fix.
-    features = [
-        (
-            config.speculative.method != "none",
-            limits.speculative_decoding,
-            (
-                f"speculative={config.speculative.method}",
-                "speculative decoding",
-                "speculative=none",
-            ),
-        ),
-        (
-            config.cache.enable_prefix_caching,
-            limits.prefix_caching,
-            (
-                "cache.enable_prefix_caching=true",
-                "prefix caching",
-                "cache.enable_prefix_caching=false",
-            ),
-        ),
-        (
-            task.name == "capacity",
-            limits.prefix_caching,
-            ("task=capacity", "prefix caching", "device=auto"),
-        ),
-        (
-            config.model.enable_mm and config.scheduler.enable_chunked_prefill,
-            limits.chunked_prefill_with_images,
-            (
-                "scheduler.enable_chunked_prefill=true",
-                "chunked prefill with model.enable_mm=true",
-                "scheduler.enable_chunked_prefill=false",
-            ),
-        ),
-        (
-            config.deterministic,
-            limits.deterministic,
-            ("deterministic=true", "deterministic attention", "deterministic=false"),
-        ),
-        (
-            isinstance(task, DisaggregateTask) and task.transport == "ipc",
-            limits.peer_writes,
-            (
-                "task.transport=ipc",
-                "writes into another process's cache",
-                "task.transport=mooncake",
-            ),
-        ),
-    ]
-    for wanted, supported, (override, lack, fix) in features:
-        if wanted and not supported:
-            raise RunnerError(f"{override}: {kind} has no {lack}; set {fix}")
+    limits, task, method = devices.capabilities(kind), config.task, config.speculative.method
+
+    def refuse(key: str, value: str, lack: str, instead: str) -> NoReturn:
+        raise RunnerError(f"{key}={value}: {kind} has no {lack}; set {key}={instead}")
+
+    if method != "none" and not limits.speculative_decoding:
+        refuse("speculative", method, "speculative decoding", "none")
+    if config.cache.enable_prefix_caching and not limits.prefix_caching:
+        refuse("cache.enable_prefix_caching", "true", "prefix caching", "false")
+    if task.name == "capacity" and not limits.prefix_caching:
+        raise RunnerError(f"task=capacity: {kind} has no prefix caching; set device=auto")
+    chunks_images = config.model.enable_mm and config.scheduler.enable_chunked_prefill
+    if chunks_images and not limits.chunked_prefill_with_images:
+        lack = "chunked prefill with model.enable_mm=true"
+        refuse("scheduler.enable_chunked_prefill", "true", lack, "false")
+    if config.deterministic and not limits.deterministic:
+        refuse("deterministic", "true", "deterministic attention", "false")
+    if isinstance(task, DisaggregateTask) and task.transport == "ipc" and not limits.peer_writes:
+        refuse("task.transport", "ipc", "writes into another process's cache", "mooncake")
 
 
 def _check_dtypes(config: Config, kind: str, dtype: str) -> None:
     limits, cache = devices.capabilities(kind), config.cache
     if dtype not in limits.model_dtypes:
         raise RunnerError(f"model.dtype={dtype}: {kind} takes {' or '.join(limits.model_dtypes)}")
-    if cache.storage_dtype not in limits.cache_dtypes(dtype):
+    if cache.cache_format.dtype not in limits.cache_dtypes(dtype):
         raise RunnerError(
             f"cache.dtype={cache.dtype}: {kind} cannot use such a cache with model.dtype={dtype}; "
             "choose another cache="

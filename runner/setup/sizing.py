@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from fd_ops.cache import CacheLayout
 from fd_ops.cache.display import format_bytes
-from runner.config.schema import FP8, Config, ModelShape
+from runner.config.schema import Config, ModelShape
 from runner.errors import RunnerError
 from runner.models.model import Model
 from runner.models.weights import weight_shapes
@@ -25,8 +25,8 @@ def cache_layout(config: Config, shape: ModelShape, dtype: str, num_blocks: int)
         num_kv_heads=shape.num_kv_heads,
         head_dim=shape.head_dim,
         block_size=config.cache.block_size,
-        dtype=config.cache.storage_dtype,
-        scale_dtype=dtype if config.cache.dtype == FP8 else None,
+        dtype=config.cache.cache_format.dtype,
+        scale_dtype=dtype if config.cache.cache_format.scaled else None,
         mla=shape.mla,
         num_draft_layers=config.speculative.num_extra_cache_layer,
         draft_block_ratio=config.speculative.num_gpu_block_expand_ratio,

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from runner.config.schema import MtpSpeculative
-from runner.engine.batch import Batch, Chunk, Sequence
+from runner.engine.batch import DRAFT, Batch, Chunk, Sequence
 from runner.engine.drafting import Drafter, Drafts, NewStep
 from runner.replay.activations import States, following_tokens, table_indices, token_hashes
 from runner.replay.computation import Replay
@@ -34,7 +34,7 @@ class SeededMtp(Drafter):
         self._threshold = options.acceptance_rate * 2**32
         self._seed = np.array([options.seed])
         self._states, self._verifier = replay.states, replay.verifier
-        self._forward = replay.forward_drafts
+        self._forward = replay.forward
         self._checks: list[_Check] = []
 
     def propose(self, sequence: Sequence, limit: int) -> Drafts:
@@ -93,7 +93,7 @@ class SeededMtp(Drafter):
             self._verifier.check_draft(check.sequence.request, *check[1:])
 
     def _run(self, batch: Batch, states: NDArray[Any], new_step: NewStep) -> Outputs:
-        return self._forward(new_step(batch.indices(table_indices(states), draft=True)))
+        return self._forward(new_step(batch.indices(table_indices(states), DRAFT)), DRAFT)
 
 
 def _entries(chunk: Chunk, start: int, count: int) -> Chunk:

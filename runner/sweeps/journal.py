@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import asdict
 from pathlib import Path
 
@@ -28,7 +29,7 @@ class Journal:
         self._stop = self._jobs / "stop"
         self._lock = filelock.FileLock(self.folder / ".lock", timeout=0)
 
-    def claim(self) -> filelock.AcquireReturnProxy:
+    def claim(self) -> AbstractContextManager[object]:
         """Keeps other sweeps out of the folder, for a `with` block or as long as this journal."""
         try:
             return self._lock.acquire()

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from dataclasses import make_dataclass, replace
 
 import hydra
 import pytest
@@ -77,6 +78,13 @@ def test_a_result_shows_itself_and_becomes_a_frame(small, workload, tmp_path):
     result.save(tmp_path / "new/result.json")
     for folder in ("out", "new"):
         assert json.loads((tmp_path / folder / "result.json").read_text()) == result.to_dict()
+
+
+def test_a_new_statistic_of_the_manager_is_no_result_key():
+    result = runner.run(CAPACITY)
+    stats = result.prefix_cache
+    grown = make_dataclass("Grown", ["novel"], bases=(type(stats),), frozen=True, kw_only=True)
+    assert replace(result, prefix_cache=grown(**vars(stats), novel=1)).to_dict() == result.to_dict()
 
 
 def test_a_capacity_result_shows_its_curve():

@@ -133,6 +133,7 @@ def address_of(runner):
     return runner.line().split()[-1]
 
 
+@pytest.mark.slow
 def test_a_prompt_that_prefill_refuses_is_computed_by_decode(start, run, small, workload):
     limits = ["scheduler.enable_chunked_prefill=false", "scheduler.max_num_batched_tokens=80"]
     prefill = start([*TASK, *small, "task.role=prefill", "task.listen=0", *limits])
@@ -167,6 +168,7 @@ def smollm2(tmp_path_factory):
 
 
 @pytest.mark.hub
+@pytest.mark.slow
 def test_smollm2_gives_the_same_tokens_over_shared_memory(run, smollm2):
     overrides, tokens = smollm2
     result = run(overrides)
@@ -176,6 +178,7 @@ def test_smollm2_gives_the_same_tokens_over_shared_memory(run, smollm2):
 
 
 @pytest.mark.hub
+@pytest.mark.slow
 def test_smollm2_gives_the_same_tokens_between_two_hosts(start, hosts, smollm2, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     overrides, tokens = [*smollm2[0], "task.transport=mooncake"], smollm2[1]
@@ -188,6 +191,7 @@ def test_smollm2_gives_the_same_tokens_between_two_hosts(start, hosts, smollm2, 
     assert (result["transfer"]["requests"], result["transfer"]["transport"]) == (3, "mooncake")
 
 
+@pytest.mark.slow
 def test_two_hosts_share_one_prefix_cache(start, hosts, workload):
     settings = ["model.num_layers=3", "cache.block_size=16", "device=cpu", "framework=numpy"]
     with mooncake_master(hosts[0]) as (_, address), Children() as children:

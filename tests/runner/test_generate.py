@@ -235,6 +235,7 @@ def test_rows_that_a_checkpoint_cannot_take(run, workload, tiny, row, message):
 
 @pytest.mark.hub
 @pytest.mark.paddle
+@pytest.mark.slow
 def test_smollm2_on_paddle_gives_the_tokens_of_transformers(run, workload):
     tokenizer = transformers.AutoTokenizer.from_pretrained(SMOLLM2)
     model = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.float32)

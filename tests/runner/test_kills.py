@@ -18,7 +18,6 @@ from runner.engine import serving
 from runner.tasks import run_task
 from tests.transfer.helpers import Children
 
-POINTS = 50
 SETTINGS = ["task=disaggregate", "device=cpu", "framework=numpy", "cache.block_size=16"]
 SETTINGS += ["model.num_layers=2", "model.num_heads=2", "model.head_dim=64", "task.check_layers=2"]
 SETTINGS += [
@@ -66,7 +65,8 @@ def _run_until(config, fatal):
 
 
 @pytest.mark.parametrize(("victim", "survivor"), [("prefill", "decode"), ("decode", "prefill")])
-def test_killing_one_role(workload, monkeypatch, victim, survivor):
+@pytest.mark.parametrize("kills", [5, pytest.param(50, marks=pytest.mark.slow)])
+def test_killing_one_role(workload, monkeypatch, victim, survivor, kills):
     settings = [*SETTINGS, *workload(ROWS, 2)]
     config = load_config([*settings, f"task.role={survivor}", "task.listen=0"])
     listen, build_cache, managers = Channel.listen, serving.build_cache, []
@@ -95,7 +95,7 @@ def test_killing_one_role(workload, monkeypatch, victim, survivor):
         assert (result.status, result.transfer.requests, killed) == ("ok", 3, False)
 
         disturbed = 0
-        for point in np.random.default_rng(0).choice(num_points, POINTS, replace=False).tolist():
+        for point in np.random.default_rng(0).choice(num_points, kills, replace=False).tolist():
             result, _, _ = run_with_kill_at(point + 1)
             if survivor == "decode":  # every output is compared with the reference
                 assert (result.status, result.checked_rows) == ("ok", 12), point
@@ -104,4 +104,4 @@ def test_killing_one_role(workload, monkeypatch, victim, survivor):
             else:
                 assert result.status == "ok" or "the decode role is lost" in result.error, point
                 disturbed += result.status == "failed"
-        assert disturbed > POINTS / 2
+        assert disturbed > kills / 2

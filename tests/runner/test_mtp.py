@@ -129,7 +129,8 @@ def test_draft_blocks_go_from_prefill_to_decode(run, small, workload, ratio):
 
 
 def test_decode_does_without_draft_blocks_that_prefill_lacked(run, small, workload, monkeypatch):
-    none = "from runner.engine.batch import Sequence; Sequence.draft_blocks = []; "
+    none = "from runner.engine.batch import Sequence as S; "
+    none += "S.listed_tables = lambda s: {'model': s.block_tables['model'].tolist()}; "
     monkeypatch.setattr(child, "_MAIN", none + child._MAIN)
     result = run("task=disaggregate", small, MTP, workload([prompt(50), prompt(61)], 12))
     assert (result.status, result.transfer.requests, result.draft_tokens) == ("ok", 2, 0)
@@ -154,7 +155,7 @@ def test_a_partly_kept_draft_block_is_copied(run, small, workload, monkeypatch):
     settings = [*small, *MTP, *IMAGES, ALONE, *workload(rows)]
     assert cached(run(settings)) == [0, 20]
     copy = KVCache.copy_block
-    monkeypatch.setattr(KVCache, "copy_block", lambda *ids, draft=False: draft or copy(*ids))
+    monkeypatch.setattr(KVCache, "copy_block", lambda *ids, group: group == "draft" or copy(*ids))
     assert_fails_in(run(settings), 3)
 
 

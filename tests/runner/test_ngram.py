@@ -120,6 +120,7 @@ def record_margins(patch):
 @pytest.mark.hub
 @pytest.mark.paddle
 @pytest.mark.parametrize(("cache", "tie"), [("fp32", FLOAT32), ("block_wise_fp8", HALF)])
+@pytest.mark.slow
 def test_smollm2_gives_the_tokens_of_plain_decoding(run, workload, cache, tie):
     question = {"messages": [{"role": "user", "content": "What is the capital of France?"}]}
     rows = workload([REPEAT_REQUEST, question, REPEAT_REQUEST], max_new_tokens=24)

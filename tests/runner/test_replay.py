@@ -172,7 +172,7 @@ def test_a_planted_false_hit_fails_the_run(run, small, workload, monkeypatch, fi
 
 
 def test_a_forgotten_block_copy_fails_the_run(run, small, workload, monkeypatch):
-    monkeypatch.setattr(KVCache, "copy_block", lambda *_: None)
+    monkeypatch.setattr(KVCache, "copy_block", lambda *_, group: None)
     assert run(small, workload([with_image(), with_image(after=2)]), IMAGES).status == "failed"
 
 

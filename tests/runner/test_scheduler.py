@@ -39,7 +39,7 @@ def drive(requests, *, blocks=100, budget=16, seqs=8, chunked=True, whole_images
         indices = batch.indices(batch.token_ids)
         assert len(indices.slots) == len(set(indices.slots)) <= budget
         assert len(batch.chunks) <= seqs
-        for source, target in batch.copies:
+        for _, (source, target) in batch.copies:
             slots[target * BLOCK : (target + 1) * BLOCK] = slots[source * BLOCK :][:BLOCK]
         for slot, owner, position in zip(indices.slots, batch.owners, batch.positions, strict=True):
             slots[slot] = content(batch.chunks[owner].sequence, position)

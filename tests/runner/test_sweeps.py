@@ -233,6 +233,7 @@ def test_jobs_that_the_signal_does_not_reach_stop_too(start, tmp_path):
     assert [row["status"] for row in read_csv(tmp_path)] == [*2 * ["interrupted"], "not run"]
 
 
+@pytest.mark.slow
 def test_the_report_can_be_made_after_the_command_was_killed(start, tmp_path):
     command = start("-m", *ENDLESS, "workload.max_requests=1,4000,2")
     wait_until(lambda: command.statuses()[:2] == ["ok", "unfinished"])

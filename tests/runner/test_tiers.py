@@ -21,6 +21,7 @@ def test_replay_from_each_tier(small, cache, tmp_path):
 
 @pytest.mark.hub
 @pytest.mark.parametrize("cache", ["bf16", "block_wise_fp8"])
+@pytest.mark.slow
 def test_smollm2_gives_the_same_tokens_from_each_tier(cache, tmp_path):
     options = ["task=generate", "model=smollm2-135m", "device=cpu", "framework=torch"]
     options += [f"cache={cache}", "workload.max_new_tokens=8", "deterministic=true"]
