@@ -182,7 +182,7 @@ def fill_the_disk(folder, before_opening):
             ballast.unlink(missing_ok=True)
 
 
-@pytest.mark.parametrize("before_opening", [False, True])
+@pytest.mark.parametrize("before_opening", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_file_system_that_is_really_full(tmp_path, before_opening):
     mount = ["unshare", "--map-root-user", "--mount", "sh", "-c"]
     mount += ['mount -t tmpfs -o size=1m tmpfs "$0" && exec "$@"', tmp_path]
