@@ -55,11 +55,9 @@ bool is_contiguous(const Tensor& tensor) {
   return true;
 }
 
-void require_apart(const Tensor& output, Tensors others) {
-  for (const Tensor* other : others) {
-    require(other == &output || !*other || !overlap(output, *other), output.name,
-            " is written, so it must not share memory with ", other->name);
-  }
+void require_apart(const Tensor& output, const Tensor& other) {
+  require(!other || !overlap(output, other), output.name,
+          " is written, so it must not share memory with ", other.name);
 }
 
 void require_forward(const Tensor& tensor) {
@@ -172,12 +170,14 @@ void require_place(const Tensor& like, Tensors tensors) {
 }
 
 void require_separate(Tensors outputs, Tensors inputs) {
-  for (const Tensor* output : outputs) {
+  for (const Tensor* const& output : outputs) {
     if (!*output) continue;
     require(!output->read_only, output->name, " must be writable, got a read-only array");
-    if (overlaps_itself(*output)) refuse_strides(*output, "not overlap itself, as it is written");
-    require_apart(*output, outputs);
-    require_apart(*output, inputs);
+    if (!is_contiguous(*output) && overlaps_itself(*output)) {
+      refuse_strides(*output, "not overlap itself, as it is written");
+    }
+    for (auto later = &output + 1; later != outputs.end(); ++later) require_apart(*output, **later);
+    for (const Tensor* input : inputs) require_apart(*output, *input);
   }
 }
 

@@ -1,5 +1,6 @@
-// The ops as Paddle custom ops. Saved models hold their names, inputs, outputs and attributes.
-// fd_ops/runtime/paddle_shim.py compiles this file against the installed Paddle.
+// The ops as Paddle custom ops. Saved models hold their names and attributes, and the order of
+// their inputs and outputs. fd_ops/runtime/paddle_shim.py compiles this file against the installed
+// Paddle.
 #include <cstring>
 
 #include "core/loan.h"
@@ -20,11 +21,12 @@ constexpr int64_t kSignatureSize = std::tuple_size_v<core::PlanSignature>;
 // Among the inputs of the attention ops.
 constexpr size_t kQ = 0, kBuffer = 10, kOut = 12;
 
+// Each dynamic call of a custom op copies the declarations of all of them. An optional tensor's
+// name has at most six characters, so that with Paddle's suffix it is copied without an allocation.
 Names attention_inputs(Names more) {
-  more.insert(
-      more.begin(),
-      {"q", "k_cache", Optional("v_cache"), Optional("k_scale"), Optional("v_scale"), "block_table",
-       "seq_lens", Optional("cu_seqlens_q"), Optional("alibi_slopes"), Optional("tree_mask")});
+  more.insert(more.begin(),
+              {"q", "k_cache", Optional("vcache"), Optional("kscale"), Optional("vscale"),
+               "block_table", "seq_lens", Optional("cu_q"), Optional("alibi"), Optional("tree")});
   return more;
 }
 
@@ -32,25 +34,25 @@ Names write_inputs() {
   return {"k",
           Optional("v"),
           "k_cache",
-          Optional("v_cache"),
-          Optional("k_scale"),
-          Optional("v_scale"),
+          Optional("vcache"),
+          Optional("kscale"),
+          Optional("vscale"),
           "slots",
           Optional("q"),
-          Optional("positions"),
-          Optional("cos_sin")};
+          Optional("pos"),
+          Optional("cossin")};
 }
 
 Names write_outputs() {
-  return {"k_cache_out", Optional("v_cache_out"), Optional("k_scale_out"), Optional("v_scale_out"),
+  return {"k_cache_out", Optional("vc_out"), Optional("ks_out"), Optional("vs_out"),
           Optional("q_out")};
 }
 
 std::unordered_map<std::string, std::string> write_in_place() {
   return {{"k_cache", "k_cache_out"},
-          {Optional("v_cache"), Optional("v_cache_out")},
-          {Optional("k_scale"), Optional("k_scale_out")},
-          {Optional("v_scale"), Optional("v_scale_out")},
+          {Optional("vcache"), Optional("vc_out")},
+          {Optional("kscale"), Optional("ks_out")},
+          {Optional("vscale"), Optional("vs_out")},
           {Optional("q"), Optional("q_out")}};
 }
 
@@ -199,7 +201,7 @@ PD_BUILD_OP(fd_ops_write_cache_v2)
     .SetInplaceMap(write_in_place())
     .SetKernelFn(kernel<write_cache, 2>);
 
-// For the models that hold it: Paddle cannot load an op that has gained an attribute.
+// For a call that names no format. Paddle cannot load a saved op that has gained an attribute.
 PD_BUILD_OP(fd_ops_write_cache)
     .Inputs(write_inputs())
     .Attrs({"interleaved: bool"})
@@ -216,29 +218,27 @@ PD_BUILD_OP(fd_ops_move_tokens)
     .SetKernelFn(kernel<move_tokens, 2>);
 
 PD_BUILD_OP(fd_ops_plan_attention)
-    .Inputs(attention_inputs({Optional("buffer"), Optional("signature")}))
+    .Inputs(attention_inputs({Optional("buffer"), Optional("sig")}))
     .Attrs(attention_attributes({}))
-    .Outputs({"new_buffer", "new_signature", Optional("buffer_out"), Optional("signature_out")})
-    .SetInplaceMap({{Optional("buffer"), Optional("buffer_out")},
-                    {Optional("signature"), Optional("signature_out")}})
+    .Outputs({"new_buffer", "new_signature", Optional("b_out"), Optional("s_out")})
+    .SetInplaceMap({{Optional("buffer"), Optional("b_out")}, {Optional("sig"), Optional("s_out")}})
     .SetKernelFn(kernel<plan_attention>)
     .SetInferShapeFn(plan_shapes)
     .SetInferDtypeFn(plan_dtypes);
 
 // The buffer's scratch is written. Saying so keeps an executor from running two layers at once.
 PD_BUILD_OP(fd_ops_attention)
-    .Inputs(attention_inputs({Optional("buffer"), Optional("signature"), Optional("out")}))
+    .Inputs(attention_inputs({Optional("buffer"), Optional("sig"), Optional("out")}))
     .Attrs(attention_attributes({"return_lse: bool"}))
-    .Outputs({"new_out", "lse", Optional("buffer_out"), Optional("out_out")})
-    .SetInplaceMap({{Optional("buffer"), Optional("buffer_out")},
-                    {Optional("out"), Optional("out_out")}})
+    .Outputs({"new_out", "lse", Optional("b_out"), Optional("o_out")})
+    .SetInplaceMap({{Optional("buffer"), Optional("b_out")}, {Optional("out"), Optional("o_out")}})
     .SetKernelFn(kernel<attention>)
     .SetInferShapeFn(attention_shapes)
     .SetInferDtypeFn(attention_dtypes);
 
 // The usual call of dynamic mode, where each output costs two microseconds, asked for or not.
 PD_BUILD_OP(fd_ops_eager_attention)
-    .Inputs(attention_inputs({Optional("buffer"), Optional("signature")}))
+    .Inputs(attention_inputs({Optional("buffer"), Optional("sig")}))
     .Attrs(attention_attributes({}))
     .Outputs({"out"})
     .SetKernelFn(kernel<eager_attention>)
@@ -256,8 +256,8 @@ PD_BUILD_OP(fd_ops_paged_attn)
     .Inputs(attention_inputs({Optional("k"), Optional("v")}))
     .Attrs(attention_attributes({"num_kv_heads: int", "block_size: int", "max_context_len: int",
                                  "enable_cuda_graph: bool"}))
-    .Outputs({"out", "k_cache_out", Optional("v_cache_out")})
-    .SetInplaceMap({{"k_cache", "k_cache_out"}, {Optional("v_cache"), Optional("v_cache_out")}})
+    .Outputs({"out", "k_cache_out", Optional("vc_out")})
+    .SetInplaceMap({{"k_cache", "k_cache_out"}, {Optional("vcache"), Optional("vc_out")}})
     .SetKernelFn(kernel<paged_attn>)
     .SetInferShapeFn(out_shape)
     .SetInferDtypeFn(out_dtype);

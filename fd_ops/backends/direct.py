@@ -8,7 +8,7 @@ Tensors: TypeAlias = tuple[Any, ...]  # in the order of csrc/core/arguments.cc
 # (scale, softcap),
 # (causal, window_left, window_right, use_sqrt_alibi, v_head_dim, deterministic, cache_format)
 Options: TypeAlias = tuple[tuple[float, float], tuple[int, int, int, int, int, int, int]]
-WriteOptions: TypeAlias = tuple[int, int]  # interleaved, cache_format
+WriteOptions: TypeAlias = tuple[bool, int]  # interleaved, cache_format
 # num_kv_heads, block_size, max_context_len, enable_cuda_graph
 PagedOptions: TypeAlias = tuple[int, int, int, bool]
 # A plan's buffer and signature, or (None, None)

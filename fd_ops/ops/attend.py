@@ -47,7 +47,7 @@ def attention(
     The caches and their scales may be views of other memory, each with block, head and token
     strides of its own: token-major, K and V in one page, scales inside the page, and so on. A row's
     last axis must be contiguous. The strides of K and V, and the address of such a view, must be
-    multiples of 16 bytes. A view that overlaps itself is refused, and so is any strided cache in a
+    multiples of 16 bytes. A view that overlaps itself is refused, and so is one that is passed to a
     Paddle static graph, which would work on a copy.
 
     Args:
@@ -77,7 +77,15 @@ def attention(
             dtype of `k_cache`, where uint8 and float8_e4m3fn mean "block_wise_fp8".
 
     Returns:
-        The output `[num_tokens, num_heads, v_head_dim]`, or `(output, lse)`.
+        The output `[num_tokens, num_heads, v_head_dim]` with the dtype of `q`, or `(output, lse)`.
+        A query that sees no key, such as padding after the last sequence, gets zeros and an LSE
+        of -inf.
+
+    Raises:
+        TypeError: an argument has the wrong type, or the tensors are of different frameworks.
+        ValueError: a shape, dtype, stride or option is not served, or `plan` was made for other
+            arguments. The message names the argument. On the CPU a length or block id out of
+            range raises too; a GPU skips it and leaves the report to `check_errors`.
     """
     tensors = (
         q, k_cache, v_cache, k_scale, v_scale,
@@ -120,9 +128,18 @@ def plan_attention(
 ) -> AttentionPlan:
     """Schedule one step's `attention` calls once, for all layers.
 
-    Takes the arguments of `attention`, of which `return_lse` and `out` play no part. It reads the
-    lengths and the block table, so plan again whenever they change. Given a `plan`, it refreshes
-    and returns that one, allocating nothing; the batch may differ while the plan is large enough.
+    Without a plan, each `attention` call divides its work among the device's cores anew. The
+    layers of a step share their lengths and block table, so one plan serves them all, whatever
+    the strides of their caches. Plan again whenever the lengths or the table change.
+
+    It takes the arguments of `attention`, of which `return_lse` and `out` play no part.
+
+    Returns:
+        A new plan. Given a `plan`, it refreshes and returns that one and allocates no buffer, as
+        a CUDA graph needs. The batch may then differ, as long as the plan is large enough.
+
+    Raises:
+        TypeError, ValueError: as `attention` does, and if `plan` is too small for this batch.
     """
     tensors = (
         q, k_cache, v_cache, k_scale, v_scale,
@@ -159,9 +176,22 @@ def paged_attn(
 ) -> Tensor:
     """FastDeploy's decode op: `attention` with one query per sequence.
 
-    `k` and `v`, `[num_seqs, num_kv_heads, head_dim]`, are first written into the caches at position
-    `seq_len - 1`, if given. `num_kv_heads` and `block_size` must agree with the caches. With
-    `enable_cuda_graph` the launch is sized from `max_context_len`, which no length may exceed.
+    Arguments that `attention` has mean the same here. The caches hold floats: for FP8 and MLA, call
+    `write_cache` and `attention`.
+
+    Args:
+        q: `[num_seqs, num_heads, head_dim]`.
+        k, v: `[num_seqs, num_kv_heads, head_dim]`, or None. They are first written into the caches
+            at position `seq_len - 1`.
+        num_kv_heads, block_size: must agree with the caches.
+        max_context_len, enable_cuda_graph: with the flag, the launch is sized from
+            `max_context_len`, which no length may exceed.
+
+    Returns:
+        The output, with the shape and dtype of `q`.
+
+    Raises:
+        TypeError, ValueError: as `attention` does.
     """
     tensors = (q, k_cache, v_cache, None, None, block_table, seq_lens, None, alibi_slopes, None)
     options = _options(
@@ -180,17 +210,20 @@ def paged_attn(
 def _attend(
     tensors: Tensors, scalars: tuple[Any, ...], plan: PlanState, out: Tensor, return_lse: bool
 ) -> tuple[Tensor, Tensor]:
-    try:
-        options = _remembered_options(*scalars)
-    except TypeError:  # maybe from hashing, which would not name the argument
-        options = _options(*scalars)
     lse = return_lse is not False and flag("return_lse", return_lse)
-    return calls_for(tensors[0], "q").attention(tensors, options, plan, out, lse)
+    return calls_for(tensors[0], "q").attention(tensors, _packed(scalars), plan, out, lse)
 
 
 @unified
 def _plan(tensors: Tensors, scalars: tuple[Any, ...], plan: PlanState) -> PlanState:
-    return calls_for(tensors[0], "q").plan_attention(tensors, _options(*scalars), plan)
+    return calls_for(tensors[0], "q").plan_attention(tensors, _packed(scalars), plan)
+
+
+def _packed(scalars: tuple[Any, ...]) -> Options:
+    try:
+        return _remembered_options(*scalars)
+    except TypeError:  # maybe from hashing, which would not name the argument
+        return _options(*scalars)
 
 
 def _options(
@@ -215,7 +248,7 @@ def _options(
         1 if flag("use_sqrt_alibi", use_sqrt_alibi) else 0,
         0 if v_head_dim is None else positive_integer("v_head_dim", v_head_dim),
         1 if flag("deterministic", deterministic) else 0,
-        format_number(cache_format),
+        0 if cache_format is None else format_number(cache_format),
     )
     return reals, integers
 

@@ -38,10 +38,15 @@ def write_cache(
         rope_style: "neox" pairs column i with i + rotary_dim / 2, "interleaved" 2i with 2i + 1.
         cache_format: how the cache stores a row: a `CacheFormat` or its name. None goes by the
             dtype of `k_cache`, where uint8 and float8_e4m3fn mean "block_wise_fp8".
+
+    Raises:
+        TypeError: an argument has the wrong type, or the tensors are of different frameworks.
+        ValueError: a shape, dtype or stride is not served, or a tensor that is written shares
+            memory with another. The message names the argument. On the CPU a slot or position out
+            of range raises too; a GPU skips it and leaves the report to `check_errors`.
     """
     if rope_style not in ("neox", "interleaved"):
         raise ValueError(f"rope_style must be 'neox' or 'interleaved', got {rope_style!r}")
     tensors = (k, v, k_cache, v_cache, k_scale, v_scale, slots, q, positions, cos_sin)
-    calls_for(k, "k").write_cache(
-        tensors, (int(rope_style == "interleaved"), format_number(cache_format))
-    )
+    named_format = 0 if cache_format is None else format_number(cache_format)
+    calls_for(k, "k").write_cache(tensors, (rope_style == "interleaved", named_format))

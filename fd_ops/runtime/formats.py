@@ -9,6 +9,10 @@ from dataclasses import dataclass
 class CacheFormat:
     """How a row, the key or value of one token and head, is stored.
 
+    The ops take a format, or its name, as `cache_format=`. The names are "fp32", "fp16", "bf16"
+    and "block_wise_fp8", which stores a row as E4M3 codes and one scale. Get a format with `named`
+    or `of_dtype`: the kernels serve no others.
+
     Attributes:
         name: what `cache_format=` and the runner's `cache=` call it.
         dtype: the dtype of the cache's tensors.
@@ -23,7 +27,11 @@ class CacheFormat:
 
     @classmethod
     def named(cls, name: CacheFormat | str) -> CacheFormat:
-        """The format with this name. A `CacheFormat` is returned as it is."""
+        """The format with this name. A `CacheFormat` is returned as it is.
+
+        Raises:
+            ValueError: there is no such format. The message lists those that there are.
+        """
         for known in FORMATS:
             if name in (known, known.name):
                 return known
@@ -32,7 +40,11 @@ class CacheFormat:
 
     @classmethod
     def of_dtype(cls, dtype: str) -> CacheFormat:
-        """The format that a cache of this dtype has when none is named."""
+        """The format that a cache of this dtype has when none is named.
+
+        Raises:
+            ValueError: no format has this dtype.
+        """
         for known in FORMATS:
             if dtype in (known.dtype, known.alias or known.dtype):
                 return known
@@ -49,6 +61,6 @@ FORMATS = (
 )
 
 
-def format_number(cache_format: CacheFormat | str | None) -> int:
-    """How the compiled ops are told a format: its row counted from 1, or 0 to go by the dtype."""
-    return 0 if cache_format is None else FORMATS.index(CacheFormat.named(cache_format)) + 1
+def format_number(cache_format: CacheFormat | str) -> int:
+    """How the compiled ops are told a format: its row counted from 1. 0 goes by the dtype."""
+    return FORMATS.index(CacheFormat.named(cache_format)) + 1

@@ -19,7 +19,7 @@ MIB = 2**20
 
 @pytest.fixture(params=frameworks.NAMES)
 def framework(request, device):
-    pytest.importorskip(request.param)
+    pytest.importorskip(request.param, reason=f"install {request.param} to test it")
     framework = frameworks.get(request.param)
     if not framework.supports(device):
         pytest.skip(f"this {request.param} has no {device}")
@@ -188,7 +188,7 @@ def test_mistakes_are_named():
 
 
 def test_auto_takes_the_first_that_is_installed(monkeypatch):
-    pytest.importorskip("torch")
+    pytest.importorskip("torch", reason="install torch")
     if "paddle" in frameworks.installed():
         assert frameworks.get().name == "paddle"
     monkeypatch.setitem(sys.modules, "paddle", None)

@@ -153,7 +153,7 @@ WRONG_PAGED = [
 
 @pytest.fixture(params=frameworks.NAMES)
 def framework(request):
-    pytest.importorskip(request.param)
+    pytest.importorskip(request.param, reason=f"install {request.param} to test it")
     return frameworks.get(request.param)
 
 
@@ -363,7 +363,7 @@ def test_a_read_only_cache_can_be_read_but_not_written():
 
 
 def test_torch_tensors_without_plain_memory():
-    torch = pytest.importorskip("torch")
+    torch = pytest.importorskip("torch", reason="install torch")
     arguments = upload(frameworks.get("torch"), ATTENTION)
     with refused("k_cache: the device must be .*'meta'"):
         fd_ops.attention(**arguments | {"k_cache": torch.empty(CACHE, device="meta")})

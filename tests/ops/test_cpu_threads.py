@@ -91,7 +91,7 @@ def test_fork_while_another_thread_uses_the_pool():
 
 
 def test_callers_floating_point_mode_is_neither_used_nor_changed():
-    torch = pytest.importorskip("torch")
+    torch = pytest.importorskip("torch", reason="install torch")
     tiny = np.float32(1e-40)
     k = np.full((1, 1, 64), tiny)
     k_cache, v_cache = np.zeros((2, 1, 1, 16, 64), np.float32)

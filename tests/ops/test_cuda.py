@@ -19,7 +19,7 @@ DELAY_CYCLES = 200_000_000  # about 0.1 s
 
 @pytest.fixture
 def torch():
-    return pytest.importorskip("torch")
+    return pytest.importorskip("torch", reason="install torch")
 
 
 def capture(torch, function):

@@ -16,7 +16,7 @@ from .writes import Write
 
 @pytest.fixture(params=["numpy", "torch", "paddle"])
 def backend(request):
-    pytest.importorskip(request.param, reason=f"install {request.param}")
+    pytest.importorskip(request.param, reason=f"install {request.param} to test it")
     return Backend(request.param, Device("cpu", 0))
 
 

@@ -20,7 +20,7 @@ from fd_ops import reference
 )
 @pytest.mark.parametrize("power", [1, 0.5])
 def test_attention_agrees_with_torch(options, sees, power):
-    torch = pytest.importorskip("torch")
+    torch = pytest.importorskip("torch", reason="install torch")
     rng = np.random.default_rng(0)
     q, k, v = (rng.standard_normal(shape) for shape in [(4, 6, 16), (11, 2, 16), (11, 2, 8)])
     slopes = rng.random(6)

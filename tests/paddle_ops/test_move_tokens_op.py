@@ -5,7 +5,7 @@ import pytest
 
 import fd_ops
 
-paddle = pytest.importorskip("paddle")
+paddle = pytest.importorskip("paddle", reason="install paddlepaddle")
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:paddle")
 
 

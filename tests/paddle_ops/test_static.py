@@ -8,7 +8,7 @@ import pytest
 
 import fd_ops
 
-paddle = pytest.importorskip("paddle")
+paddle = pytest.importorskip("paddle", reason="install paddlepaddle")
 
 NUMPY = fd_ops.frameworks.get("numpy")
 PADDLE = fd_ops.frameworks.get("paddle")
@@ -66,6 +66,15 @@ def only_write(qkv, k_cache, v_cache, table, lens, slots, cos_sin):
     _, k, v = split(qkv)
     fd_ops.write_cache(k, v, k_cache, v_cache, slots)
     return (lens + 1,)
+
+
+def named_format(qkv, k_cache, v_cache, table, lens, slots, cos_sin):
+    q, k, v = split(qkv)
+    fd_ops.write_cache(
+        k, v, k_cache, v_cache, slots,
+        positions=lens - 1, cos_sin=cos_sin, rope_style="interleaved", cache_format="fp32",
+    )  # fmt: skip
+    return (fd_ops.attention(q, k_cache, v_cache, table, lens, cache_format="fp32"),)
 
 
 def unplanned_twice(qkv, k_cache, v_cache, table, lens, slots, cos_sin):
@@ -130,6 +139,7 @@ def op_names(program):
         (function, False)
         for function in (
             only_write,
+            named_format,
             unplanned_twice,
             into_out,
             fastdeploy,

@@ -32,7 +32,7 @@ class ComposedCalls(DirectCalls):
         if not self._on_xpu(tensors):
             return super().write_cache(tensors, options)
         self._checks.write_cache(tensors, options)
-        return write_cache(tensors, bool(options[0]), download(tensors[6]))
+        return write_cache(tensors, options[0], download(tensors[6]))
 
     def plan_attention(self, tensors: Tensors, options: Options, plan: PlanState) -> PlanState:
         if not self._on_xpu(tensors):

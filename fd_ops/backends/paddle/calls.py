@@ -1,7 +1,5 @@
 """The route from the public ops to the kernels through Paddle's custom ops."""
 
-import functools
-import operator
 from typing import Any
 
 import numpy as np
@@ -21,7 +19,6 @@ from fd_ops.backends.paddle.register import register_paddle_ops
 _EXACT_TYPES = frozenset((paddle.Tensor, type(None)))
 _CACHE = slice(1, 5)  # the caches and their scales among attention's tensors
 _EAGER_ATTENTION = ("fd_ops_eager_attention",)
-_is_given = functools.partial(operator.is_not, None)
 _is_contiguous = paddle.Tensor.is_contiguous
 
 
@@ -62,17 +59,20 @@ class CustomOpCalls(DirectCalls):
 
     def write_cache(self, tensors: Tensors, options: WriteOptions) -> None:
         _, _, k_cache, v_cache, k_scale, v_scale, _, q, _, _ = tensors
-        if _suits_an_op(tensors, (k_cache, v_cache, k_scale, v_scale, q)):
-            _run("fd_ops_write_cache_v2", tensors, options)
-        else:
+        interleaved, named_format = options
+        if not _suits_an_op(tensors, (k_cache, v_cache, k_scale, v_scale, q)):
             super().write_cache(tensors, options)
+        elif named_format:
+            _run("fd_ops_write_cache_v2", tensors, (int(interleaved), named_format))
+        else:
+            _run("fd_ops_write_cache", tensors, interleaved)
 
     def move_tokens(self, slots: Tensors, caches: Tensors, counts: tuple[int, ...]) -> None:
         if not paddle.in_dynamic_mode():
             from fd_ops.backends.paddle.static import append_move_tokens
 
             append_move_tokens(slots, caches, counts)
-        elif all(map(_is_given, caches)) and _suits_an_op(slots + caches, caches):
+        elif type(None) not in map(type, caches) and _suits_an_op(slots + caches, caches):
             _run_custom_op("fd_ops_move_tokens", *slots, list(caches), counts)
         else:
             super().move_tokens(slots, caches, counts)

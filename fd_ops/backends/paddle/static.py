@@ -8,26 +8,13 @@ from paddle._C_ops import _run_custom_op
 from paddle.jit.dy2static.convert_operators import convert_load
 
 from fd_ops.backends.direct import Tensors
-from fd_ops.backends.paddle.views import CACHE, check_cache
+from fd_ops.backends.paddle.signatures import CACHE, LISTED, OPS
+from fd_ops.backends.paddle.views import check_cache
 
 try:
     from paddle.jit.dy2static.parameter_recorder import _global_inplace_map
 except ImportError:  # Paddle 3.2
     from paddle.jit.pir_dy2static.parameter_recorder import _global_inplace_map
-
-_ATTENTION = ("q", *CACHE, "block_table", "seq_lens", "cu_seqlens_q", "alibi_slopes", "tree_mask")
-_LISTED = "one of the caches or scales"
-_PLAN = ("plan.buffer", "plan.signature")
-# Each op's inputs, and for each output the input whose new state it is.
-_OPS: dict[str, tuple[tuple[str, ...], tuple[str | None, ...]]] = {
-    "fd_ops_write_cache_v2": (
-        ("k", "v", *CACHE, "slots", "q", "positions", "cos_sin"),
-        (*CACHE, "q"),
-    ),
-    "fd_ops_plan_attention": ((*_ATTENTION, *_PLAN), (None, None, *_PLAN)),
-    "fd_ops_attention": ((*_ATTENTION, *_PLAN, "out"), (None, None, None, "out")),
-    "fd_ops_paged_attn": ((*_ATTENTION, "k", "v"), (None, "k_cache", "v_cache")),
-}
 
 
 def append_op(op: str, tensors: Tensors, *attributes: object) -> list[Any]:
@@ -36,7 +23,7 @@ def append_op(op: str, tensors: Tensors, *attributes: object) -> list[Any]:
     `jit.save` keeps only the ops that the results depend on. Paddle has the same need for
     `x[i] = y`, and meets it with a map from each value to its latest state, which this joins.
     """
-    names, states = _OPS[op]
+    names, states = OPS[op]
     inputs = {name: _value(name, t, name in states) for name, t in zip(names, tensors, strict=True)}
     outputs = _run_custom_op(op, *inputs.values(), *attributes)
     _note_writes((inputs[name], new) for name, new in zip(states, outputs, strict=True) if name)
@@ -49,7 +36,7 @@ def append_move_tokens(slots: Tensors, caches: Tensors, counts: tuple[int, ...])
         _value("source_slots", slots[0], False),
         _value("target_slots", slots[1], False),
     )
-    values = [_value(_LISTED, tensor, True) for tensor in caches]
+    values = [_value(LISTED, tensor, True) for tensor in caches]
     outputs = _run_custom_op("fd_ops_move_tokens", source, target, values, counts)
     _note_writes(zip(values, outputs, strict=True))
 
@@ -65,11 +52,11 @@ def _note_writes(states: Iterable[tuple[Any, Any]]) -> None:
 
 
 def _value(name: str, tensor: Any, written: bool) -> Any:
-    if tensor is None and name not in ("k_cache", _LISTED):  # the kernel refuses the others
+    if tensor is None and name not in ("k_cache", LISTED):  # the kernel refuses the others
         return None
     if not isinstance(tensor, paddle.Tensor | paddle.pir.Value):
         raise TypeError(f"{name} must be a paddle tensor, got {type(tensor).__name__}")
     value = convert_load(tensor)
-    if name in (*CACHE, _LISTED) and isinstance(value, paddle.pir.Value):
+    if name in (*CACHE, LISTED) and isinstance(value, paddle.pir.Value):
         check_cache(name, value, written)
     return value

@@ -15,7 +15,7 @@ import paddle
 from paddle.base.framework import stride_ops
 from paddle.jit.dy2static.pir_partial_program import PartialProgramLayer
 
-CACHE = ("k_cache", "v_cache", "k_scale", "v_scale")
+from fd_ops.backends.paddle.signatures import CACHE, OPS
 
 _OTHER_VIEWS = ("as_strided", "split_with_num", "view_dtype", "view_shape")
 _VIEW_OPS = {*stride_ops, *(f"pd_op.{name}" for name in _OTHER_VIEWS)}
@@ -74,9 +74,9 @@ def _uses(value: Any) -> Iterator[str]:
     for op in value.all_used_ops():
         if op.name() == "builtin.combine":  # makes a list
             yield from _uses(op.result(0))
-        elif op.name().startswith("custom_op.fd_ops_"):
-            written = ("out", "q") if "write_cache" in op.name() else ("out",)
-            for declared, operand in zip(op.get_input_names(), op.operands_source(), strict=True):
-                name = declared.removesuffix("@OPTIONAL").removesuffix("@VECTOR")
-                if operand.is_same(value) and name in (*CACHE, *written, "caches"):
-                    yield "one of the caches or scales" if name == "caches" else name
+        # Paddle ends the name of an op that writes in place with an underscore.
+        elif signature := OPS.get(op.name().removeprefix("custom_op.").removesuffix("_")):
+            names, written = signature
+            for name, operand in zip(names, op.operands_source(), strict=True):
+                if operand.is_same(value) and name in CACHE + written:
+                    yield name

@@ -5,20 +5,39 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, kw_only=True)
 class Capabilities:
-    """The limits of one kind of device."""
+    """The limits of one kind of device, from `capabilities`.
 
-    model_dtypes: tuple[str, ...]  # of q, k, v and the output
-    mixed_dtypes: bool = False  # a float cache may differ from the model dtype
+    The ops cannot tell what an engine uses them for, so it is for the engine to respect the last
+    three.
+
+    Attributes:
+        model_dtypes: the dtypes that q, k, v and the output can have.
+        mixed_dtypes: a cache of floats may have another dtype than the model.
+        block_sizes: how many tokens a block can hold.
+        head_dims: the sizes that a head can have, MLA aside.
+        fp8: a cache can be "block_wise_fp8".
+        mla: a cache can hold MLA's latent vectors, with no V.
+        graphs: calls can be captured and replayed.
+        frameworks: whose tensors can be on the device.
+        deterministic: `attention` takes `deterministic=True`.
+        move_tokens: `move_tokens` runs there.
+        peer_writes: a process can write into another's cache.
+        prefix_caching: sequences may share cached blocks.
+        speculative_decoding: a step may check drafted tokens.
+        chunked_prefill_with_images: a prompt with images may be cut into chunks.
+    """
+
+    model_dtypes: tuple[str, ...]
+    mixed_dtypes: bool = False
     block_sizes: tuple[int, ...] = (16, 32, 64, 128, 256)
     head_dims: tuple[int, ...] = (64, 96, 128, 256)
     fp8: bool = True
     mla: bool = True
-    graphs: bool = False  # calls can be captured and replayed
-    frameworks: tuple[str, ...] = ("paddle",)  # whose tensors can be there
+    graphs: bool = False
+    frameworks: tuple[str, ...] = ("paddle",)
     deterministic: bool = True
     move_tokens: bool = True
-    peer_writes: bool = True  # a process can write into another's cache
-    # What an engine may do there. The ops cannot tell, so it is for the engine to refuse.
+    peer_writes: bool = True
     prefix_caching: bool = True
     speculative_decoding: bool = True
     chunked_prefill_with_images: bool = True

@@ -37,10 +37,10 @@ class _Torch(Framework):
     tensor_type = torch.Tensor
 
     def empty_like(self, tensor: Tensor, shape: Sequence[int], dtype: str | None = None) -> Tensor:
-        # Every attention call allocates its output here.
+        # Every attention call allocates its output here. torch parses the keyword faster.
         if dtype is None:
-            return tensor.new_empty(shape)
-        return tensor.new_empty(shape, dtype=_DTYPES[dtype])
+            return tensor.new_empty(size=shape)
+        return tensor.new_empty(size=shape, dtype=_DTYPES[dtype])
 
     def to_numpy(self, tensor: Tensor) -> NDArray[Any]:
         copy = tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)

@@ -17,7 +17,10 @@ Tensor: TypeAlias = Any  # of Paddle, torch or NumPy
 
 @dataclass(frozen=True)
 class TensorInfo:
-    """Where a tensor's elements are. Strides count elements."""
+    """Where a tensor's elements are, from `Framework.describe`.
+
+    `address` is that of the first element, and `strides` count elements, not bytes.
+    """
 
     address: int
     shape: tuple[int, ...]

@@ -1,0 +1,18 @@
+"""The tensors that the custom ops of csrc/paddle/ops.cc take and change."""
+
+CACHE = ("k_cache", "v_cache", "k_scale", "v_scale")
+LISTED = "one of the caches or scales"  # move_tokens takes them as one list
+
+_ATTENTION = ("q", *CACHE, "block_table", "seq_lens", "cu_seqlens_q", "alibi_slopes", "tree_mask")
+_PLAN = ("plan.buffer", "plan.signature")
+_WRITE = ("k", "v", *CACHE, "slots", "q", "positions", "cos_sin"), (*CACHE, "q")
+
+# Each op's inputs, and for each output the input whose new state it is.
+OPS: dict[str, tuple[tuple[str, ...], tuple[str | None, ...]]] = {
+    "fd_ops_write_cache": _WRITE,
+    "fd_ops_write_cache_v2": _WRITE,
+    "fd_ops_move_tokens": (("source_slots", "target_slots", LISTED), (LISTED,)),
+    "fd_ops_plan_attention": ((*_ATTENTION, *_PLAN), (None, None, *_PLAN)),
+    "fd_ops_attention": ((*_ATTENTION, *_PLAN, "out"), (None, None, None, "out")),
+    "fd_ops_paged_attn": ((*_ATTENTION, "k", "v"), (None, "k_cache", "v_cache")),
+}
