@@ -120,7 +120,7 @@ def rope(
 
 
 def quantize(
-    x: ArrayLike, scale_dtype: DTypeLike, model_dtype: DTypeLike = None
+    x: ArrayLike, scale_dtype: DTypeLike, model_dtype: DTypeLike | None = None
 ) -> tuple[NDArray[np.uint8], NDArray[Any]]:
     """The E4M3 codes and the scales (one per row of the last axis) that `write_cache` stores.
 

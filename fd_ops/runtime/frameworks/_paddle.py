@@ -1,6 +1,6 @@
 """Paddle tensors."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -37,36 +37,36 @@ def _device(place: Any) -> Device:
     raise ValueError(f"the tensor is on {place}, for which fd-ops has no kernels")
 
 
-class _Cuda(Accelerator):
+class _Card(Accelerator):
+    kind: str
+
     def current_stream(self) -> int:
-        return paddle.device.current_stream(paddle.CUDAPlace(self.index)).stream_base.raw_stream
+        place = _place(Device(self.kind, self.index))
+        return paddle.device.current_stream(place).stream_base.raw_stream
 
     def synchronize(self) -> None:
-        paddle.device.synchronize(paddle.CUDAPlace(self.index))
+        paddle.device.synchronize(_place(Device(self.kind, self.index)))
 
     def empty_cache(self) -> None:
-        paddle.device.cuda.empty_cache()
+        self._allocator().empty_cache()
 
     def memory_allocated(self) -> int:
-        return paddle.device.cuda.memory_allocated(self.index)
+        return self._allocator().memory_allocated(self.index)
+
+    def _allocator(self) -> Any:
+        return paddle.device if self.kind == "iluvatar" else getattr(paddle.device, self.kind)
+
+
+class _Cuda(_Card):
+    kind = "cuda"
 
     def free_memory(self) -> int:
         cached = paddle.device.cuda.memory_reserved(self.index) - self.memory_allocated()
         return paddle.cuda.mem_get_info(self.index)[0] + cached
 
 
-class _Xpu(Accelerator):
-    def current_stream(self) -> int:
-        return paddle.device.current_stream(paddle.XPUPlace(self.index)).stream_base.raw_stream
-
-    def synchronize(self) -> None:
-        paddle.device.synchronize(paddle.XPUPlace(self.index))
-
-    def empty_cache(self) -> None:
-        paddle.device.xpu.empty_cache()
-
-    def memory_allocated(self) -> int:
-        return paddle.device.xpu.memory_allocated(self.index)
+class _Xpu(_Card):
+    kind = "xpu"
 
     def free_memory(self) -> int:
         xpu = paddle.device.xpu
@@ -74,21 +74,10 @@ class _Xpu(Accelerator):
         return xpu.memory_total(self.index) - xpu.memory_used(self.index) + cached
 
 
-class _Iluvatar(Accelerator):
+class _Iluvatar(_Card):
     """Uses neither Paddle's events nor its pinned tensors, which do not work there."""
 
-    def current_stream(self) -> int:
-        place = paddle.CustomPlace(_ILUVATAR, self.index)
-        return paddle.device.current_stream(place).stream_base.raw_stream
-
-    def synchronize(self) -> None:
-        paddle.device.synchronize(paddle.CustomPlace(_ILUVATAR, self.index))
-
-    def empty_cache(self) -> None:
-        paddle.device.empty_cache()
-
-    def memory_allocated(self) -> int:
-        return paddle.device.memory_allocated(self.index)
+    kind = "iluvatar"
 
     def free_memory(self) -> int:
         # Paddle does not tell what other processes hold.
@@ -96,11 +85,7 @@ class _Iluvatar(Accelerator):
         return total - self.memory_allocated()
 
 
-_ACCELERATORS: dict[str, Callable[[int], Accelerator]] = {
-    "cuda": _Cuda,
-    "xpu": _Xpu,
-    "iluvatar": _Iluvatar,
-}
+_CARDS: dict[str, type[_Card]] = {"cuda": _Cuda, "xpu": _Xpu, "iluvatar": _Iluvatar}
 
 
 class _Paddle(Framework):
@@ -142,7 +127,7 @@ class _Paddle(Framework):
         return paddle.device.cuda.device_count() if has_cuda else 0
 
     def _accelerator(self, device: Device) -> Accelerator:
-        return _ACCELERATORS[device.kind](device.index)
+        return _CARDS[device.kind](device.index)
 
     def _new(self, shape: tuple[int, ...], dtype: str, device: Device, zero: bool) -> Tensor:
         new = paddle.zeros if zero else paddle.empty
