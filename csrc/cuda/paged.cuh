@@ -7,16 +7,21 @@
 
 namespace fd::cuda {
 
-// Block and token strides fit 32 bits (requirements.h), so that each costs one instruction.
-__device__ inline uint64_t tokens_apart(const FdPaged& paged, uint32_t tokens) {
-  return uint64_t{tokens} * uint32_t(paged.token_stride);
+// `count` strides on from `address`. Block and token strides fit 32 bits (requirements.h), so this
+// is one instruction, which the compiler would not find.
+template <typename Byte>
+__device__ inline Byte* advance(Byte* address, uint32_t count, int64_t stride) {
+  asm("mad.wide.u32 %0, %1, %2, %0;" : "+l"(address) : "r"(count), "r"(uint32_t(stride)));
+  return address;
 }
 
 // The row, or the scale, of a block's `token`.
 __device__ inline char* address_in(const FdPaged& paged, uint32_t block, uint32_t head,
                                    uint32_t token) {
-  return static_cast<char*>(paged.data) + head * uint64_t(paged.head_stride) +
-         uint64_t{block} * uint32_t(paged.block_stride) + tokens_apart(paged, token);
+  char* start = static_cast<char*>(paged.data) + head * uint64_t(paged.head_stride);
+  char* address = advance(advance(start, block, paged.block_stride), token, paged.token_stride);
+  __builtin_assume(__isGlobal(address));
+  return address;
 }
 
 }  // namespace fd::cuda

@@ -61,8 +61,8 @@ __device__ float scale_for(float absmax, FdDtype scale_dtype) {
   float scale = fmaxf(__fdiv_rn(absmax, Format::kLargestCode), FLT_MIN);
   if (scale_dtype != FD_FLOAT32) {
     scale = fminf(scale, kLargest);
-    scale = kHalf ? __half2float(__float2half_ru(scale))
-                  : __bfloat162float(__float2bfloat16_ru(scale));
+    scale =
+        kHalf ? __half2float(__float2half_ru(scale)) : __bfloat162float(__float2bfloat16_ru(scale));
   }
   return Format::kLargestCode * scale > kLargest ? fmaxf(scale, kLargest / 256) : scale;
 }
@@ -159,8 +159,13 @@ class Task {
     return reinterpret_cast<uint4*>(head + column(pass));
   }
 
-  __device__ const FdPaged& rows() const { return is_k_ ? a_.cache.k : a_.cache.v; }
-  __device__ const FdPaged& scales() const { return is_k_ ? a_.cache.k_scale : a_.cache.v_scale; }
+  // Field by field: a reference that depends on the lane would make each use a slow load.
+  __device__ FdPaged pick(const FdPaged& k, const FdPaged& v) const {
+    return {is_k_ ? k.data : v.data, is_k_ ? k.block_stride : v.block_stride,
+            is_k_ ? k.head_stride : v.head_stride, is_k_ ? k.token_stride : v.token_stride};
+  }
+  __device__ FdPaged rows() const { return pick(a_.cache.k, a_.cache.v); }
+  __device__ FdPaged scales() const { return pick(a_.cache.k_scale, a_.cache.v_scale); }
   __device__ char* target(const FdPaged& paged, int64_t slot, int h) const {
     return address_in(paged, slot >> a_.block_shift, first_head_ + h,
                       slot & (a_.cache.block_size - 1));

@@ -18,11 +18,10 @@ AttentionArgs planned(const FdAttentionParams& params) {
 
 template <typename T, int kHeadDim, typename Format>
 void run(const AttentionArgs& a) {
-  const bool hopper = a.schedule.hopper && a.schedule.any_wide;
-  const bool all_wide = a.group > a.schedule.narrow_limit;
-  if (!hopper || !all_wide) launch_mma<T, kHeadDim, Format>(a);
-  if constexpr (FD_OPS_HOPPER && has_hopper_kernel(kHeadDim, Format::kQuantized)) {
-    if (hopper) launch_hopper<T, kHeadDim, Format>(a, all_wide);
+  const Schedule& s = a.schedule;
+  if (!s.only_hopper) launch_mma<T, kHeadDim, Format>(a);
+  if constexpr (FD_OPS_HOPPER) {
+    if (s.only_hopper || (s.hopper && s.any_wide)) launch_hopper<T, kHeadDim, Format>(a);
   }
 }
 

@@ -18,25 +18,32 @@ __device__ inline uint64_t evict_first() {
   return policy;
 }
 
+__device__ inline uint64_t evict_normally() {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
+
 // Returns `value`, in a one-dimensional block, but hides that the lanes agree on it. Given a copy
 // with a cache policy whose target has such a part, ptxas 13.0 emits an illegal instruction.
 // .ci/check-sass looks for it.
 __device__ inline uint32_t per_lane(uint32_t value) { return value ^ threadIdx.y; }
 
-// Copies 16 bytes. Unless `present`, writes zeros and does not touch `source`.
+// Copies 16 bytes. If `present` is 0, writes zeros and does not touch `source`.
 template <Reuse kReuse>
-__device__ inline void copy_async(uint32_t target, const void* source, bool present) {
+__device__ inline void copy_async(uint32_t target, const void* source, uint32_t present) {
   if constexpr (kReuse == Reuse::kOnce) {
     asm volatile(
         "{ .reg .pred absent; setp.eq.u32 absent, %2, 0;\n"
-        "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, absent, %3; }" ::"r"(target),
-        "l"(source), "r"(uint32_t{present}), "l"(evict_first())
+        "cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, absent, %3; }" ::"r"(
+            target),
+        "l"(source), "r"(present), "l"(evict_first())
         : "memory");
   } else {
     asm volatile(
         "{ .reg .pred absent; setp.eq.u32 absent, %2, 0;\n"
         "cp.async.cg.shared.global [%0], [%1], 16, absent; }" ::"r"(target),
-        "l"(source), "r"(uint32_t{present})
+        "l"(source), "r"(present)
         : "memory");
   }
 }

@@ -53,6 +53,11 @@ class Barrier {
     asm volatile("mbarrier.expect_tx.shared.b64 [%0], %1;" ::"r"(address()), "r"(bytes) : "memory");
   }
 
+  __device__ void arrive_expecting(uint32_t bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes)
+                 : "memory");
+  }
+
   // `phase` is the current one or the one before; phase -1 has always ended.
   __device__ void wait(int phase) {
     asm volatile(
@@ -71,12 +76,21 @@ class Barrier {
 
 // Copies the box of a cache's `map` that starts at this element.
 __device__ inline void copy_box(uint32_t target, const CUtensorMap& map, int block, int head,
-                                int token, int column, Barrier& barrier) {
+                                int token, int column, Barrier& barrier, uint64_t policy) {
   asm volatile(
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(target),
-      "l"(&map), "r"(column), "r"(token), "r"(head), "r"(block), "r"(barrier.address())
+      ".L2::cache_hint [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(target),
+      "l"(&map), "r"(column), "r"(token), "r"(head), "r"(block), "r"(barrier.address()), "l"(policy)
       : "memory");
+}
+
+// Asks L2 for the box that starts at this row.
+__device__ inline void prefetch_box(const CUtensorMap& map, int block, int head, int token,
+                                    uint64_t policy) {
+  asm volatile(
+      "cp.async.bulk.prefetch.tensor.4d.L2.global.L2::cache_hint [%0, {0, %1, %2, %3}], %4;" ::"l"(
+          &map),
+      "r"(token), "r"(head), "r"(block), "l"(policy));
 }
 
 }  // namespace fd::cuda

@@ -19,6 +19,13 @@ __device__ inline void let_successor_start() {
 #endif
 }
 
+// Waits for every thread of the block's cluster. It keeps them in step, and orders no memory.
+__device__ inline void meet_cluster() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;");
+#endif
+}
+
 // Counts one of `expected` arrivals and returns how many came before. The last arrival sees what
 // the others wrote, and leaves the counter at 0 for the next launch.
 __device__ inline uint32_t arrive(uint32_t* counter, uint32_t expected) {
@@ -28,6 +35,11 @@ __device__ inline uint32_t arrive(uint32_t* counter, uint32_t expected) {
                : "l"(counter), "r"(expected - 1)
                : "memory");
   return earlier;
+}
+
+// Whoever reads the new count with load_acquire sees what this thread wrote.
+__device__ inline void add_release(uint32_t* counter, uint32_t amount) {
+  asm volatile("red.release.gpu.global.add.u32 [%0], %1;" ::"l"(counter), "r"(amount) : "memory");
 }
 
 __device__ inline uint32_t load_acquire(const uint32_t* address) {

@@ -95,17 +95,17 @@ __device__ inline void wgmma_transposed(float (&sum)[kTiles][4], uint64_t a, uin
 }
 
 // kTiles tiles of sum, from kFirst on, += a[64 x 16] * b[16 x 8 kTiles], with a in registers.
-// kTransposed: b is stored as its transpose.
-template <typename T, int kFirst, int kTiles, bool kTransposed = false, int kAll>
+// kTransposed: b is stored as its transpose. Without kAdd the sum starts from 0.
+template <typename T, int kFirst, int kTiles, bool kTransposed = false, bool kAdd = true, int kAll>
 __device__ inline void wgmma(float (&sum)[kAll][4], const uint4& a, uint64_t b) {
   static_assert(kTiles == 8 || kTiles == 16);
   if constexpr (kTiles == 8) {
-    FD_WGMMA(64, "{%32, %33, %34, %35}, %36, 1, 1, 1, %37",
-             FD_TILES_8(kFirst) : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b), "n"(int{!kTransposed}))
+    FD_WGMMA(64, "{%32, %33, %34, %35}, %36, %38, 1, 1, %37",
+             FD_TILES_8(kFirst) : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b), "n"(int{!kTransposed}), "n"(int{kAdd}))
   } else {
-    FD_WGMMA(128, "{%64, %65, %66, %67}, %68, 1, 1, 1, %69",
+    FD_WGMMA(128, "{%64, %65, %66, %67}, %68, %70, 1, 1, %69",
              FD_TILES_8(kFirst), FD_TILES_8(kFirst + 8)
-             : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b), "n"(int{!kTransposed}))
+             : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b), "n"(int{!kTransposed}), "n"(int{kAdd}))
   }
 }
 

@@ -14,8 +14,8 @@ void launch_planner(const AttentionArgs& args);
 template <typename T, int kHeadDim, typename Format>
 void launch_mma(const AttentionArgs& args);
 
-// Must directly follow launch_mma, unless `alone`.
+// Must directly follow launch_mma, unless Schedule::only_hopper.
 template <typename T, int kHeadDim, typename Format>
-void launch_hopper(const AttentionArgs& args, bool alone);
+void launch_hopper(const AttentionArgs& args);
 
 }  // namespace fd::cuda

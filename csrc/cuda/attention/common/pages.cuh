@@ -40,6 +40,11 @@ struct Run {
   __device__ const char* in(const FdPaged& paged, uint32_t key = 0) const {
     return address_in(paged, block, head, token() + key);
   }
+  // The same, from an address in block 0 that has been worked out before.
+  __device__ const char* after(const char* start, int64_t block_stride,
+                               int64_t token_stride) const {
+    return advance(advance(start, block, block_stride), token(), token_stride);
+  }
 };
 
 // Walks one loading warp's share of a piece's keys: a slab of each step. The lanes work out 32 runs
@@ -65,6 +70,8 @@ class PageWalk {
              lane_id() % kRuns * kRunKeys) {
     look_up(a);
   }
+
+  __device__ int kv_head() const { return kv_head_; }
 
   __device__ Slab next(const AttentionArgs& a) {
     if (lane_ == 0) resolve(a);
@@ -103,18 +110,31 @@ class PageWalk {
   uint32_t lane_ = 0;  // which holds the next slab's first run
 };
 
-// The warp copies a run of kKeys rows of `cache` to `tile`, from its row `first` on. Keys outside
-// the piece arrive as zeros, as do the columns of a tile that is wider than the cache.
-template <typename Layout, int kKeys, int kRowBytes, Reuse kReuse, int kUnroll = 32>
-__device__ inline void copy_run(uint32_t tile, int first, const FdPaged& cache, const Run& run) {
+// Where this lane's first chunk of a run would be, if the run began `head` of block 0.
+template <typename Layout>
+__device__ inline const char* lane_start(const FdPaged& cache, int head) {
+  constexpr uint32_t kChunks = Layout::kChunks;
+  const uint32_t lane = lane_id();
+  if constexpr (32 % kChunks != 0)
+    return address_in(cache, 0, head, 0) + lane * 16;
+  else
+    return address_in(cache, 0, head, lane / kChunks) + lane % kChunks * 16;
+}
+
+// The warp copies a run of kKeys rows of `cache` to the tile at `tile` + kOffset, from its row
+// `first` on. Keys outside the piece arrive as zeros, as do the columns of a tile that is wider
+// than the cache.
+template <typename Layout, int kKeys, int kRowBytes, Reuse kReuse, int kUnroll = 32,
+          int kOffset = 0>
+__device__ inline void copy_run(uint32_t tile, int first, const FdPaged& cache,
+                                const char* lane_start, const Run& run) {
   constexpr uint32_t kChunks = Layout::kChunks;
   constexpr bool kPadded = kChunks * 16 > kRowBytes, kWholeRows = 32 % kChunks == 0;
   static_assert(kKeys * kChunks % 32 == 0 && (kWholeRows || !kPadded));
   // Everything but the lane's part is to be a constant.
   const uint32_t lane = lane_id();
-  tile = per_lane(tile + (kKeys % 8 ? 0 : Layout::offset(first, 0)));
-  const char* own =
-      run.in(cache, kWholeRows ? lane / kChunks : 0) + (kWholeRows ? lane % kChunks : lane) * 16;
+  tile = per_lane(tile + (kKeys % 8 ? 0 : Layout::offset(first, 0))) + kOffset;
+  const char* own = run.after(lane_start, cache.block_stride, cache.token_stride);
   const uint32_t own_keys = kWholeRows ? run.bits >> lane / kChunks : run.bits;
   const uint32_t gap = cache.token_stride - kRowBytes;  // from a row's end to the next row
 #pragma unroll kUnroll
@@ -125,10 +145,10 @@ __device__ inline void copy_run(uint32_t tile, int first, const FdPaged& cache, 
                                 ? Layout::offset(per_lane(first) + key, chunk)
                                 : Layout::offset(key % 8, chunk) +
                                       Layout::offset((kWholeRows ? i / kChunks : key) / 8 * 8, 0);
-    const bool present = own_keys & 1u << (kWholeRows ? i / kChunks : key);
-    const char* source =
-        own + (kWholeRows ? tokens_apart(cache, i / kChunks) : uint64_t{key} * gap + 16 * i);
-    copy_async<kReuse>(tile + target, source, present && (!kPadded || chunk * 16 < kRowBytes));
+    const uint32_t present = own_keys & 1u << (kWholeRows ? i / kChunks : key);
+    const char* source = kWholeRows ? advance(own, i / kChunks, cache.token_stride)
+                                    : advance(own, key, gap) + 16 * i;
+    copy_async<kReuse>(tile + target, source, kPadded && chunk * 16 >= kRowBytes ? 0 : present);
   }
 }
 

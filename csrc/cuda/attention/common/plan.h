@@ -12,10 +12,11 @@
 
 namespace fd::cuda {
 
-constexpr int kNarrowRows = 16;
+constexpr int kNarrowRows = 16;  // in the mma kernel
+constexpr int kWarpgroupRows = 64;
 constexpr int kMmaWideRows = 64;
 constexpr int kSegmentTokens = 1024;  // deterministic attention cuts at multiples of this
-constexpr int kMaxQueuePieces = 32;   // of one wide tile
+constexpr int kMaxMmaPieces = 32;     // of one wide tile, whose parts the mma kernel merges
 constexpr int kCountersPerTile = 8;   // one for each warp that holds a part of the result
 
 struct alignas(16) Piece {
@@ -84,38 +85,52 @@ struct PlanView {
   Tile* queue_tiles;
 };
 
-// What the host decides from shapes and options alone.
-struct Schedule {
-  int narrow_limit;          // a sequence with more rows than this is wide
-  int mma_blocks, mma_step;  // the mma kernel's grid, and its keys per step
-  int wide_rows, wide_blocks, wide_step;
-  bool hopper;       // wide tiles go to the Hopper kernel
-  bool any_wide;     // false if the shapes rule them out
-  bool find_shared;  // look for shared prefixes
-  bool many_pieces;  // a second kernel writes the narrow ones
-  int key_bytes;     // of K and V, for one token and every KV head
-  // Scratch rows: a run for each block's cut tile and one for its whole tiles, then those of shared
-  // prefixes, then those of wide tiles.
-  int narrow_run_rows;
-  bool run_per_unit;  // instead, a run for each tile and KV head, where these are fewer
-  int shared_partial, shared_rows;
-  int wide_partial, max_cut_pieces;
-  uint64_t signature;
-};
-
-// Divides numbers below 2^31 by a constant with one multiplication.
+// A constant that divides numbers below 2^31 with one multiplication.
 struct Divisor {
+  int value;
   uint32_t multiplier, shift;
 
-  static Divisor of(uint32_t divisor) {
+  static Divisor of(int value) {
     uint32_t shift = 0;
-    while (uint64_t{1} << shift < divisor) ++shift;
-    return {uint32_t((uint64_t{1} << (32 + shift)) / divisor + 1), shift};
+    while (int64_t{1} << shift < value) ++shift;
+    return {value, uint32_t((uint64_t{1} << (32 + shift)) / value + 1), shift};
   }
 
   __device__ friend int operator/(uint32_t n, const Divisor& d) {
     return (uint32_t(uint64_t{n} * d.multiplier >> 32) + n) >> d.shift;
   }
+  __device__ friend int operator%(uint32_t n, const Divisor& d) { return n - n / d * d.value; }
+};
+
+// What the host decides from shapes and options alone.
+struct Schedule {
+  int narrow_limit;  // a sequence with more rows than this is wide
+  // A tile's rows, the grid, and the keys of a step.
+  int narrow_rows, narrow_blocks, narrow_step;
+  int wide_rows, wide_blocks, wide_step;
+  Divisor by_narrow_rows, by_wide_rows;
+  Divisor abreast;        // KV heads that take the same share of the line, a block each
+  Divisor line_heads;     // num_kv_heads over that
+  int line_blocks;        // and narrow_blocks
+  int narrow_piece_cost;  // in steps
+  bool hopper;            // wide tiles go to the Hopper kernel
+  bool only_hopper;       // and so do the narrow ones
+  bool paired;            // two mma blocks that go abreast make each step's copies together
+  bool plain_copies;      // not paired, and any scales are packed
+  bool any_wide;          // false if the shapes rule them out
+  bool find_shared;       // look for shared prefixes
+  bool many_pieces;       // a second kernel writes the narrow ones
+  int key_bytes;          // of K and V, for one token and every KV head
+  // Scratch rows: a run for each block's cut tile and one for its whole tiles, then those of shared
+  // prefixes, then those of wide tiles.
+  int narrow_run_rows;
+  int line_rows;      // the runs of one of the heads that go abreast
+  bool run_per_unit;  // instead, a run for each tile and KV head, where these are fewer
+  int shared_partial, shared_rows;
+  int wide_partial, max_cut_pieces;
+  int fold_rows;        // deterministic: instead, each Hopper block has these for its `Fold`
+  int max_tile_pieces;  // of one wide tile
+  uint64_t signature;
 };
 
 struct AttentionArgs : FdAttentionParams {
@@ -128,6 +143,8 @@ struct AttentionArgs : FdAttentionParams {
   int block_shift;  // log2(block_size)
   bool quantized;
   bool packed_scales;  // those of successive tokens lie side by side, in aligned runs
+  int scale_bytes;
+  int scale_pitch;  // from one key's to the next in a stage of the mma kernel
 };
 
 __device__ inline const int* table_row(const AttentionArgs& a, int seq) {

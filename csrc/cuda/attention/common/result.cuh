@@ -7,6 +7,41 @@
 
 namespace fd::cuda {
 
+// In scratch a lane's values of kTiles accumulator tiles lie together, and a row is packs in the
+// order of their first tile and then their lane.
+template <int kValueDim>
+struct alignas(kValueDim % 64 ? 8 : 16) ScratchPack {
+  static constexpr int kTiles = kValueDim % 64 ? 1 : 2, kInRow = kValueDim / 2 / kTiles;
+  using Words = std::conditional_t<kTiles == 1, float2, float4>;
+
+  float at[kTiles][2];
+};
+
+// Merges a row's results one at a time. The same results in the same order give the same bits,
+// whoever merges them, and one without keys changes none.
+struct Fold {
+  float top = Softmax::kNothing, sum = 0.f;
+
+  struct Weights {
+    float earlier, next;
+
+    __device__ float operator()(float total, float value) const {
+      return fmaf(next, value, __fmul_rn(earlier, total));
+    }
+  };
+
+  __device__ Weights add(float lse) {
+    const float higher = fmaxf(top, lse);
+    const Weights weights{fast_exp2(top - higher), fast_exp2(lse - higher)};
+    top = higher;
+    sum = weights(sum, 1.f);
+    return weights;
+  }
+
+  __device__ float factor() const { return sum == 0.f ? 0.f : fast_reciprocal(sum); }
+  __device__ float lse() const { return __fadd_rn(top, fast_log2(sum)); }
+};
+
 // Accumulator tiles from `first_tile` on, of the 16 rows from `first_row` on. With kPaired, two
 // tiles share 16 columns, of which a lane holds four in a row.
 template <typename T, int kValueDim, int kTiles, bool kPaired = false>
@@ -23,7 +58,7 @@ class Result {
       factor[half] = sum == 0.f ? 0.f : fast_reciprocal(sum);
       lse_[half] = __fadd_rn(softmax.top[half], fast_log2(sum));
     }
-    for_each(values_, [&](float& value, int half, int) { value *= factor[half]; });
+    for_each(values_, [&](float& value, int half, int) { value = __fmul_rn(value, factor[half]); });
   }
 
   // A result without keys.
@@ -68,8 +103,30 @@ class Result {
   // Stores the result, and returns whether it is a part that awaits `merge_if_last`.
   __device__ bool store() const {
     const bool whole = piece_.count == 1 && !piece_.is_shared_prefix();
-    whole ? store_output() : store_partial();
+    whole ? store_output() : store_partial(piece_.partial + piece_.index * piece_.partial_stride);
     return piece_.count > 1 && !piece_.is_shared_prefix();
+  }
+
+  // Takes in the earlier segments of the piece, whose total waits in the scratch rows from `first`
+  // on. Then it waits there itself, or is the piece's result.
+  __device__ void fold(Fold (&folds)[2], int first, bool any_earlier, bool any_later) {
+    Pack earlier[2][kPacks] = {};
+#pragma unroll
+    for (int n = 0; n < 2 * kPacks; ++n) {
+      if (any_earlier && row(n / kPacks) < piece_.num_rows) {
+        earlier[n / kPacks][n % kPacks] =
+            bits_as<Pack>(__ldcg(packs_in(first + row(n / kPacks)) + n % kPacks * 4));
+      }
+    }
+    const Fold::Weights weights[] = {folds[0].add(lse_[0]), folds[1].add(lse_[1])};
+    for_each(values_, [&](float& value, int half, int column) {
+      value = weights[half](earlier[half][column / 8 / kPack].at[column / 8 % kPack][column % 2],
+                            value);
+    });
+    if (any_later) return;
+    for_each(values_,
+             [&](float& value, int half, int) { value = __fmul_rn(value, folds[half].factor()); });
+    lse_[0] = folds[0].lse(), lse_[1] = folds[1].lse();
   }
 
   // Counts a stored part. The last one merges them all. `warp` tells apart the warps of a tile.
@@ -86,16 +143,89 @@ class Result {
     merged.store_output();
   }
 
+  __device__ void store_partial(int first) const {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      if (row(half) >= piece_.num_rows) continue;
+      const int scratch_row = first + row(half);
+      // Warps that share a row all store the same LSE.
+      if (lane_id() % 4 == 0) __stcg(a_.view.partial_lse + scratch_row, lse_[half]);
+#pragma unroll
+      for (int p = 0; p < kPacks; ++p) {
+        Pack pack;
+#pragma unroll
+        for (int n = 0; n < 2 * kPack; ++n)
+          pack.at[n / 2][n % 2] = values_[p * kPack + n / 2][2 * half + n % 2];
+        __stcg(packs_in(scratch_row) + 4 * p, bits_as<Words>(pack));
+      }
+    }
+  }
+
+  __device__ void store_output() const {
+    if constexpr (!kPaired && kTiles >= 8) {
+      store_tiles();
+    } else {
+      store_pairs();
+    }
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      if (!a_.lse || column(0) != 0 || row(half) >= piece_.num_rows) continue;
+      const Query query(a_, piece_, row(half));
+      a_.lse[int64_t{query.token} * a_.num_heads + query.head] = lse_[half] * kLn2;
+    }
+  }
+
  private:
-  // In scratch a lane's values of kPack tiles lie together.
-  static constexpr int kPack = kValueDim % 64 ? 1 : 2, kPacks = kTiles / kPack;
-  struct alignas(8 * kPack) Pack {
-    float at[kPack][2];
-  };
-  using Words = std::conditional_t<kPack == 1, float2, float4>;
+  using Pack = ScratchPack<kValueDim>;
+  using Words = typename Pack::Words;
+  static constexpr int kPack = Pack::kTiles, kPacks = kTiles / kPack;
   // Results in flight at once, within about 150 registers, and a shorter form for a few.
   static constexpr int kBatch = kTiles <= 4 ? 16 : kTiles <= 8 ? 6 : kTiles <= 16 ? 3 : 1;
   static constexpr int kSmallBatch = kTiles <= 4 ? 4 : kBatch;
+
+  __device__ void store_pairs() const {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      if (row(half) >= piece_.num_rows) continue;
+      const Query query(a_, piece_, row(half));
+      T* out = query.in<T>(a_.out);
+#pragma unroll
+      for (int j = 0; j < kTiles; ++j) {
+        // Adding 0 turns -0 into 0, as a merge does.
+        *reinterpret_cast<uint32_t*>(out + column(j)) =
+            pack<T>(values_[j][2 * half] + 0.f, values_[j][2 * half + 1] + 0.f);
+      }
+    }
+  }
+
+  // The four lanes of a row trade their pairs of four tiles, so that each stores a whole tile's.
+  __device__ void store_tiles() const {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const bool live = row(half) < piece_.num_rows;
+      const Query query(a_, piece_, min(row(half), piece_.num_rows - 1));
+      T* out = query.in<T>(a_.out) + 8 * (first_tile_ + lane_id() % 4);
+#pragma unroll
+      for (int j = 0; j < kTiles; j += 4) {
+        uint32_t pairs[4];
+#pragma unroll
+        for (int i = 0; i < 4; ++i)
+          pairs[i] = pack<T>(values_[j + i][2 * half] + 0.f, values_[j + i][2 * half + 1] + 0.f);
+#pragma unroll
+        for (int bit = 1; bit <= 2; bit *= 2) {
+          const bool upper = lane_id() & bit;
+#pragma unroll
+          for (int i = 0; i < 4; ++i) {
+            if (i & bit) continue;
+            const uint32_t got = __shfl_xor_sync(kAllLanes, upper ? pairs[i] : pairs[i + bit], bit);
+            pairs[i] = upper ? got : pairs[i];
+            pairs[i + bit] = upper ? pairs[i + bit] : got;
+          }
+        }
+        if (live) *reinterpret_cast<uint4*>(out + 8 * j) = bits_as<uint4>(pairs);
+      }
+    }
+  }
 
   __device__ int row(int half) const { return lane_row(first_row_, half); }
 
@@ -107,7 +237,7 @@ class Result {
   // The lane's packs are four apart.
   __device__ Words* packs_in(uint32_t scratch_row) const {
     return reinterpret_cast<Words*>(a_.view.partial_out + first_tile_ * 8) + lane_id() % 4 +
-           uint64_t{scratch_row} * (kValueDim / 2 / kPack);
+           uint64_t{scratch_row} * Pack::kInRow;
   }
 
   // Takes in those of results i to i + kSize - 1 that exist.
@@ -166,42 +296,6 @@ class Result {
     swap(lse_[0], lse_[1]);
 #pragma unroll
     for (int n = 0; n < 2 * kTiles; ++n) swap(values_[n / 2][n % 2], values_[n / 2][2 + n % 2]);
-  }
-
-  __device__ void store_partial() const {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      if (row(half) >= piece_.num_rows) continue;
-      const int scratch_row = piece_.partial + piece_.index * piece_.partial_stride + row(half);
-      // Warps that share a row all store the same LSE.
-      if (lane_id() % 4 == 0) __stcg(a_.view.partial_lse + scratch_row, lse_[half]);
-#pragma unroll
-      for (int p = 0; p < kPacks; ++p) {
-        Pack pack;
-#pragma unroll
-        for (int n = 0; n < 2 * kPack; ++n)
-          pack.at[n / 2][n % 2] = values_[p * kPack + n / 2][2 * half + n % 2];
-        __stcg(packs_in(scratch_row) + 4 * p, bits_as<Words>(pack));
-      }
-    }
-  }
-
-  __device__ void store_output() const {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      if (row(half) >= piece_.num_rows) continue;
-      const Query query(a_, piece_, row(half));
-      T* out = query.in<T>(a_.out);
-#pragma unroll
-      for (int j = 0; j < kTiles; ++j) {
-        // Adding 0 turns -0 into 0, as a merge does.
-        *reinterpret_cast<uint32_t*>(out + column(j)) =
-            pack<T>(values_[j][2 * half] + 0.f, values_[j][2 * half + 1] + 0.f);
-      }
-      if (a_.lse && column(0) == 0) {
-        a_.lse[int64_t{query.token} * a_.num_heads + query.head] = lse_[half] * kLn2;
-      }
-    }
   }
 
   const AttentionArgs& a_;

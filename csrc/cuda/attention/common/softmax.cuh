@@ -123,55 +123,40 @@ struct alignas(16) Softmax {
   float top[2] = {kNothing, kNothing};  // probabilities are 2^(logit - top)
   float sum[2] = {0.f, 0.f};            // of this lane's columns
 
-  // float16 has little room below 1, so its probabilities go up to 2^kHeadroom.
-  static constexpr float kHeadroom = 8.f;
-
-  // Moves a row's top up. Its earlier sums of values must be multiplied by the result.
-  __device__ float raise(int half, float next) {
-    const float decay = fast_exp2(top[half] - next);
-    top[half] = next;
-    sum[half] = __fmul_rn(sum[half], decay);
-    return decay;
-  }
-
-  // Turns scores into probabilities of type P. Earlier sums of values must be multiplied by
-  // `decay`; the caller adds the new probabilities to `sum`.
-  template <typename P, int kTiles>
-  __device__ void advance(float (&scores)[kTiles][4], const float (&factor)[2], float (&decay)[2]) {
-    constexpr float kRoom = std::is_same_v<P, fp16> ? kHeadroom : 0.f;
-    float best[2] = {-INFINITY, -INFINITY};
-    for_each(scores, [&](float& s, int half, int) { best[half] = fmaxf(best[half], s); });
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      // Rounded up, so that no exponent is positive however large the logits are.
-      const float highest = __fmaf_ru(quad_max(best[half]), factor[half], -kRoom);
-      decay[half] = raise(half, fmaxf(top[half], highest));
-    }
-    for_each(scores,
-             [&](float& s, int half, int) { s = fast_exp2(fmaf(s, factor[half], -top[half])); });
-  }
-
-  // Turns logits into float16 probabilities. A row's top, and `values` with it, moves only when one
-  // would be too large, so most steps need no shuffle and no scaling. In bfloat16 that would cost
-  // accuracy, as the largest probability would no longer be exact.
-  template <int kTiles, int kValues, typename Values>
-  __device__ void advance_lazily(float (&logits)[kTiles][kValues], Values& values) {
+  // Turns scores into probabilities of type P, which the caller adds to `sum`. A row's top moves
+  // only when a probability would be too large, so most steps need no shuffle and no scaling. When
+  // it does, decayed(decay) must multiply the earlier sums of values.
+  template <typename P, int kTiles, int kValues, typename Decayed>
+  __device__ void advance(float (&scores)[kTiles][kValues], const float (&factor)[2],
+                          Decayed decayed) {
+    // A moved top puts the largest probability at 2^kRoom: float16 has little room below 1.
+    constexpr float kRoom = std::is_same_v<P, fp16> ? 8.f : 0.f, kLimit = kRoom + 7.f;
     constexpr int kHalves = kValues / 2;
-    float best[2] = {-INFINITY, -INFINITY};
-    for_each(logits, [&](float& s, int half, int) { best[half] = fmaxf(best[half], s); });
+    float chains[2][2] = {};  // two for each row, which do not wait for each other
+    for_each(scores, [&](float& s, int half, int column) {
+      float& chain = chains[half][column % 2];
+      chain = column < 2 ? s : fmaxf(chain, s);
+    });
+    float best[2] = {fmaxf(chains[0][0], chains[0][1]), fmaxf(chains[1][0], chains[1][1])};
     const auto too_large = [&](int half) {
-      return half < kHalves && best[half] - top[half] > 15.f;
+      return half < kHalves && fmaf(best[half], factor[half], -top[half]) > kLimit;
     };
     if (__builtin_expect(__any_sync(kAllLanes, too_large(0) || too_large(1)), false)) {
       float decay[2] = {1.f, 1.f};
 #pragma unroll
       for (int half = 0; half < kHalves; ++half) {
         best[half] = quad_max(best[half]);
-        decay[half] = raise(half, too_large(half) ? __fadd_ru(best[half], -kHeadroom) : top[half]);
+        // Rounded up, so that no exponent passes kRoom however large the logits are.
+        const float next =
+            too_large(half) ? __fmaf_ru(best[half], factor[half], -kRoom) : top[half];
+        decay[half] = fast_exp2(top[half] - next);
+        top[half] = next;
+        sum[half] = __fmul_rn(sum[half], decay[half]);
       }
-      for_each(values, [&](float& value, int half, int) { value *= decay[half]; });
+      decayed(decay);
     }
-    for_each(logits, [&](float& s, int half, int) { s = fast_exp2(s - top[half]); });
+    for_each(scores,
+             [&](float& s, int half, int) { s = fast_exp2(fmaf(s, factor[half], -top[half])); });
   }
 
   template <int kTiles>
@@ -181,15 +166,15 @@ struct alignas(16) Softmax {
 };
 
 // One step over a 16-bit cache, from scores to probabilities of type P.
-template <typename P, int kTiles>
+template <typename P, int kTiles, typename Decayed>
 __device__ inline void weigh(float (&scores)[kTiles][4], const float (&query_factor)[2],
-                             const Logits& logits, int key, Softmax& softmax, float (&decay)[2]) {
+                             const Logits& logits, int key, Softmax& softmax, Decayed decayed) {
   float factor[2] = {query_factor[0], query_factor[1]};
   if (!logits.plain(key, 8 * kTiles)) {
     logits.transform(scores, factor, key);
     logits.mask(scores, key);
   }
-  softmax.advance<P>(scores, factor, decay);
+  softmax.advance<P>(scores, factor, decayed);
   softmax.add(scores);
 }
 
@@ -207,13 +192,12 @@ struct ValueScale {
 // score. V's joins the logit, so that probability * scale peaks at the top of float16's range
 // whatever the scales are, and the sum of probabilities divides it out again. `scales` gives
 // those of this lane's columns.
-// advance(logits) makes the probabilities, with one of `softmax`'s methods.
 // kSeldom: the caller has its own way for plain keys, and few registers to spare, so each kind of
 // scale is fetched only when it is due.
-template <bool kSeldom = false, int kTiles, int kValues, typename Scales, typename Advance>
+template <bool kSeldom = false, int kTiles, int kValues, typename Scales, typename Decayed>
 __device__ inline void weigh_codes(float (&scores)[kTiles][kValues], const float (&query_factor)[2],
                                    const Logits& logits, int key, Softmax& softmax,
-                                   const Scales& scales, Advance advance) {
+                                   const Scales& scales, Decayed decayed) {
   float factor[2] = {query_factor[0], query_factor[1]};
   const auto to_logits = [&](auto transform) {
     for_each(scores, [&](float& s, int, int column) { s = __fmul_rn(s, scales.key(column)); });
@@ -229,17 +213,15 @@ __device__ inline void weigh_codes(float (&scores)[kTiles][kValues], const float
     to_logits([&] { logits.transform(scores, factor, key); });
     logits.mask(scores, key);
   }
-  advance(scores);
+  softmax.advance<fp16>(scores, {1.f, 1.f}, decayed);
   if (kSeldom) __syncwarp();
   for_each(scores, [&](float& p, int half, int column) {
     softmax.sum[half] = fmaf(p, scales.inverse_value(column), softmax.sum[half]);
   });
 }
 
-// After the first few steps the maxima seldom move.
 template <int kTiles>
 __device__ inline void rescale(float (&values)[kTiles][4], const float (&decay)[2]) {
-  if (__all_sync(kAllLanes, decay[0] == 1.f && decay[1] == 1.f)) return;
   for_each(values, [&](float& value, int half, int) { value *= decay[half]; });
 }
 

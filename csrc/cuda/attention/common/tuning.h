@@ -22,19 +22,21 @@ constexpr int kQuantizedNarrowStages = 3;
 // The steps that a block asks L2 for while the previous kernel ends.
 constexpr int prefetched_steps(bool quantized) { return quantized ? 4 : 1; }
 
-// Larger FP8 heads leave no shared memory to convert in.
-constexpr bool has_hopper_kernel(int head_dim, bool quantized) {
-  return !quantized || head_dim <= 128;
-}
 constexpr int hopper_step_keys(int head_dim) { return head_dim <= 128 ? 128 : 64; }
-constexpr int hopper_rows(int head_dim) { return head_dim == kMlaHeadDim ? 64 : 128; }
+constexpr int hopper_consumers(int head_dim, bool quantized) {
+  return head_dim == 64 && !quantized ? 3 : 2;
+}
+constexpr int hopper_rows(int head_dim, bool quantized) {
+  return head_dim == kMlaHeadDim ? 64 : 64 * hopper_consumers(head_dim, quantized);
+}
 
 // Costs, in steps.
 constexpr int kPieceCost = 1;             // to start and finish a piece
 constexpr int kQuantizedPieceCost = 3;    // a narrow one, whose queries are converted too
 constexpr int kNarrowMergesPerStep = 16;  // partial results merged in the time of one step
-constexpr int kWideCutCost = 2;    // to store a cut wide piece's result; merging costs 1 for each
-constexpr int kMinShareSteps = 4;  // a shorter share saves less than its merge costs
+constexpr int kWideCutCost = 2;      // to store a cut wide piece's result; merging costs 1 for each
+constexpr int kHopperMergeCost = 2;  // of a tile, and 1 more for each kNarrowMergesPerStep parts
+constexpr int kMinShareSteps = 4;    // a shorter share saves less than its merge costs
 
 // Beyond this many, a second launch takes less time than one SM needs to write the pieces.
 constexpr int kManyNarrowPieces = 1536;

@@ -1,4 +1,5 @@
-// Narrow tiles: one line of steps, cut into equal shares.
+// Narrow tiles: one line of steps, cut into equal shares. Several blocks walk each share abreast,
+// on neighbouring KV heads: in a token-major cache these have sectors in common.
 #pragma once
 
 #include "cuda/attention/planner/tools.cuh"
@@ -10,15 +11,15 @@ class Line {
   __device__ Line(const AttentionArgs& a, const LineShape& shape)
       : a_(a),
         tiles_(a.view.narrow_tiles),
-        heads_(a.cache.num_kv_heads),
-        blocks_(a.schedule.mma_blocks),
-        shift_(log2_of(a.deterministic ? kSegmentTokens : a.schedule.mma_step)),
+        heads_(a.schedule.line_heads.value),
+        blocks_(a.schedule.line_blocks),
+        shift_(log2_of(a.deterministic ? kSegmentTokens : a.schedule.narrow_step)),
         shape_(shape) {}
 
   // The whole of the planner's block lays the line out.
   __device__ Line(const AttentionArgs& a, int num_tiles, int prefix_rows)
       : Line(a, LineShape{num_tiles, prefix_rows}) {
-    shape_.lead = a.deterministic ? 0 : a.quantized ? kQuantizedPieceCost : kPieceCost;
+    shape_.lead = a.schedule.narrow_piece_cost;
     lay_out();
     const int most = longest(tiles_, shape_.num_tiles, shift_);
     // Shorter shares than this would take longer to merge than they save.
@@ -35,16 +36,28 @@ class Line {
   // Takes a grid of any size.
   __device__ void write_pieces() const {
     const int threads = gridDim.x * blockDim.x;
-    for (int i = blockIdx.x * blockDim.x + threadIdx.x; i < blocks_ + units(); i += threads) {
-      const Piece piece =
-          i < blocks_ ? first_of_block(i) : cut((i - blocks_) / heads_, (i - blocks_) % heads_, 0);
+    const Divisor &abreast = a_.schedule.abreast, &heads = a_.schedule.line_heads;
+    const int count = (blocks_ + units()) * abreast.value;
+    for (int i = blockIdx.x * blockDim.x + threadIdx.x; i < count; i += threads) {
+      const int place = i / abreast, unit = place - blocks_;
+      Piece piece = unit < 0 ? first_of_block(place) : cut(unit / heads, unit % heads, 0);
+      move_aside(piece, i % abreast);
       a_.view.narrow[i] = piece;
       if (piece.num_rows > 0) clear_counters(a_, piece);
     }
   }
 
  private:
-  // A unit is a tile of one KV head. On the line it takes a lead for its set-up, then its steps.
+  // From the first of the heads that go abreast to another. Each has its own part of the scratch.
+  __device__ void move_aside(Piece& piece, int heads) const {
+    piece.kv_head += heads;
+    piece.next += piece.next < 0 ? 0 : heads;
+    piece.partial += heads * a_.schedule.line_rows;
+    piece.prefix_partial += heads * shape_.prefix_rows;
+  }
+
+  // A unit is a tile of the KV heads that go abreast. On the line it takes a lead for its set-up,
+  // then its steps.
   __device__ int units() const { return shape_.num_tiles * heads_; }
 
   __device__ int span(const Tile& tile) const {
@@ -100,23 +113,25 @@ class Line {
     block = max(block, first);
     const int from = max(block * shape_.share - begin, int64_t{0});
     const int to = min((block + 1) * shape_.share - begin, int64_t{steps});
-    Piece piece = piece_of(tile, kv_head, shift_, from, to);
+    const int abreast = a_.schedule.abreast.value;
+    Piece piece = piece_of(tile, kv_head * abreast, shift_, from, to);
 
     const int following = tile_index * heads_ + kv_head + 1;
     if (following < units() && begin + span(tile) < (block + 1) * shape_.share) {
-      piece.next = blocks_ + following;
+      piece.next = (blocks_ + following) * abreast;
     }
     // At most one cut tile starts in a block, so that block names its scratch.
     piece.index = a_.deterministic ? from : block - first;
-    piece.count = a_.deterministic ? steps : last - first + 1;
+    const bool folded = a_.schedule.only_hopper && first == last;
+    piece.count = a_.deterministic && !folded ? steps : last - first + 1;
     const int run = a_.schedule.run_per_unit ? following - 1
                     : first < last           ? first
                                              : blocks_ + first;
     piece.partial = run * a_.schedule.narrow_run_rows;
     piece.partial_stride = tile.num_rows;
     piece.prefix_count = from == 0 ? tile.prefix_count : 0;
-    piece.prefix_partial =
-        a_.schedule.shared_partial + kv_head * shape_.prefix_rows + tile.prefix_token * a_.group;
+    piece.prefix_partial = a_.schedule.shared_partial + piece.kv_head * shape_.prefix_rows +
+                           tile.prefix_token * a_.group;
     return piece;
   }
 

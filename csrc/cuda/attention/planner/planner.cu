@@ -11,8 +11,8 @@ namespace {
 // Rows [row_begin, row_begin + num_rows) of a sequence, and the keys that any of them sees.
 __device__ Tile tile_of(const AttentionArgs& a, int seq, const Batch::Sequence& s, int row_begin,
                         int num_rows) {
-  const int first = s.seq_len - s.q_len + row_begin / a.group;
-  const int last = s.seq_len - s.q_len + (row_begin + num_rows - 1) / a.group;
+  const int first = s.seq_len - s.q_len + row_begin / a.by_group;
+  const int last = s.seq_len - s.q_len + (row_begin + num_rows - 1) / a.by_group;
   const int begin = a.window_left < 0 ? 0 : max(0, first - a.window_left);
   const int end = a.window_right < 0 ? s.seq_len : min(s.seq_len, last + a.window_right + 1);
   return {seq, s.q_begin, s.q_len, s.seq_len, row_begin, num_rows, begin, max(begin, end)};
@@ -22,11 +22,12 @@ __device__ Tile tile_of(const AttentionArgs& a, int seq, const Batch::Sequence& 
 // come first, since they see the most keys.
 __device__ int list_tiles(const AttentionArgs& a, const Batch& batch, bool narrow,
                           const SharedPrefixes& prefixes) {
-  const int tile_rows = narrow ? kNarrowRows : a.schedule.wide_rows;
+  const Divisor by_rows = narrow ? a.schedule.by_narrow_rows : a.schedule.by_wide_rows;
+  const int tile_rows = by_rows.value;
   int64_t* first_tile = a.view.first_tile;
   const auto tiles_in = [&](int seq) {
     const int rows = batch[seq].q_len * a.group;
-    return (rows <= a.schedule.narrow_limit) == narrow ? ceil_div(rows, tile_rows) : 0;
+    return (rows <= a.schedule.narrow_limit) == narrow ? (rows + tile_rows - 1) / by_rows : 0;
   };
   const int count =
       scan(batch.size(), tiles_in, [&](int seq, int64_t before) { first_tile[seq] = before; });
@@ -45,7 +46,8 @@ __device__ int list_tiles(const AttentionArgs& a, const Batch& batch, bool narro
 __device__ int queue_wide_tiles(const AttentionArgs& a, int num_tiles, int first) {
   if (num_tiles == 0) return 0;
   const Schedule& s = a.schedule;
-  const Queue queue(a, num_tiles, s.wide_blocks, s.wide_step, kMaxQueuePieces, s.max_cut_pieces);
+  const Queue queue(a, num_tiles, s.wide_blocks, s.wide_step, s.max_tile_pieces, s.max_cut_pieces,
+                    s.hopper);
   return queue.write_pieces(first, [&](Piece& piece, int earlier) {
     piece.partial = s.wide_partial + earlier * s.wide_rows;
     piece.partial_stride = s.wide_rows;
@@ -84,7 +86,7 @@ __global__ void __launch_bounds__(kWritingThreads)
 void launch_planner(const AttentionArgs& args) {
   launch<plan_kernel>(args.queue, 1, kPlannerThreads, args);
   if (args.schedule.many_pieces)
-    launch<write_pieces_kernel>(args.queue, args.schedule.mma_blocks, kWritingThreads, args);
+    launch<write_pieces_kernel>(args.queue, args.schedule.narrow_blocks, kWritingThreads, args);
 }
 
 }  // namespace fd::cuda

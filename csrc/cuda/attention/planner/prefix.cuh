@@ -159,8 +159,9 @@ class SharedPrefixes {
     // Scratch is [piece][KV head][row of any group].
     const Schedule& schedule = a.schedule;
     const int all_rows = int(totals) * a.group, stride = all_rows * a.cache.num_kv_heads;
-    const Queue queue(a, totals >> 32, schedule.mma_blocks, schedule.mma_step,
-                      schedule.shared_rows / stride, kCutWaves * schedule.mma_blocks);
+    const Queue queue(a, totals >> 32, schedule.narrow_blocks, schedule.narrow_step,
+                      min(schedule.shared_rows / stride, kMaxMmaPieces),
+                      kCutWaves * schedule.narrow_blocks, /*hopper=*/false);
     if (leads) own.count = queue.count_for(whole);
     const int num_pieces = queue.write_pieces(0, [&](Piece& piece, int) {
       piece.partial = schedule.shared_partial + piece.kv_head * all_rows + piece.q_begin * a.group +

@@ -11,16 +11,24 @@ class Queue {
  public:
   // At most `max_count` pieces to a tile, and `max_cut` pieces of cut tiles in all.
   __device__ Queue(const AttentionArgs& a, int num_tiles, int blocks, int step, int max_count,
-                   int max_cut)
+                   int max_cut, bool hopper)
       : a_(a), tiles_(a.view.queue_tiles), num_tiles_(num_tiles), shift_(log2_of(step)) {
-    static_assert(kMaxQueuePieces == kPlannerThreads / 32, "each warp tries one count");
+    // Each warp tries one count: 1 to 16, then evenly up to the one that fills the grid.
+    static_assert(kPlannerThreads / 32 == 32);
+    const int largest = max(32, min(max_count, blocks / (num_tiles * a.cache.num_kv_heads)));
+    const auto count_of = [&](int warp) {
+      return warp < 16 ? warp + 1 : 16 + (warp - 15) * (largest - 16) / 16;
+    };
     const int most = longest(tiles_, num_tiles_, shift_);
-    const int count = threadIdx.x / 32 + 1;
+    const int warp = threadIdx.x / 32, count = count_of(warp);
     piece_steps_ = ceil_div(most, count);
-    const float time = count <= max_count ? estimate(count, blocks, max_cut) : INFINITY;
+    const float merge = count == 1 ? 0.f
+                        : hopper   ? kHopperMergeCost + float(count) / kNarrowMergesPerStep
+                                   : count;
+    const float time = count <= max_count ? estimate(blocks, max_cut) + merge : INFINITY;
     // Positive floats order as their bits do; the lowest five give way to the warp.
-    const int best = block_min((__float_as_uint(time) & ~31u) | (count - 1)) % 32 + 1;
-    piece_steps_ = ceil_div(most, best);
+    const int best = block_min((__float_as_uint(time) & ~31u) | warp) % 32;
+    piece_steps_ = ceil_div(most, count_of(best));
   }
 
   __device__ int count_for(const Tile& tile) const {
@@ -55,8 +63,8 @@ class Queue {
   }
 
  private:
-  // The queue's time, in steps, if the longest tile is cut into `count` pieces.
-  __device__ float estimate(int count, int blocks, int max_cut) const {
+  // The queue's time, in steps, with pieces of at most piece_steps_.
+  __device__ float estimate(int blocks, int max_cut) const {
     int pieces = 0, cut = 0;
     float steps = 0.f;
     for (int i = lane_id(); i < num_tiles_; i += 32) {
@@ -72,8 +80,7 @@ class Queue {
     if (cut * heads > max_cut) return INFINITY;
     const float waves = ceil_div(pieces * heads, blocks);
     const float mean = (steps + float(cut) * kWideCutCost) / pieces + kPieceCost;
-    const float merge = count > 1 ? count : 0.f;
-    return fmaxf(piece_steps_ + kPieceCost, waves * mean) + merge;
+    return fmaxf(piece_steps_ + kPieceCost, waves * mean);
   }
 
   const AttentionArgs& a_;

@@ -1,6 +1,7 @@
 // The host's part of planning: grids, tile shapes and the layout of the plan tensor.
 #include <algorithm>
 #include <climits>
+#include <numeric>
 
 #include "cuda/attention/common/kernels.h"
 #include "cuda/attention/common/tuning.h"
@@ -33,11 +34,12 @@ bool is_packed(const FdCache& cache, const FdPaged& scales) {
 
 uint64_t signature_of(const AttentionArgs& a) {
   uint64_t hash = 0xcbf29ce484222325;
-  for (int field : {a.num_tokens, a.num_heads, a.cache.num_kv_heads, a.cache.head_dim,
-                    a.cache.block_size, int{a.cache.format}, a.sequences.num_seqs,
-                    a.sequences.table_width, int{a.cu_seqlens_q != nullptr}, a.window_left,
-                    a.window_right, int{a.tree_mask != nullptr}, a.deterministic,
-                    int{a.schedule.hopper}, int{a.schedule.find_shared}, a.schedule.mma_blocks}) {
+  for (int field :
+       {a.num_tokens, a.num_heads, a.cache.num_kv_heads, a.cache.head_dim, a.cache.block_size,
+        int{a.cache.format}, a.sequences.num_seqs, a.sequences.table_width,
+        int{a.cu_seqlens_q != nullptr}, a.window_left, a.window_right, int{a.tree_mask != nullptr},
+        a.deterministic, int{a.schedule.hopper}, int{a.schedule.find_shared},
+        a.schedule.narrow_blocks}) {
     hash = (hash ^ static_cast<uint32_t>(field)) * 0x100000001b3;
   }
   return hash;
@@ -47,18 +49,45 @@ void choose_kernels(AttentionArgs& a, const Bounds& most, const DeviceInfo& devi
   const int head_dim = a.cache.head_dim;
   const bool quantized = a.quantized, mla = head_dim == kMlaHeadDim;
   Schedule& s = a.schedule;
-  s.hopper =
-      use_hopper_kernels(device) && has_hopper_kernel(head_dim, quantized) && !a.deterministic;
-  // MLA's rows fill a warp's registers, so the mma kernel has no wide form for it, and its narrow
-  // form is slower than a Hopper tile that is mostly empty.
-  s.narrow_limit = a.deterministic ? INT_MAX : !mla ? kNarrowRows : s.hopper ? 0 : INT_MAX;
+  s.hopper = use_hopper_kernels(device);
+  // Deterministic decode must multiply as prefill does, and for 16-bit MLA a Hopper tile that is
+  // mostly empty beats the mma kernel. With few rows of codes, the mma kernel widens faster.
+  s.only_hopper = s.hopper && (a.group > kNarrowRows || (!quantized && (a.deterministic || mla)));
+  if (s.only_hopper) {
+    s.narrow_rows = kWarpgroupRows;
+    s.narrow_blocks = device.num_sms;
+    s.narrow_step = hopper_step_keys(head_dim);
+    s.narrow_piece_cost =
+        kPieceCost + kWideCutCost * std::min(a.group, kWarpgroupRows) / kWarpgroupRows;
+  } else {
+    s.narrow_rows = kNarrowRows;
+    s.narrow_blocks =
+        device.num_sms * std::max(1, device.shared_bytes_per_sm / (kMmaSharedBytes + 1024));
+    s.narrow_step = mma_step_keys(head_dim, quantized);
+    s.narrow_piece_cost = quantized ? kQuantizedPieceCost : kPieceCost;
+  }
+  if (a.deterministic) s.narrow_piece_cost = 0;  // its steps are whole segments
+  const int abreast = std::gcd(a.cache.num_kv_heads, s.narrow_blocks);
+  s.abreast = Divisor::of(abreast);
+  s.line_heads = Divisor::of(a.cache.num_kv_heads / abreast);
+  s.line_blocks = s.narrow_blocks / abreast;
+  // Memory is slow to give less than 256 bytes at a time, unless the next head's follow at once.
+  const int row = row_bytes(a.cache);
+  s.paired =
+      s.hopper && abreast % 2 == 0 && row < 256 && a.cache.k.head_stride < a.cache.k.token_stride;
+  s.plain_copies = !s.paired && a.packed_scales;
+  // MLA's rows fill a warp's registers, so the mma kernel has no wide form for it. Deterministic
+  // wide tiles are never cut, so there must be enough of them to keep the card busy.
+  const bool few = most.rows * a.cache.num_kv_heads <= kWarpgroupRows * device.num_sms;
+  const bool all_narrow = a.deterministic ? few || !s.only_hopper : mla && !s.hopper;
+  s.narrow_limit = all_narrow ? INT_MAX : s.narrow_rows;
   s.any_wide = most.seq_rows > s.narrow_limit;
-  s.mma_blocks =
-      device.num_sms * std::max(1, device.shared_bytes_per_sm / (kMmaSharedBytes + 1024));
-  s.mma_step = mma_step_keys(head_dim, quantized);
-  s.wide_rows = s.hopper ? hopper_rows(head_dim) : kMmaWideRows;
-  s.wide_blocks = s.hopper ? device.num_sms : s.mma_blocks;
-  s.wide_step = s.hopper ? hopper_step_keys(head_dim) : s.mma_step;
+  s.wide_rows = s.hopper ? hopper_rows(head_dim, quantized) : kMmaWideRows;
+  s.by_narrow_rows = Divisor::of(s.narrow_rows);
+  s.by_wide_rows = Divisor::of(s.wide_rows);
+  s.wide_blocks = s.hopper ? device.num_sms : s.narrow_blocks;
+  s.wide_step = s.hopper ? hopper_step_keys(head_dim) : s.narrow_step;
+  s.max_tile_pieces = a.deterministic ? 1 : s.hopper ? s.wide_blocks : kMaxMmaPieces;
   // Over a shared prefix all queries must see the same keys with the same bias.
   s.find_shared = !a.deterministic && !mla && a.window_left < 0 && !a.alibi_slopes &&
                   a.group <= kNarrowRows && a.sequences.num_seqs > 1 &&
@@ -71,24 +100,29 @@ int64_t divide_scratch(AttentionArgs& a, const Bounds& most) {
   Schedule& s = a.schedule;
   const int64_t heads = a.cache.num_kv_heads;
   const int64_t run = (a.deterministic ? ceil_div(most.keys, kSegmentTokens) : 2) *
-                      std::min<int64_t>(kNarrowRows, most.seq_rows);
-  const int64_t units = most.tiles(kNarrowRows) * heads;
-  s.run_per_unit = a.deterministic && units < 2 * s.mma_blocks;
-  const int64_t narrow = run * (s.run_per_unit ? units : (a.deterministic ? 2 : 1) * s.mma_blocks);
+                      std::min<int64_t>(s.narrow_rows, most.seq_rows);
+  const int64_t units = most.tiles(s.narrow_rows) * heads;
+  const int64_t runs = (a.deterministic && !s.only_hopper ? 2 : 1) * s.narrow_blocks;
+  s.run_per_unit = a.deterministic && units < runs;
+  const int64_t narrow = run * (s.run_per_unit ? units : runs);
   const int64_t narrow_rows = heads * std::min(most.rows, most.seqs * kNarrowRows);
   const int64_t shared = s.find_shared
-                             ? std::clamp<int64_t>(2 * s.mma_blocks * kMmaWideRows, narrow_rows,
-                                                   narrow_rows * kMaxQueuePieces)
+                             ? std::clamp<int64_t>(2 * s.narrow_blocks * kMmaWideRows, narrow_rows,
+                                                   narrow_rows * kMaxMmaPieces)
                              : 0;
-  s.max_cut_pieces = !s.any_wide
+  s.max_cut_pieces = !s.any_wide || a.deterministic
                          ? 0
                          : std::min<int64_t>(kCutWaves * s.wide_blocks,
-                                             most.tiles(s.wide_rows) * heads * kMaxQueuePieces);
-  const int64_t total = narrow + shared + int64_t{s.max_cut_pieces} * s.wide_rows;
+                                             most.tiles(s.wide_rows) * heads * s.max_tile_pieces);
+  s.fold_rows =
+      a.deterministic && s.only_hopper ? std::min<int64_t>(s.wide_rows, most.seq_rows) : 0;
+  const int64_t total = narrow + shared + int64_t{s.max_cut_pieces} * s.wide_rows +
+                        int64_t{s.wide_blocks} * s.fold_rows;
   require(total <= INT_MAX / kCountersPerTile && most.rows * heads <= INT_MAX / 2,
           "the batch is too large for one call: ", a.num_tokens, " tokens of ", a.num_heads,
           " heads, and up to ", most.keys, " keys in a row of block_table");
   s.narrow_run_rows = run;
+  s.line_rows = narrow / s.abreast.value;
   s.shared_partial = narrow;
   s.shared_rows = shared;
   s.wide_partial = narrow + shared;
@@ -98,7 +132,7 @@ int64_t divide_scratch(AttentionArgs& a, const Bounds& most) {
 int64_t lay_out(AttentionArgs& a, const Bounds& most, int64_t scratch_rows) {
   Schedule& s = a.schedule;
   const int64_t heads = a.cache.num_kv_heads;
-  const int64_t narrow_tiles = s.narrow_limit == INT_MAX ? most.tiles(kNarrowRows) : most.seqs;
+  const int64_t narrow_tiles = s.narrow_limit == INT_MAX ? most.tiles(s.narrow_rows) : most.seqs;
   const int64_t wide_tiles = s.any_wide ? most.tiles(s.wide_rows) : 0;
   const int64_t shared_tiles = s.find_shared ? most.seqs : 0;
   s.many_pieces = narrow_tiles * heads > kManyNarrowPieces;
@@ -111,9 +145,9 @@ int64_t lay_out(AttentionArgs& a, const Bounds& most, int64_t scratch_rows) {
   };
   PlanView& v = a.view;
   place(v.header, 1);
-  place(v.narrow, s.mma_blocks + narrow_tiles * heads);
+  place(v.narrow, s.narrow_blocks + narrow_tiles * heads);
   place(v.queue, (wide_tiles + shared_tiles) * heads + s.max_cut_pieces +
-                     (s.find_shared ? kCutWaves * s.mma_blocks : 0));
+                     (s.find_shared ? kCutWaves * s.narrow_blocks : 0));
   place(v.shared_tokens, s.find_shared ? a.num_tokens : 0);
   place(v.seq_lens, most.seqs);
   place(v.q_offsets, most.seqs);
@@ -138,6 +172,8 @@ int64_t make_schedule(AttentionArgs& a) {
   a.by_group = Divisor::of(a.group);
   a.quantized = kFormats[a.cache.format].scaled;
   a.packed_scales = is_packed(a.cache, a.cache.k_scale) && is_packed(a.cache, a.cache.v_scale);
+  a.scale_bytes = scale_bytes(a.cache);
+  a.scale_pitch = a.packed_scales ? a.scale_bytes : 4;
   a.block_shift = __builtin_ctz(a.cache.block_size);
   const Bounds most(a);
   choose_kernels(a, most, device);

@@ -3,9 +3,9 @@
 #pragma once
 
 #include "cuda/attention/common/kernels.h"
+#include "cuda/attention/common/prefetch.cuh"
 #include "cuda/attention/common/result.cuh"
 #include "cuda/attention/sm80/exchange.cuh"
-#include "cuda/attention/sm80/prefetch.cuh"
 #include "cuda/attention/sm80/ring.cuh"
 #include "cuda/attention/sm80/warp_attention.cuh"
 
@@ -183,7 +183,8 @@ __global__ void __launch_bounds__(kMmaThreads, 2)
   using Block = MmaBlock<T, kHeadDim, Format>;
   Block block(a, shared);
 #if __CUDA_ARCH__ >= 900
-  prefetch_share<typename Block::Stage, prefetched_steps(Format::kQuantized) * Block::kStep>(a);
+  prefetch_share<kHeadDim, Format, prefetched_steps(Format::kQuantized) * Block::kStep,
+                 kMmaThreads>(a);
 #endif
   wait_for_predecessor();
   let_successor_start();  // only now: the Hopper kernel counts on the wait above
@@ -207,7 +208,7 @@ __global__ void __launch_bounds__(kMmaThreads, 2)
 template <typename T, int kHeadDim, typename Format>
 void launch_mma(const AttentionArgs& a) {
   launch<mma_kernel<T, kHeadDim, Format>, MmaBlock<T, kHeadDim, Format>::kSharedBytes>(
-      a.queue, a.schedule.mma_blocks, kMmaThreads, a);
+      a.queue, {a.schedule.narrow_blocks, a.schedule.paired ? 2 : 1}, kMmaThreads, a);
 }
 
 }  // namespace fd::cuda

@@ -72,7 +72,7 @@ class StageScales {
                          const int (&offsets)[2]) {
     static_assert(kKeys <= 32);
     const auto load = [&](int offset) {
-      const char* scale = stage + first * Stage::scale_pitch(a) + offset;
+      const char* scale = stage + first * a.scale_pitch + offset;
       return a.cache.scale_dtype == FD_FLOAT32 ? *reinterpret_cast<const float*>(scale)
                                                : float(*reinterpret_cast<const T*>(scale));
     };

@@ -4,6 +4,7 @@
 
 #include "cuda/attention/sm80/stage.cuh"
 #include "cuda/ptx/barrier.cuh"
+#include "cuda/ptx/grid.cuh"
 
 namespace fd::cuda {
 
@@ -19,6 +20,7 @@ class Ring {
         memory_(memory),
         warp_(warp),
         walk_(a, first, warp),
+        loader_(a, first.kv_head),
         steps_(Steps<Stage::kKeys>(first).count),
         coming_(a.view.narrow, first.next),
         paced_(kReaders == Readers::kOwnWarp && (Stage::kQuantized || first.next >= 0)) {
@@ -37,6 +39,9 @@ class Ring {
   }
 
  private:
+  using Loader = StageLoader<Stage, kReuse>;
+  using Walk = typename Loader::Walk;
+
   __device__ void wait() const {
     wait_for_copies<kStages - 2>();
     if constexpr (kReaders == Readers::kWarpgroup) fence_async_proxy();
@@ -45,28 +50,37 @@ class Ring {
 
   __device__ void fill() {
     if (steps_ > 0) {
-      const typename Stage::Walk::Slab slab = walk_.next(a_);
-      // Before the copies, or the next piece's block ids would queue behind them.
-      if (__builtin_expect(--steps_ == 0, false) && kReuse == Reuse::kOnce) turn_to(coming_.get());
-      Stage::template load<kReuse>(a_, shared_address(memory_ + free_ * Stage::kBytes), slab,
-                                   warp_);
+      const typename Walk::Slab slab = walk_.next(a_);
+      const uint32_t stage = shared_address(memory_ + free_ * Stage::kBytes);
+      // A warp that has its scheduler to itself feels every branch, so the rare cases share one.
+      if (__builtin_expect(--steps_ != 0 && a_.schedule.plain_copies, true)) {
+        loader_.load(a_, stage, slab, warp_, /*packed_scales=*/true);
+      } else {
+        // Before the copies, or the next piece's block ids would queue behind them.
+        const bool turned = steps_ == 0 && kReuse == Reuse::kOnce && turn_to(coming_.get());
+        if (kReaders == Readers::kOwnWarp && a_.schedule.paired) meet_cluster();
+        loader_.load(a_, stage, slab, warp_, a_.packed_scales);
+        if (turned) loader_ = Loader(a_, walk_.kv_head());
+      }
     }
     commit_copies();
     free_ = free_ + 1 == kStages ? 0 : free_ + 1;
   }
 
-  __device__ void turn_to(const Piece& piece) {
-    if (piece.num_rows <= 0) return;
-    walk_ = typename Stage::Walk(a_, piece, warp_);
+  __device__ bool turn_to(const Piece& piece) {
+    if (piece.num_rows <= 0) return false;
+    walk_ = Walk(a_, piece, warp_);
     steps_ = Steps<Stage::kKeys>(piece).count;
     coming_ = Coming<Piece>(a_.view.narrow, piece.next);
+    return true;
   }
 
   const AttentionArgs& a_;
   char* memory_;
   int warp_;
   int free_ = 0, used_ = 0;  // the stages to fill and to read next
-  typename Stage::Walk walk_;
+  Walk walk_;
+  Loader loader_;
   int steps_;  // left to copy
   Coming<Piece> coming_;
   // FP8, and any share of several pieces, keeps a stage less under way. That still fills the memory

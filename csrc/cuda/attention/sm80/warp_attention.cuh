@@ -38,6 +38,10 @@ class WarpAttention {
       factor_[half] = a.scale * kLog2E * (kSharesScores ? 1.f : queries_.unit[half]);
   }
 
+  __device__ auto rescaler() {
+    return [this](const float (&decay)[2]) { rescale(values, decay); };
+  }
+
   // Attends to kKeys keys from row `first` of the stage on; the first is at position `key`.
   __device__ void attend(const char* stage, int first, int key) {
     float scores[kKeys / 8][4] = {};
@@ -46,14 +50,11 @@ class WarpAttention {
       multiply_keys(scores, shared_address(stage), first);
       float kept[kKeys / 8][2 * kHalves];
       copy_rows(kept, scores);
-      weigh_codes(kept, factor_, logits_, key, softmax, scales,
-                  [&](auto& logits) { softmax.advance_lazily(logits, values); });
+      weigh_codes(kept, factor_, logits_, key, softmax, scales, rescaler());
       copy_rows(scores, kept);
     } else {
-      float decay[2];
       multiply_keys(scores, shared_address(stage), first);
-      weigh<T>(scores, factor_, logits_, key, softmax, decay);
-      rescale(values, decay);
+      weigh<T>(scores, factor_, logits_, key, softmax, rescaler());
     }
     multiply_values(scores, shared_address(stage + Stage::kV), first);
   }
@@ -63,7 +64,7 @@ class WarpAttention {
     constexpr int kPanelBytes = Layout::kPanelBytes;
     const Descriptor k(shared_address(stage), kPanelBytes),
         v(shared_address(stage + Stage::kV), kPanelBytes);
-    float scores[Stage::kKeys / 8][4] = {}, decay[2];
+    float scores[Stage::kKeys / 8][4] = {};
     pin(scores);
     begin_wgmma();
 #pragma unroll
@@ -72,8 +73,7 @@ class WarpAttention {
     }
     commit_wgmma();
     wait_for_wgmma<0>(scores);
-    weigh<T>(scores, factor_, logits_, key, softmax, decay);
-    rescale(values, decay);
+    weigh<T>(scores, factor_, logits_, key, softmax, rescaler());
     uint4 probabilities[Stage::kKeys / 16];
     to_operands<T>(scores, probabilities);
     issue_product<T>(values, probabilities, v);

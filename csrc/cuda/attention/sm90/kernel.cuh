@@ -1,50 +1,45 @@
-// The attention kernel for wide tiles on sm_90a: one producer warpgroup and two consumers.
+// The attention kernel for sm_90a: one producer warpgroup, and two or three consumers.
 #pragma once
 
 #include "cuda/attention/common/kernels.h"
+#include "cuda/attention/common/prefetch.cuh"
 #include "cuda/attention/sm90/consumer.cuh"
 #include "cuda/attention/sm90/producer.cuh"
 #include "cuda/attention/sm90/tensor_map.h"
 
 namespace fd::cuda {
 
-constexpr int kHopperThreads = 3 * kWarpgroup;
-// A third of the registers each at the start; FP8's producer holds a key's codes.
-template <bool kQuantized>
-constexpr int kProducerRegisters = kQuantized ? 88 : 40;
-template <bool kQuantized>
-constexpr int kConsumerRegisters = (3 * 168 - kProducerRegisters<kQuantized>) / 2;
-
 // Behind the mma kernel this one starts at once: the two write different rows, and that kernel has
 // waited for the inputs. One block waits at the end, so that both are done when this one is.
 template <typename Shared>
-__global__ void __launch_bounds__(kHopperThreads, 1)
-    hopper_kernel(const __grid_constant__ AttentionArgs a, const __grid_constant__ CacheMaps maps,
-                  bool alone) {
+__global__ void __launch_bounds__(Shared::kThreads, 1)
+    hopper_kernel(const __grid_constant__ AttentionArgs a, const __grid_constant__ CacheMaps maps) {
   static_assert(sizeof(Shared) <= 227 << 10);
   extern __shared__ __align__(1024) char memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   if (threadIdx.x == 0) {
-    shared.q_pipe.init(kWarpgroup + 1);
-    for (auto& pipe : shared.kv_pipes) pipe.init(kLoadingWarps);
-    if constexpr (Shared::kQuantized) {
-      for (auto& of_warps : shared.extra.landed) {
-        for (Barrier& barrier : of_warps) barrier.init(1);
-      }
+    shared.q_pipe.init(kWarpgroup + 1, Shared::kConsumers);
+    for (auto& pipe : shared.kv_pipes) pipe.init(kLoadingWarps, Shared::kConsumers);
+    if constexpr (Shared::kStaged) {
+      for (auto& staging : shared.staging) staging.landed[0].init(1), staging.landed[1].init(1);
     }
     fence_async_proxy();
   }
   __syncthreads();
-  if (alone) wait_for_predecessor();
+  if (a.schedule.only_hopper && warp_id() == kLoadingWarps) {
+    prefetch_share<Shared::kHeadDim, typename Shared::Format,
+                   Shared::kStep / (Shared::kQuantized ? 1 : 2), 32>(a);
+  }
+  if (a.schedule.only_hopper) wait_for_predecessor();
   let_successor_start();
 
   const PlanHeader header = Coming(a.view.header, 0).get();
-  if (accept_plan(a, header) && header.num_wide > 0) {
+  if (accept_plan(a, header) && (a.schedule.only_hopper || header.num_wide > 0)) {
     if (warp_id() < kLoadingWarps) {
-      shrink_registers<kProducerRegisters<Shared::kQuantized>>();
+      shrink_registers<Shared::kProducerRegisters>();
       Producer<Shared>(a, maps, shared).run(header.num_shared, header.num_wide);
     } else {
-      grow_registers<kConsumerRegisters<Shared::kQuantized>>();
+      grow_registers<Shared::kConsumerRegisters>();
       Consumer<Shared>(a, shared).run();
     }
   }
@@ -52,15 +47,14 @@ __global__ void __launch_bounds__(kHopperThreads, 1)
 }
 
 template <typename T, int kHeadDim, typename Format>
-void launch_hopper(const AttentionArgs& a, bool alone) {
+void launch_hopper(const AttentionArgs& a) {
   using Shared = HopperShared<T, kHeadDim, Format>;
   const auto map = [&](const FdPaged& rows) {
-    return map_cache(a.cache, rows, Format::kQuantized, PageWalk<Shared::kStep>::kRunKeys,
-                     Format::kQuantized ? kHeadDim : kPanelColumns);
+    if (!rows.data) return CUtensorMap{};
+    return map_cache(a.cache, rows, Format::kQuantized, PageWalk<Shared::kStep>::kRunKeys);
   };
-  const CacheMaps maps{map(a.cache.k), Shared::kMla ? CUtensorMap{} : map(a.cache.v)};
-  launch<hopper_kernel<Shared>, sizeof(Shared)>(a.queue, a.schedule.wide_blocks, kHopperThreads, a,
-                                                maps, alone);
+  launch<hopper_kernel<Shared>, sizeof(Shared)>(a.queue, a.schedule.wide_blocks, Shared::kThreads,
+                                                a, CacheMaps{map(a.cache.k), map(a.cache.v)});
 }
 
 }  // namespace fd::cuda

@@ -1,4 +1,4 @@
-// What the Hopper kernel's producer and its two consumers share.
+// What the Hopper kernel's producer and its consumers share.
 #pragma once
 
 #include "cuda/attention/common/pages.cuh"
@@ -8,15 +8,14 @@
 namespace fd::cuda {
 
 constexpr int kWarpgroup = 128;
-constexpr int kConsumerWarps = 8;
 constexpr int kPanelColumns = 64;
 
 // Named barriers. Those marked take the consumer's index on top.
 constexpr int kProducerBarrier = 1;
 constexpr int kOwnBarrier = 2;   // + consumer
-constexpr int kTurnBarrier = 4;  // + consumer
+constexpr int kTurnBarrier = 5;  // + consumer
 
-// The caches in boxes of one run: a panel of 16-bit values, or whole rows of codes.
+// The caches in boxes of one run (tensor_map.h).
 struct CacheMaps {
   CUtensorMap k, v;
 };
@@ -26,9 +25,9 @@ template <int kCount>
 struct Pipe {
   Barrier full[kCount], empty[kCount];
 
-  __device__ void init(int producer_arrivals) {
+  __device__ void init(int producer_arrivals, int consumers) {
     for (Barrier& barrier : full) barrier.init(producer_arrivals);
-    for (Barrier& barrier : empty) barrier.init(kConsumerWarps);
+    for (Barrier& barrier : empty) barrier.init(4 * consumers);
   }
 
   __device__ Barrier& acquire(uint32_t use) {
@@ -106,35 +105,54 @@ struct HopperShared {
   using Operand = std::conditional_t<Format::kQuantized, fp16, T>;
   static constexpr int kHeadDim = kHeadDim_;
   static constexpr bool kQuantized = Format::kQuantized, kMla = kHeadDim == kMlaHeadDim;
-  static constexpr int kRows = hopper_rows(kHeadDim), kStep = hopper_step_keys(kHeadDim);
+  static constexpr int kRows = hopper_rows(kHeadDim, kQuantized),
+                       kStep = hopper_step_keys(kHeadDim);
   static constexpr int kPanels = ceil_div(kHeadDim, kPanelColumns);
   // Tiles of K, and of V: as many as there is room for.
-  static constexpr int kSlots = !kQuantized && kHeadDim <= 128 ? 3 : 2;
+  static constexpr int kSlots = kHeadDim <= (kQuantized ? 64 : 128) ? 3 : 2;
+  // Whether there is room for a step's codes too. If not, they come straight from L2.
+  static constexpr bool kStaged = kQuantized && kHeadDim <= 128;
+  static constexpr int kConsumers = hopper_consumers(kHeadDim, kQuantized);
+  static constexpr int kThreads = (1 + kConsumers) * kWarpgroup;
+  // Whether the consumers issue in turn. Two fall into step anyway, and lose by waiting.
+  static constexpr bool kTakesTurns = kConsumers == 3;
+  // The consumers get the rest of what the block starts with.
+  static constexpr int kProducerRegisters = kQuantized        ? 72
+                                            : kConsumers == 3 ? 32
+                                            : kHeadDim == 256 ? 24
+                                                              : 40;
+  static constexpr int kConsumerRegisters =
+      (65536 / kThreads / 8 * 8 * (1 + kConsumers) - kProducerRegisters) / kConsumers / 8 * 8;
   using QLayout = Swizzled<kRows, 128 * kPanels>;
   using KvLayout = Swizzled<kStep, 128 * kPanels>;
 
   // MLA: a step's probabilities, from the consumer that computes them to the other one.
   struct Handover {
     uint4 probabilities[kStep / 16][kWarpgroup];
-    Softmax softmax[kWarpgroup];
+    float2 top[kWarpgroup / 4], sum[kWarpgroup / 4];  // of each quad's two rows
   };
 
-  // FP8: a step as it is stored, and the scales of the last few, ready for `weigh_codes`.
-  struct Codes {
-    char codes[2][kStep * kHeadDim];       // K, then V
-    ScaleTable<kStep> tables[2 * kSlots];  // they outlive K's tile by a softmax
-    Barrier landed[2][kLoadingWarps];
+  // A loading warp's codes of K and of V.
+  struct alignas(128) Staging {
+    char codes[2][kStep / kLoadingWarps][kHeadDim];
+    Barrier landed[2];
   };
+
+  struct Nothing {};
+  static constexpr int kTables = kMla ? kSlots : 2 * kSlots;  // they outlive K's tile by a softmax
 
   char q[QLayout::kBytes];
   char kv[kMla ? 1 : 2][kSlots][KvLayout::kBytes];  // K, then V
-  std::conditional_t<kQuantized, Codes, std::conditional_t<kMla, Handover, uint4>> extra;
+  std::conditional_t<kStaged, Staging, Nothing> staging[kLoadingWarps];
+  std::conditional_t<kMla, Handover, Nothing> handover;
+  std::conditional_t<kQuantized, ScaleTable<kStep>, Nothing> tables[kTables];
 
-  Piece pieces[4];  // the producer is at most two pieces ahead
+  Piece pieces[4];   // the producer is at most two pieces ahead
+  int piece_ids[4];  // where they lie in the plan, in pieces from PlanView::narrow
   Pipe<1> q_pipe;
   Pipe<kSlots> kv_pipes[2];
 
-  __device__ auto& scales(uint32_t use) { return extra.tables[use % (2 * kSlots)]; }
+  __device__ auto& scales(uint32_t use) { return tables[use % kTables]; }
   __device__ Piece& piece(uint32_t use) { return pieces[use % 4]; }
 
   __device__ uint32_t tile(int of_v, uint32_t use) const {
