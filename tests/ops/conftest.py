@@ -2,9 +2,20 @@ import os
 
 import pytest
 
+from fd_ops import devices
 from tests import stand_in
 
 from .backend import Backend
+
+
+def pytest_itemcollected(item):
+    """Of the CPU's other kernel sets, a quick run takes the subset that reaches every kernel."""
+    params = item.callspec.params if hasattr(item, "callspec") else {}
+    other = (
+        params.get("device") == "cpu" and params.get("kernels") in devices.kernel_sets("cpu")[1:]
+    )
+    if other and not item.get_closest_marker("sanitize"):
+        item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture

@@ -50,7 +50,7 @@ def run_fresh(threads, prelude="pass"):
     )
 
 
-@pytest.mark.parametrize("threads", [1, 3, 7])
+@pytest.mark.parametrize("threads", [1, 3, pytest.param(7, marks=pytest.mark.slow)])
 def test_thread_count_keeps_the_bits(threads):
     result = run_fresh(str(threads))
     assert result.stdout.split() == [digest(), str(threads - 1)], result.stderr
@@ -61,7 +61,9 @@ def test_affinity_mask_limits_the_threads():
     assert result.stdout.split() == [digest(), "0"], result.stderr
 
 
-@pytest.mark.parametrize("threads", ["0", "4.5", "many"])
+@pytest.mark.parametrize(
+    "threads", ["0", *(pytest.param(x, marks=pytest.mark.slow) for x in ("4.5", "many"))]
+)
 def test_bad_thread_count(threads):
     last_line = run_fresh(threads).stderr.splitlines()[-1]
     assert last_line.startswith("ValueError")
