@@ -61,6 +61,15 @@ def test_drafts_arrive_only_if_both_sides_have_them(pair, drafting):
     assert sources(cache) == [{5: 0, 1: 2, 3: 4}, {9: 1, 4: 2, 11: 3, 0: 10}] * 2 + [{}]
 
 
+def test_a_sender_without_draft_layers_ignores_draft_blocks(pair):
+    sender, receiver, cache = pair(LAYOUTS["plain"])
+    receiver.request("a", 20, [3, 4], draft_blocks=[])
+    send(sender, order := events(sender, 1)[0], [5, 6], 20, range(4), draft_blocks=[5, 6])
+    sender.finish(order)
+    assert events(receiver, 1) == [Arrived("a", b"", has_drafts=False)]
+    assert sources(cache) == [{3: 5, 4: 6}] * 4
+
+
 def test_bad_tables_are_refused_by_the_name_of_their_group(pair):
     sender, receiver, _ = pair(MIXED)
     for tables, message in [

@@ -40,7 +40,7 @@ class Goodbye(Message, frozen=True):
 class Wanted(msgspec.Struct, frozen=True):
     """In one group, the prompt's block `positions[i]` goes to the receiver's `blocks[i]`."""
 
-    held: Count  # leading blocks that the receiver has already
+    asked: bool  # false for an optional group that the receiver runs without
     positions: list[Count]
     blocks: list[Count]
 
@@ -51,6 +51,8 @@ class Expect(Message, frozen=True):
     serial: int
     request_id: str
     num_tokens: Count
+    num_held_blocks: Count
+    num_blocks: Count  # those after the held ones
     groups: list[Wanted]  # in the layout's order
     payload: bytes
 

@@ -107,9 +107,11 @@ class CacheReceiver(Link[Arrived | Failed | Released, Incoming]):
             raise TypeError(f"request_id must be a string, got {request_id!r}")
         num_tokens = check_integer(num_tokens, "num_tokens", 1)
         layout = self._cache.layout
+        count = -(-num_tokens // layout.block_size)
+        held = check_integer(num_held_blocks, "num_held_blocks", 0, count)
         tables = by_group(layout, blocks, draft_blocks)
         wanted = [
-            _wanted(group, *table, num_tokens, num_held_blocks, num_held_draft_blocks)
+            _wanted(group, *table, num_tokens, held, num_held_draft_blocks)
             for group, table in zip(layout.groups, tables, strict=True)
         ]
         transfer = _Transfer(request_id, [as_ids(each.blocks, "blocks") for each in wanted])
@@ -120,7 +122,8 @@ class CacheReceiver(Link[Arrived | Failed | Released, Incoming]):
             if self._error is not None:
                 return self._emit(Failed(request_id, self._error), Released(request_id))
             serial = next(self._counter)
-            self._post(Expect(serial, request_id, num_tokens, wanted, bytes(payload)))
+            sizes = num_tokens, held, count - held
+            self._post(Expect(serial, request_id, *sizes, wanted, bytes(payload)))
             self._transfers[serial], self._serials[request_id] = transfer, serial
             self._assign(transfer, serial)
 
@@ -214,8 +217,6 @@ def _wanted(
     if group.rule.optional:
         count = count if len(table) else 0
         held = check_integer(held_drafts, "num_held_draft_blocks", 0, count)
-    else:
-        held = check_integer(held, "num_held_blocks", 0, count)
     if len(table) < count:
         raise ValueError(f"{name} must have {count} ids for these tokens, got {len(table)}")
     positions = np.arange(held, count)
@@ -224,4 +225,4 @@ def _wanted(
     ids = table[positions]
     if len(bad := ids[(ids < 0) | (ids >= group.num_blocks)]):
         raise ValueError(f"{name} has {bad[0]}, but there are {group.num_blocks} blocks")
-    return Wanted(held, positions.tolist(), ids.tolist())
+    return Wanted(count > 0, positions.tolist(), ids.tolist())

@@ -29,15 +29,15 @@ class Order:
     prompt's first `num_held_blocks` blocks already, and wants the other `num_blocks`.
     """
 
-    def __init__(self, message: Expect, layout: CacheLayout) -> None:
+    def __init__(self, message: Expect, num_layers: int) -> None:
         self.request_id = message.request_id
         self.num_tokens = message.num_tokens
         self.payload = message.payload
+        self.num_held_blocks = message.num_held_blocks
+        self.num_blocks = message.num_blocks
         self._serial = message.serial
-        self._wanted = list(zip(layout.groups, message.groups, strict=True))
-        self.num_held_blocks = next(w.held for group, w in self._wanted if not group.rule.optional)
-        self.num_blocks = -(-self.num_tokens // layout.block_size) - self.num_held_blocks
-        self._sent = [0] * layout.total_layers  # of the wanted blocks
+        self._wanted = message.groups
+        self._sent = [0] * num_layers  # of the wanted blocks
         self._dropped = False
 
     def __repr__(self) -> str:
@@ -57,8 +57,8 @@ class Chunk:
     """A request's part in a step, after which its first `num_tokens` tokens are written.
 
     `blocks` and `draft_blocks` are this side's block tables, as in `CacheReceiver.request`. An
-    entry may be -1 if its block has been sent or is not wanted. Only a prompt's last chunk sends
-    a block that is partly filled.
+    entry may be -1 if its block has been sent or is not wanted, and `draft_blocks` is ignored
+    without draft layers. Only a prompt's last chunk sends a block that is partly filled.
     """
 
     order: Order
@@ -94,8 +94,9 @@ def _ready(chunk: Chunk, layout: CacheLayout) -> list[Moves]:
     tokens = check_integer(chunk.num_tokens, "num_tokens", 0, order.num_tokens)
     count, rest = divmod(tokens, layout.block_size)
     count += bool(rest) and tokens == order.num_tokens
-    tables, ready = by_group(layout, chunk.blocks, chunk.draft_blocks), []
-    for (name, table), (group, wanted) in zip(tables, order._wanted, strict=True):
+    drafts = chunk.draft_blocks if layout.num_draft_layers else ()
+    tables, ready = by_group(layout, chunk.blocks, drafts), []
+    for (name, table), group, wanted in zip(tables, layout.groups, order._wanted, strict=True):
         if len(table) < count and not group.rule.optional:
             raise ValueError(f"{tokens} tokens need {count} blocks, got {len(table)} in {name}")
         positions = as_ids(wanted.positions, "positions")
@@ -147,14 +148,14 @@ class CacheSender(Link[Order | Cancelled, Outgoing]):
             if order._serial not in self._orders:
                 return
             drafts = []
-            for group, wanted in order._wanted:
+            for group, wanted in zip(self._cache.layout.groups, order._wanted, strict=True):
                 layer = min(group.layers, key=order._sent.__getitem__)
                 sent, count = order._sent[layer], len(wanted.blocks)
                 if sent < count and not group.rule.optional:
                     raise ValueError(
                         f"{order} is not done: layer {layer} has sent {sent} of {count} blocks"
                     )
-                if group.rule.optional and wanted.held + count:
+                if group.rule.optional and wanted.asked:
                     drafts.append(sent == count)
             has_drafts = bool(drafts) and all(drafts)
             self._close(order, Closed(order._serial, None, bytes(payload), has_drafts))
@@ -210,7 +211,7 @@ class CacheSender(Link[Order | Cancelled, Outgoing]):
 
     def _handle(self, message: Message) -> None:
         if isinstance(message, Expect):
-            self._orders[message.serial] = Order(message, self._cache.layout)
+            self._orders[message.serial] = Order(message, len(self._cache))
             self._emit(self._orders[message.serial])
         elif not isinstance(message, Abort):
             self._transport.handle(message)
