@@ -17,6 +17,16 @@ def flashinfer(pytestconfig):
     return importlib.import_module("flashinfer")
 
 
+@pytest.fixture(scope="session")
+def best_rival(pytestconfig):
+    if pytestconfig.getoption("no_peers"):
+        pytest.skip("--no-peers")
+    pytest.importorskip("vllm", reason="install vllm, for its FlashAttention-3 and FlashMLA")
+    from .rivals import best_rival
+
+    return best_rival
+
+
 @pytest.fixture
 def record(benchmark, pytestconfig):
     """Selects the kernel set. `record(...)` adds a row to the table and to the JSON report."""

@@ -11,6 +11,7 @@ import fd_ops
 
 DEVICE = "cuda"
 CYCLED_BYTES = 1 << 30  # far more than L2, so that no layer finds its cache there
+MOST_LOGITS = 1 << 28  # that the float32 attention holds at a time
 
 
 class Layer(NamedTuple):
@@ -22,6 +23,21 @@ class Layer(NamedTuple):
     def arguments(self):
         k, v = (x.view(torch.uint8) if x is not None and x.itemsize == 1 else x for x in self[:2])
         return dict(k_cache=k, v_cache=v, k_scale=self.k_scale, v_scale=self.v_scale)
+
+    def token_major(self):
+        """A copy in which the heads of a token lie side by side."""
+        return Layer(
+            *(x if x is None else x.transpose(1, 2).contiguous().transpose(1, 2) for x in self)
+        )
+
+    def in_one_page(self):
+        """A copy in which a block's keys, values and scales follow one another."""
+        tensors = [x for x in self if x is not None]
+        pages = torch.cat([x.view(torch.uint8).flatten(1) for x in tensors], dim=1)
+        parts = iter(pages.split([x[0].nbytes for x in tensors], dim=1))
+        return Layer(
+            *(x if x is None else next(parts).view(x.dtype).unflatten(1, x.shape[1:]) for x in self)
+        )
 
 
 def int32(values):
@@ -126,7 +142,11 @@ class Step:
         for q, blocks, length in rows:
             blocks = blocks[: -(-length // w.block_size)]
             k, v = (x[blocks].transpose(0, 1).flatten(1, 2)[:, :length] for x in (k_cache, v_cache))
-            outputs.append(_attend(q.float(), k, v, w.window_left))
+            parts, end = [], length - len(q)
+            for part in q.split(max(1, MOST_LOGITS // (w.num_heads * length))):
+                end += len(part)
+                parts.append(_attend(part.float(), k[:, :end], v[:, :end], w.window_left))
+            outputs.append(torch.cat(parts))
         return outputs
 
 

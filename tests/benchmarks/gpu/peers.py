@@ -33,7 +33,7 @@ def _fastest(flashinfer, step):
         except Exception as failure:  # the others may still run, and the warning names this one
             warnings.warn(f"FlashInfer's {name} did not run: {failure!r:.300}", stacklevel=1)
             continue
-        trials.append((min(graph.replay() for _ in range(3)), name, kernel))
+        trials.append((graph.trial(), name, kernel))
     assert trials, "none of FlashInfer's kernels ran; --no-peers times ours alone"
     return min(trials)[1:]
 

@@ -15,7 +15,16 @@ from pathlib import Path
 DECODE_BF16_SECTION = "decode, bf16"
 DECODE_FP8_SECTION = "decode, FP8"
 OTHER_SECTION = "shared prefix, MLA, prefill"
-MEAN_TARGETS = {DECODE_BF16_SECTION: 1.04, DECODE_FP8_SECTION: 1.15}
+RANDOM_SECTION = "random shapes beside FA3"  # of which the table shows the worst few
+WORST_SHOWN = 5
+MEAN_TARGETS = {
+    DECODE_BF16_SECTION: 1.04,
+    DECODE_FP8_SECTION: 1.15,
+    "decode beside FA3": 1.0,
+    "prefill beside FA3": 1.05,
+    "beside FlashMLA": 1.0,
+    RANDOM_SECTION: 1.0,
+}
 COLORS = {DECODE_BF16_SECTION: "#4477aa", DECODE_FP8_SECTION: "#228833", OTHER_SECTION: "#aa3377"}
 HEADER = ("workload", "ours µs", "peer", "peer µs", "ratio", "target", "error", "peer's", "rate")
 COMPUTE_BOUND = 200  # FLOP per byte, from which TFLOP/s says more than GB/s
@@ -55,7 +64,8 @@ def _cells(row):
 
 
 def _section_cells(name, rows):
-    lines = [_cells(row) for row in rows]
+    shown = sorted(rows, key=ratio)[:WORST_SHOWN] if name == RANDOM_SECTION else rows
+    lines = [_cells(row) for row in shown]
     ratios = [ratio(row) for row in rows if ratio(row)]
     if name in MEAN_TARGETS and len(ratios) > 1:
         mean, target = statistics.geometric_mean(ratios), MEAN_TARGETS[name]
@@ -66,10 +76,11 @@ def _section_cells(name, rows):
     return lines
 
 
-def _used_columns(lines):
+def _used_columns(lines, left_out=()):
     """The header and the lines, without the columns that are empty throughout."""
     columns = zip(HEADER, *lines, strict=True)
-    return list(zip(*(column for column in columns if any(column[1:])), strict=True))
+    used = [column for column in columns if any(column[1:]) and column[0] not in left_out]
+    return list(zip(*used, strict=True))
 
 
 def terminal_table(rows):
@@ -88,7 +99,7 @@ def terminal_table(rows):
 def markdown_tables(rows):
     tables = []
     for name, members in sections(rows).items():
-        header, *lines = _used_columns(_section_cells(name, members))
+        header, *lines = _used_columns(_section_cells(name, members), left_out=["target"])
         lines = [(name, *header[1:]), ("---", *["--:"] * (len(header) - 1)), *lines]
         tables.append("\n".join(f"| {' | '.join(line)} |" for line in lines))
     return "\n\n".join(tables)

@@ -1,4 +1,4 @@
-"""Attention against the best of FlashInfer's kernels, on its neighbours, and the price of options.
+"""Attention beside its peers, on other shapes and layouts, and the price of options.
 
 A missed speed target is reported in the table. An error above the tolerance fails the row.
 """
@@ -8,11 +8,22 @@ import torch
 
 import fd_ops
 
-from .data import Step, worst_error
+from .data import Layer, Step, worst_error
 from .peers import best_peer, unpaged_cudnn
-from .report import DECODE_BF16_SECTION, DECODE_FP8_SECTION, OTHER_SECTION
+from .report import DECODE_BF16_SECTION, DECODE_FP8_SECTION, OTHER_SECTION, RANDOM_SECTION
 from .timing import Graph, gpu_benchmark, race
-from .workloads import DECODE, DECODE_FP8, NEIGHBOURS, PREFILL, REFERENCE
+from .workloads import (
+    DECODE,
+    DECODE_FP8,
+    NEIGHBOURS,
+    PREFILL,
+    RANDOM,
+    REFERENCE,
+    RIVAL_DECODE,
+    RIVAL_FP8,
+    RIVAL_MLA,
+    RIVAL_PREFILL,
+)
 
 pytestmark = [pytest.mark.cuda, gpu_benchmark]
 
@@ -30,6 +41,21 @@ TARGETS = {  # the peer's time over ours
 SECTIONS = dict.fromkeys(DECODE, DECODE_BF16_SECTION) | dict.fromkeys(
     DECODE_FP8, DECODE_FP8_SECTION
 )
+BESIDE_RIVALS = {
+    "decode beside FA3": RIVAL_DECODE,
+    "prefill beside FA3": RIVAL_PREFILL,
+    "beside FlashMLA": RIVAL_MLA,
+    "FP8 beside their bf16": RIVAL_FP8,
+    RANDOM_SECTION: RANDOM,
+}
+RIVAL_TARGETS = {  # any other is 0.98
+    "verify8_fp8": 1.55,
+    "prefill4x4k_fp8": 0.92,
+    "d256_prefill2x8k_fp8": 0.92,
+    "mla_h128_fp8": 0.7,
+    **dict.fromkeys(RANDOM, 0.9),
+}
+VIEWED = ["b64x4k", "b8x2k", "dim64", "dim96"]
 DETERMINISTIC_DECODE_TARGET = 1 / 1.15
 PLANNING_LIMIT_US = 20
 
@@ -57,6 +83,39 @@ def test_reference(benchmark, record, flashinfer, name):
     else:
         race(benchmark, ours)
     report(record, step, ours, **row)
+
+
+def race_rival(benchmark, record, step, best_rival, deterministic=False, **row):
+    ours = Graph(step.ours(deterministic=deterministic), step.layers)
+    name, rival = best_rival(step, deterministic)
+    race(benchmark, ours, rival)
+    report(record, step, ours, peer=name, peer_us=rival.microseconds, **row)
+    assert worst_error(rival.result, step.expected(scaled=False)) <= TOLERANCE
+
+
+@pytest.mark.parametrize(
+    ("section", "name"),
+    [pytest.param(part, name, id=name) for part, names in BESIDE_RIVALS.items() for name in names],
+)
+def test_rivals(benchmark, record, best_rival, section, name):
+    row = dict(section=section, workload=name, target=RIVAL_TARGETS.get(name, 0.98))
+    race_rival(benchmark, record, Step(BESIDE_RIVALS[section][name]), best_rival, **row)
+
+
+def test_deterministic_prefill_beside_rival(benchmark, record, best_rival):
+    row = dict(section="deterministic beside FA3", workload="prefill4x4k", target=0.9)
+    race_rival(benchmark, record, Step(PREFILL), best_rival, deterministic=True, **row)
+
+
+@pytest.mark.parametrize("name", [*VIEWED, *(f"{name}_fp8" for name in VIEWED), "prefill4x4k"])
+@pytest.mark.parametrize("layout", ["token_major", "in_one_page"])
+def test_views(benchmark, record, layout, name):
+    step = Step((REFERENCE | NEIGHBOURS)[name])
+    views = list(map(getattr(Layer, layout), step.layers))
+    ours, contiguous = Graph(step.ours(), views), Graph(step.ours(), step.layers)
+    race(benchmark, ours, contiguous)
+    row = dict(section=layout.replace("_", " "), workload=name, target=0.95)
+    report(record, step, ours, peer="contiguous", peer_us=contiguous.microseconds, **row)
 
 
 def test_unpaged_prefill(benchmark, record, pytestconfig):

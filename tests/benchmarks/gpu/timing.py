@@ -46,6 +46,12 @@ class Graph:
         self._microseconds.append(seconds * 1e6)
         return seconds
 
+    def trial(self):
+        """The best of a few replays, to choose among graphs. The median leaves them out."""
+        seconds = min(self.replay() for _ in range(3))
+        self._microseconds.clear()
+        return seconds
+
     @property
     def microseconds(self):
         return statistics.median(self._microseconds)

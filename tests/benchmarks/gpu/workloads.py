@@ -117,3 +117,86 @@ NEIGHBOURS = {
     "prefill_fp16": _PREFILL.but(dtype="float16"),
     "prefill_window1k": _PREFILL.but(window_left=1023),
 }
+
+
+def prompts(lengths, **shape):
+    return Workload(tuple((int(length), int(length)) for length in lengths), **shape)
+
+
+# The head shapes of gpt-oss, Qwen3.5 and Gemma.
+_DIM64 = dict(num_heads=64, head_dim=64)
+_DIM256 = dict(num_heads=16, num_kv_heads=2, head_dim=256)
+_DIM256_WINDOW = dict(num_heads=16, head_dim=256, block_size=32, window_left=1023)
+_SHORT = np.random.default_rng(0).lognormal(5.5, 1, 24).clip(8, 2048)
+_TURNS = (300, 100_000), (1500, 60_000), (40, 30_000), (200, 120_000)
+
+
+def _named(*names):
+    return {name: (REFERENCE | NEIGHBOURS)[name] for name in names}
+
+
+RIVAL_DECODE = {
+    **_named("b64x4k", "b8x2k", "b1x2k", "verify8"),
+    "d64_b64x8k": uniform(64, 8192, **_DIM64),
+    "d64_b64_window128": uniform(64, 8192, window_left=127, **_DIM64),
+    "d256_b64x8k": uniform(64, 8192, **_DIM256),
+}
+RIVAL_PREFILL = {
+    **_named("prefill4x4k", "prefill32x300", "chunk2k_of_16k", "mixed"),
+    "prefill4x4k_block16": PREFILL.but(block_size=16),
+    "prefill4x4k_block128": PREFILL.but(block_size=128),
+    "prefill1x16k": prompts([16384]),
+    "prefill_short_ragged": prompts(_SHORT),
+    "agent_turns": Workload(_TURNS),
+    "d64_prefill2x8k": prompts([8192] * 2, **_DIM64),
+    "d64_prefill_window128": prompts([16384], window_left=127, **_DIM64),
+    "d256_prefill2x8k": prompts([8192] * 2, **_DIM256),
+    "d256_prefill_window1k": prompts([16384], **_DIM256_WINDOW),
+}
+RIVAL_MLA = {
+    **_named("mla_h16", "mla_h128"),
+    "mla_h64_b128x4k": mla(128, 4096, 64),
+    "mla_h128_mtp": mla(128, 4096, 128, new=2),
+    "mla_h128_b8x9k": mla(8, 9000, 128),
+    "mla_h16_b1x64k": mla(1, 65536, 16),
+}
+_RIVAL_ALL = RIVAL_DECODE | RIVAL_PREFILL | RIVAL_MLA
+_ALSO_IN_FP8 = "verify8", "d64_b64x8k", "prefill4x4k", "d256_prefill2x8k", "mla_h16", "mla_h128"
+RIVAL_FP8 = in_fp8({name: _RIVAL_ALL[name] for name in _ALSO_IN_FP8})
+
+
+def random_workload(seed):
+    """A ragged bfloat16 batch of any kind and head shape, and a name that describes it."""
+    rng = np.random.default_rng(seed)
+
+    def pick(*values):
+        return values[rng.integers(len(values))]
+
+    def lengths(most_seqs, longest_median):
+        count, median = np.exp(rng.uniform(np.log([1, 128]), np.log([most_seqs, longest_median])))
+        return rng.lognormal(np.log(median), 0.6, round(count)).clip(16).astype(int).tolist()
+
+    new_tokens, chunk = pick(2, 4, 8), pick(64, 256, 1024)
+    kinds = {
+        "decode": [(1, n) for n in lengths(128, 8192)],
+        "verify": [(new_tokens, n) for n in lengths(64, 8192)],
+        "prefill": [(n, n) for n in lengths(8, 4096)],
+        "chunks": [(chunk, chunk + n) for n in lengths(4, 16384)],
+    }
+    kinds["mixed"] = kinds["chunks"] + kinds["decode"]
+    kind, num_kv_heads = pick(*kinds), pick(1, 2, 4, 8)
+    w = Workload(
+        tuple(kinds[kind]),
+        num_heads=num_kv_heads * pick(1, 2, 4, 5, 7, 8, 12, 16),
+        num_kv_heads=num_kv_heads,
+        head_dim=pick(64, 96, 128, 128, 256),
+        block_size=pick(16, 32, 64, 128, 256),
+        window_left=pick(-1, -1, -1, 1023),
+    )
+    mean = sum(length for _, length in w.seqs) // len(w.seqs)
+    heads = f"{w.num_heads}/{num_kv_heads}x{w.head_dim}"
+    window = "_window1k" if w.window_left >= 0 else ""
+    return f"{kind}{len(w.seqs)}x{mean}_{heads}_block{w.block_size}{window}", w
+
+
+RANDOM = dict(map(random_workload, range(100)))
