@@ -36,6 +36,9 @@ def pytest_addoption(parser):
         metavar="doubles|LIBRARY",
         help="test one vendor's --device without its card (see tests/stand_in.py)",
     )
+    parser.addoption(
+        "--no-skips", action="store_true", help="fail a test that lacks something installable"
+    )
     parser.addoption("--chat-trace", help="the path of Mooncake's conversation_trace.jsonl")
     parser.addoption("--kernel-set", help="GPU benchmarks time this kernel set, not the best")
     parser.addoption("--no-peers", action="store_true", help="GPU benchmarks time only our kernels")
@@ -114,7 +117,26 @@ def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not available("cuda"):
         pytest.skip("needs an NVIDIA GPU")
     if item.get_closest_marker("paddle") and not importlib.util.find_spec("paddle"):
-        pytest.skip("needs Paddle")
+        pytest.skip("needs Paddle: pip install 'fd-ops[cpu]'")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    return fail_if_not_installed((yield), item.config)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    return fail_if_not_installed((yield), collector.config)
+
+
+def fail_if_not_installed(report, config):
+    """A skip for want of hardware or of a right stays a skip."""
+    if config.getoption("no_skips") and report.skipped and not hasattr(report, "wasxfail"):
+        reason = report.longrepr[2]
+        if "install " in reason or "could not import" in reason:
+            report.outcome, report.longrepr = "failed", f"--no-skips: {reason}"
+    return report
 
 
 @pytest.fixture
