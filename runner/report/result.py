@@ -59,6 +59,7 @@ class Result(Displayed):
         return render("result.html", summary=str(self), chart=None)
 
     def save(self, path: str | Path) -> None:
+        """Write `to_dict()` as JSON to the file `path`, making its folder if needed."""
         path = Path(path)
         path.parent.mkdir(parents=True, exist_ok=True)
         partial = path.with_name(f"{path.name}.partial")

@@ -29,6 +29,7 @@ class Sweep(Displayed):
         return [columns | row for row in rows]
 
     def to_dataframe(self) -> Any:
+        """`rows()` as a pandas DataFrame. It needs the extra `notebook`."""
         return require("pandas", "notebook").DataFrame(self.rows())
 
     def save(self, folder: str | os.PathLike[str]) -> None:

@@ -70,6 +70,7 @@ class DiskStore:
         return f"{self._folder}/{name[:2]}/{name}{_SUFFIX}"
 
     def contains(self, keys: Sequence[bytes]) -> list[bool]:
+        """Whether each key has a file. Those that do count as just used."""
         now = time.time_ns()
         return [self._touch(self._path(key), now - index) for index, key in enumerate(keys)]
 
@@ -82,6 +83,7 @@ class DiskStore:
         return True
 
     def get(self, keys: Sequence[bytes], buffers: Sequence[Buffer]) -> int:
+        """Reads the blocks, up to eight at a time. Returns how many leading ones were intact."""
         intact = [*map_in_threads(self._readers, self._read, keys, buffers), False]
         return intact.index(False)
 
@@ -99,6 +101,7 @@ class DiskStore:
         return False
 
     def put(self, keys: Sequence[bytes], buffers: Sequence[Buffer]) -> None:
+        """Writes a file for each block. At the cap, the least recently used tenth goes first."""
         keys, buffers = list(keys), list(buffers)
         sizes = [_HEADER.size + buffer.nbytes for _, buffer in zip(keys, buffers, strict=True)]
         largest = max(sizes, default=1)
@@ -161,5 +164,6 @@ class DiskStore:
         return used
 
     def close(self) -> None:
+        """Stops the threads that read and write. The files stay."""
         self._readers.shutdown()
         self._writers.shutdown()
