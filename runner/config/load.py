@@ -67,8 +67,8 @@ def _typed(composed: DictConfig) -> Config:
     with hydra_errors():
         for key, kind in get_type_hints(Config).items():
             if is_dataclass(kind) and not isinstance(composed.get(key), DictConfig):
-                choose = f"to choose, put `- override /{key}: NAME` under defaults"
-                raise RunnerError(f"{key}: must hold keys; {choose}")
+                choose = f"; to choose, put `- override /{key}: NAME` under defaults"
+                raise RunnerError(f"{key}: must hold keys{choose * (CONF_DIR / key).is_dir()}")
         for group, variants in VARIANTS.items():
             key = f"{group}.{'method' if group == 'speculative' else 'name'}"
             name = OmegaConf.select(composed, key)

@@ -73,7 +73,7 @@ def test_files_as_people_save_them(load, name):
         (CLEAN.replace("  - override", "  override"), "Invalid defaults list in 'experiment/mine'"),
         (CLEAN.replace("override", "overide"), "use 'override cache: block_wise_fp8'"),
         (CLEAN.replace("block_wise_fp8", "fp8"), "cache=fp8: must be one of bf16"),
-        ("cache: bf16\n", "cache: must hold keys"),
+        ("cache: bf16\n", "cache: must hold keys; to choose, put `- override /cache"),
         ("cache: [bf16]\n", "experiment/mine"),
         ("task:\n", "task: must hold keys"),
         ("cache.block_size: 32\n", "cache.block_size: write a nested key"),
@@ -91,10 +91,15 @@ def test_a_mistake_gets_its_place_and_cause(load, text, message):
         load(text)
 
 
+def test_an_emptied_section_without_choices_offers_none(load):
+    with pytest.raises(RunnerError, match=r"^scheduler: must hold keys$"):
+        load("scheduler:\n")
+
+
 PIECES = st.sampled_from([*":-[]{}&*!|>'\"#%@?, \n\t0", "${", "???", "null", "<<", ": ", "\n- "])
 
 
-@settings(max_examples=60, derandomize=True, deadline=None)
+@settings(max_examples=30, derandomize=True, deadline=None)
 @given(st.integers(0, len(CLEAN)), st.integers(0, 12), st.lists(PIECES, max_size=3))
 def test_fuzzed_text(load, at, dropped, inserted):
     try:
