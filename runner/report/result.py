@@ -93,18 +93,18 @@ class LayerResult:
 
 
 @dataclass(frozen=True, kw_only=True)
-class CacheResult(Result):
+class PlacedResult(Result):
     """Of a task that allocates a cache."""
 
     device: str
     device_reason: str | None = None  # why device=auto chose it
     framework: str
-    cache_bytes: int
-    layers: list[LayerResult]
 
 
 @dataclass(frozen=True, kw_only=True)
-class CacheServerResult(CacheResult):
+class CacheServerResult(PlacedResult):
+    cache_bytes: int
+    layers: list[LayerResult]
     names: list[str]  # under which the tensors were shared
 
     def _rows(self) -> Rows:

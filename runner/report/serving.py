@@ -6,7 +6,7 @@ from typing import Literal
 
 from fd_ops.cache import CacheStats
 from fd_ops.cache.display import format_bytes
-from runner.report.result import CacheResult, Rows
+from runner.report.result import LayerResult, PlacedResult, Rows
 
 REPLAY_NOTE = "Replay times the cache and attention on made-up activations, not a whole model."
 _SHOWN_REQUESTS = 5
@@ -45,11 +45,12 @@ class TransferResult:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ServingResult(CacheResult):
+class ServingResult(PlacedResult):
     """Of a task that runs requests through the engine. A rate is None if no step measured it."""
 
     model_dtype: str
     tokenizer: Literal["checkpoint", "words"] | None  # None if no prompt was text
+    cache_bytes: int
     prefill_tokens_per_s: float | None
     decode_tokens_per_s: float | None
     decode_gb_per_s: float | None
@@ -63,6 +64,7 @@ class ServingResult(CacheResult):
     accepted_draft_tokens: int = 0
     seeded_acceptance_rate: float | None = None  # if acceptance was a setting, not a measurement
     prefix_cache: CacheStats
+    layers: list[LayerResult]
     requests: list[RequestResult]  # those that finished, in file order
     transfer: TransferResult | None = None  # of task=disaggregate
 

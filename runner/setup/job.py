@@ -64,7 +64,7 @@ class Job(Placement):
         return self.framework.from_numpy(array, self.device, dtype)
 
     def describe(self) -> dict[str, Any]:
-        """The fields of a `CacheResult`."""
+        """The fields that every result with a cache has."""
         return dict(
             task=self.config.task.name,
             model=self.model.name,

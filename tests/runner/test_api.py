@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 from dataclasses import make_dataclass, replace
+from pathlib import Path
 
 import hydra
 import pytest
@@ -85,6 +86,14 @@ def test_a_new_statistic_of_the_manager_is_no_result_key():
     stats = result.prefix_cache
     grown = make_dataclass("Grown", ["novel"], bases=(type(stats),), frozen=True, kw_only=True)
     assert replace(result, prefix_cache=grown(**vars(stats), novel=1)).to_dict() == result.to_dict()
+
+
+def test_a_results_keys_keep_their_order(small):
+    """A sweep's columns follow it, and scripts may read them by position."""
+    stored = json.loads(
+        (Path(__file__).parents[1] / "release/1300a26/sweep/0/result.json").read_text()
+    )
+    assert [key for key in runner.run([*small, *SHORT]).to_dict() if key in stored] == list(stored)
 
 
 def test_a_capacity_result_shows_its_curve():

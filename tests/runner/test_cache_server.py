@@ -15,7 +15,9 @@ RANK = ["parallel.tensor_parallel_size=2", "parallel.rank=1"]
 ROWS = [{"prompt_token_ids": list(range(n, n + 40))} for n in range(3)]
 
 
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize(
+    "stop", [pytest.param(signal.SIGINT, marks=pytest.mark.slow), signal.SIGTERM]
+)
 def test_a_runner_uses_the_servers_cache(start, run, small, workload, device, stop):
     settings = [*small, *FP8_WITH_DRAFT, *RANK]
     server = start(["task=cache_server", "cache.num_blocks=7", *settings])

@@ -85,9 +85,13 @@ def test_a_bare_install_replays_on_numpy(cli):
     ("overrides", "start"),
     [
         (["cache.colour=red"], "error: cache.colour: unknown key"),
-        (["cache.block_size=48"], "error: cache.block_size=48:"),
+        pytest.param(
+            ["cache.block_size=48"], "error: cache.block_size=48:", marks=pytest.mark.slow
+        ),
         (["-m", "--cfg", "job"], "error: Only one of"),
-        (["framework=paddle"], "error: framework=paddle: not installed"),
+        pytest.param(
+            ["framework=paddle"], "error: framework=paddle: not installed", marks=pytest.mark.slow
+        ),
         (["task=generate"], "error: import of huggingface_hub halted"),
     ],
 )
@@ -98,6 +102,7 @@ def test_a_mistake_gets_one_line(cli, overrides, start):
     assert process.stderr.count("\n") == 1
 
 
+@pytest.mark.slow
 def test_a_wrong_block_fails_the_command(cli):
     process, result = cli(*SMALL, setup=WRONG_BLOCK)
     assert (process.returncode, result["status"]) == (1, "failed")
@@ -111,6 +116,7 @@ def test_ctrl_c_leaves_a_partial_result(cli):
     assert "Traceback" not in process.stderr
 
 
+@pytest.mark.slow
 def test_ctrl_c_while_loading_leaves_a_result(cli):
     process, result = cli(*SMALL, setup=EARLY_CTRL_C)
     assert (process.returncode, result["status"], result["task"]) == (130, "interrupted", "replay")

@@ -31,8 +31,10 @@ SMOLLM2 = [
     "settings",
     [
         ["scheduler.max_num_batched_tokens=24"],
-        ["cache=block_wise_fp8", "speculative.num_extra_cache_layer=1"],
-        ["model=deepseek-v3", "model.head_dim=576"],
+        pytest.param(
+            ["cache=block_wise_fp8", "speculative.num_extra_cache_layer=1"], marks=pytest.mark.slow
+        ),
+        pytest.param(["model=deepseek-v3", "model.head_dim=576"], marks=pytest.mark.slow),
     ],
     ids=["chunked", "fp8", "mla"],
 )
@@ -46,6 +48,7 @@ def test_replay_is_verified_on_the_decode_side(run, small, workload, settings):
     assert result.checked_rows == 30
 
 
+@pytest.mark.slow
 def test_a_tight_cache_with_a_host_tier_and_images(run, small, workload):
     rng = np.random.default_rng(0)
     image = {"mm_positions": [{"offset": 20, "length": 20}], "mm_hashes": ["a"]}
@@ -61,6 +64,7 @@ def test_a_tight_cache_with_a_host_tier_and_images(run, small, workload):
     assert 20 in [request.cached_tokens for request in result.requests]  # in a block's middle
 
 
+@pytest.mark.slow
 def test_a_layer_that_is_not_sent_fails_the_run(run, small, workload, monkeypatch):
     skip = (
         f"from {ipc.__name__} import IpcOutgoing as T; send = T.send; "
@@ -120,7 +124,10 @@ def test_refusals(run, small, workload, overrides, message):
 
 @pytest.mark.parametrize(
     ("overrides", "message"),
-    [(["cache.block_size=32"], "block_size is"), (["parallel.tensor_parallel_size=2"], "of 2")],
+    [
+        (["cache.block_size=32"], "block_size is"),
+        pytest.param(["parallel.tensor_parallel_size=2"], "of 2", marks=pytest.mark.slow),
+    ],
 )
 def test_roles_that_differ_are_refused(start, run, small, workload, overrides, message):
     prefill = start([*TASK, *small, "task.role=prefill", "task.listen=0", *overrides])

@@ -64,8 +64,14 @@ def _run_until(config, fatal):
     return next(points)
 
 
-@pytest.mark.parametrize(("victim", "survivor"), [("prefill", "decode"), ("decode", "prefill")])
-@pytest.mark.parametrize("kills", [5, pytest.param(50, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("victim", "survivor", "kills"),
+    [
+        ("prefill", "decode", 5),
+        pytest.param("prefill", "decode", 50, marks=pytest.mark.slow),
+        pytest.param("decode", "prefill", 50, marks=pytest.mark.slow),
+    ],
+)
 def test_killing_one_role(workload, monkeypatch, victim, survivor, kills):
     settings = [*SETTINGS, *workload(ROWS, 2)]
     config = load_config([*settings, f"task.role={survivor}", "task.listen=0"])

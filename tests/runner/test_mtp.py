@@ -118,7 +118,7 @@ def test_draft_blocks_come_back_from_the_host_and_the_disk(run, small, workload,
     assert restarted.accepted_draft_tokens == swapped.accepted_draft_tokens > 0
 
 
-@pytest.mark.parametrize("ratio", [0.6, 1.7])
+@pytest.mark.parametrize("ratio", [0.6, pytest.param(1.7, marks=pytest.mark.slow)])
 def test_draft_blocks_go_from_prefill_to_decode(run, small, workload, ratio):
     settings = [*small, *MTP, *workload(ROWS, 12), f"{RATIO}={ratio}", "cache=block_wise_fp8"]
     settings += ["cache.num_blocks=20", "scheduler.max_num_batched_tokens=40"]
@@ -128,6 +128,7 @@ def test_draft_blocks_go_from_prefill_to_decode(run, small, workload, ratio):
     assert result.accepted_draft_tokens > 0
 
 
+@pytest.mark.slow
 def test_decode_does_without_draft_blocks_that_prefill_lacked(run, small, workload, monkeypatch):
     none = "from runner.engine.batch import Sequence as S; "
     none += "S.listed_tables = lambda s: {'model': s.block_tables['model'].tolist()}; "
@@ -141,6 +142,7 @@ def assert_fails_in(result, layer):
     assert f"layer {layer} is" in result.error
 
 
+@pytest.mark.slow
 def test_a_draft_layer_that_is_not_sent_fails_the_run(run, small, workload, monkeypatch):
     skip = (
         f"from {ipc.__name__} import IpcOutgoing as T; send = T.send; "

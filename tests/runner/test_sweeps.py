@@ -186,6 +186,7 @@ def test_ctrl_c_while_workers_start_leaves_a_report(start, tmp_path, delay):
     wait_until(lambda: not command.processes(), 10)
 
 
+@pytest.mark.slow
 def test_ctrl_c_ends_a_sweep_of_cache_servers(start, tmp_path):
     command = start("-m", *SHORT, "task=cache_server", "cache=bf16,fp16")
     assert command.process.stdout.readline().startswith("The cache is ready")
@@ -261,12 +262,14 @@ def test_a_folder_takes_one_sweep_at_a_time(start, tmp_path):
     assert runner.sweep([*SHORT, f"hydra.sweep.dir={tmp_path}"]).rows()[0]["status"] == "ok"
 
 
+@pytest.mark.slow
 def test_a_sweep_in_which_nothing_ran_is_a_refusal(start):
     command = start("+experiment=host_cache")
     assert command.finish() == 2
     assert "refused: workload.path is required" in command.stdout
 
 
+@pytest.mark.slow
 def test_a_sweep_over_no_values_is_a_refusal(start):
     assert start("-m", "cache=glob(z*)").finish() == 2
 
