@@ -5,7 +5,6 @@ line `<!-- not run: reason -->`, or for another device, only their configuration
 after `<!-- file: path -->` is saved for the page's commands.
 """
 
-import importlib
 import json
 import re
 import shlex
@@ -16,6 +15,7 @@ from pathlib import Path
 import pytest
 
 import runner
+from docs import make_api
 from runner.config.load import compose, load_config, own_hydra
 from runner.sweeps.job import expand
 
@@ -93,22 +93,45 @@ def test_runner_commands(folder, arguments, runs):
         assert {(row["status"], row["error"]) for row in rows} == {("ok", None)}
 
 
+def prose(page):
+    return BLOCK.sub("", page.read_text(encoding="utf-8"))
+
+
+def anchors(page):
+    """What GitHub makes of the page's headings."""
+    headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    prose = BLOCK.sub("", page.read_text(encoding="utf-8"))
-    targets = re.findall(r"\]\((?!\w+:)([^)#]+)[^)]*\)", prose)
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for path, anchor in re.findall(r"\]\((?!\w+:)([^)#]*)#?([^)]*)\)", prose(page)):
+        target = page.parent / path if path else page
+        assert target.exists()
+        assert not anchor or anchor in anchors(target)
 
 
-@pytest.mark.parametrize("part", ["", ".devices", ".frameworks", ".cache", ".transfer"])
-def test_public_names_are_documented(part):
-    words = {word for page in PAGES for word in re.findall(r"\w+", page.read_text("utf-8"))}
-    assert set(importlib.import_module(f"fd_ops{part}").__all__) <= words
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_named_source_files_exist(page):
+    paths = re.findall(
+        r"[` ]((?:fd_ops|runner|csrc|conf|tests)/[\w./*-]*[\w/])", page.read_text("utf-8")
+    )
+    assert [path for path in paths if "NAME" not in path and not any(ROOT.glob(path))] == []
 
 
+def test_public_names_have_docstrings():
+    assert make_api.undocumented() == []
+
+
+def test_the_api_reference_is_up_to_date():
+    assert make_api.PAGE.read_text("utf-8") == make_api.page(), "run `make docs`"
+
+
+@pytest.mark.slow
 @pytest.mark.paddle
 def test_the_notebook_runs(tmp_path):
-    nbformat, nbclient = pytest.importorskip("nbformat"), pytest.importorskip("nbclient")
+    nbclient = pytest.importorskip("nbclient", reason="install nbclient to run the notebook")
+    nbformat = pytest.importorskip("nbformat", reason="install nbformat to read the notebook")
     notebook = nbformat.read(ROOT / "examples/tour.ipynb", as_version=4)
     nbclient.NotebookClient(notebook, timeout=300, kernel_name="python3").execute(cwd=tmp_path)
     shown = json.dumps([cell.get("outputs") for cell in notebook.cells])
