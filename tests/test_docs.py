@@ -3,6 +3,8 @@
 A page's Python blocks run as one script. Its runner commands run on a shortened workload; after a
 line `<!-- not run: reason -->`, or for another device, only their configuration is checked. A block
 after `<!-- file: path -->` is saved for the page's commands.
+
+The quick tests check every command's configuration. Running them is slow, except for the default.
 """
 
 import json
@@ -40,6 +42,7 @@ def python_of(page):
 
 
 def commands():
+    """Each command's page and arguments, and whether it can run here, by its text."""
     found = {}
     for page in [*PAGES, HELP]:
         for remark, _, text in blocks(page):
@@ -48,9 +51,31 @@ def commands():
                 arguments = shlex.split(line, comments=True)
                 name = " ".join(arguments) or "defaults"
                 runs = not remark and not re.search(r"\bdevice=(?!cpu|auto)", name)
-                marks = [pytest.mark.hub] if runs and "=generate" in name else []
-                found.setdefault(name, pytest.param(page, arguments, runs, id=name, marks=marks))
-    return list(found.values())
+                if runs or name not in found:
+                    found[name] = page, arguments, runs
+    return found
+
+
+def to_check():
+    """Flags such as --help are for the command line alone."""
+    for name, (page, arguments, _) in commands().items():
+        if "--" not in name:
+            yield pytest.param(page, arguments, id=name)
+
+
+def to_run():
+    for name, (page, arguments, runs) in commands().items():
+        marks = [pytest.mark.slow] * bool(arguments) + [pytest.mark.hub] * ("=generate" in name)
+        if runs or "--" in name:
+            yield pytest.param(page, arguments, id=name, marks=marks)
+
+
+def scripts():
+    for page in filter(python_of, PAGES):
+        code = python_of(page)
+        marks = [pytest.mark.paddle] * ("import paddle" in code)
+        marks += [pytest.mark.slow] * ("import runner" in code)
+        yield pytest.param(page, id=page.name, marks=marks)
 
 
 @pytest.fixture
@@ -67,30 +92,35 @@ def folder(tmp_path, monkeypatch, page):
     return tmp_path
 
 
-@pytest.mark.paddle
-@pytest.mark.parametrize("page", list(filter(python_of, PAGES)), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(scripts()))
 def test_python_examples(page, folder):
     script = folder / "examples.py"  # to_static reads a function's source from its file
     script.write_text(python_of(page), encoding="utf-8")
     subprocess.run([sys.executable, script], check=True, timeout=300)
 
 
-@pytest.mark.parametrize(("page", "arguments", "runs"), commands())
-def test_runner_commands(folder, arguments, runs):
+def configs_of(arguments):
+    with own_hydra():
+        jobs = expand(compose([each for each in arguments if each != "-m"], sweep=True).hydra)
+    return [load_config(job) for job in jobs]
+
+
+@pytest.mark.parametrize(("page", "arguments"), list(to_check()))
+def test_runner_commands_are_valid(folder, arguments):
+    sweeps = "-m" in arguments or "experiment=" in " ".join(arguments)
+    assert (len(configs_of(arguments)) > 1) == sweeps
+
+
+@pytest.mark.parametrize(("page", "arguments"), list(to_run()))
+def test_runner_commands_run(folder, arguments):
     if any(argument.startswith("--") for argument in arguments):
         command = [sys.executable, "-m", "runner", *arguments]
         subprocess.run(command + SHORTER if "--config-dir" in arguments else command, check=True)
         return
-    overrides = [argument for argument in arguments if argument != "-m"]
-    with own_hydra():
-        jobs = expand(compose(overrides, sweep=True).hydra)
-    configs = [load_config(job) for job in jobs]
-    assert len(jobs) == 1 or "-m" in arguments or "experiment=" in " ".join(arguments)
-    if runs:
-        fewer_layers = [] if configs[0].task.real_model else ["model.num_layers=1"]
-        here = [override for override in overrides if not override.startswith("hydra")]
-        rows = runner.sweep([*here, *SHORTER, *fewer_layers]).rows()
-        assert {(row["status"], row["error"]) for row in rows} == {("ok", None)}
+    fewer_layers = [] if configs_of(arguments)[0].task.real_model else ["model.num_layers=1"]
+    here = [each for each in arguments if not each.startswith(("-m", "hydra"))]
+    rows = runner.sweep([*here, *SHORTER, *fewer_layers]).rows()
+    assert {(row["status"], row["error"]) for row in rows} == {("ok", None)}
 
 
 def prose(page):

@@ -73,4 +73,4 @@ def test_the_manual_refuses_what_the_table_lacks(kind):
     lines = (Path(__file__).parents[2] / "docs" / "devices.md").read_text().splitlines()
     rows = [line.strip("| ").split(" | ") for line in lines if line.count("|") == 6]
     cells = {row[0]: row[rows[0].index(kind)] for row in rows[2:]}
-    assert {feature: cells[feature] != "refused" for feature in supported} == supported
+    assert {feature: cells[feature] == "yes" for feature in supported} == supported
