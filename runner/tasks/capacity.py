@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from fd_ops.cache import CacheLayout, CacheManager
 from fd_ops.cache.display import format_bytes
-from fd_ops.cache.manager.mover import SimulatedTiers
+from fd_ops.cache.manager.mover import Tiers
 from runner.config.schema import CapacityTask, Config, DeviceConfig
 from runner.errors import RunnerError, warn
 from runner.models.model import resolve_model
@@ -102,7 +102,7 @@ class _Simulation:
             enable_prefix_caching=options.enable_prefix_caching,
             disable_chunked_mm_input=options.disable_chunked_mm_input,
             eviction=options.eviction,
-            tiers=SimulatedTiers(min(self.num_host_blocks, most)) if self.num_host_blocks else None,
+            tiers=Tiers(min(self.num_host_blocks, most)) if self.num_host_blocks else None,
         )
 
     def run_each(self, sizes: Sequence[int | None]) -> tuple[list[CapacityPoint], bool]:

@@ -5,7 +5,7 @@ import pytest
 
 from fd_ops.cache.manager.eviction import history
 from fd_ops.cache.manager.eviction.adaptive import AdaptivePolicy
-from fd_ops.cache.manager.mover import SimulatedTiers
+from fd_ops.cache.manager.mover import Tiers
 
 from .traffic import blocks_of, chat, documents, hit_ratio
 
@@ -40,7 +40,7 @@ def test_adaptive_keeps_part_of_a_loop_that_is_too_large():
 def test_adaptive_is_not_flushed_by_prompts_that_never_return(host_blocks):
     scans = (blocks_of(1000 + index, 30) for index in range(500))
     prompts = [p for pair in zip(documents(500, 30, skew=0.0), scans, strict=True) for p in pair]
-    assert gain(prompts, 400 - host_blocks, tiers=SimulatedTiers(host_blocks)) > 2
+    assert gain(prompts, 400 - host_blocks, tiers=Tiers(host_blocks)) > 2
 
 
 def test_adaptive_forgets_old_traffic_and_stays_within_bounds(monkeypatch):

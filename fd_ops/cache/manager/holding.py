@@ -33,9 +33,9 @@ class Holding:
         self._partial = False  # the last matched block is kept in part, and will be written to
         self._copy_source: int | None = None  # held until the engine has copied it
 
-    def search(self, in_stores: bool = True) -> Search:
+    def search(self) -> Search:
         """A search for shorter matches, which knows of the blocks that are matched already."""
-        return Search(self.pool, self.written, self._start, self.tiers[self._start :], in_stores)
+        return Search(self.pool, self.written, self._start, self.tiers[self._start :])
 
     def resume_at(self, num_tokens: int, search: Search) -> None:
         """Holds what a match of this length needs, where `search` found it, and nothing else."""
@@ -57,11 +57,6 @@ class Holding:
     def loaded(self) -> bool:
         """Whether the match needs nothing more of the lower tiers."""
         return not self._absent and not self._host_blocks
-
-    @property
-    def first_absent(self) -> int | None:
-        """The position of the first matched block that is not on the device."""
-        return self._absent[0] if self._absent else None
 
     def _hold_resident(self) -> None:
         """Holds the absent blocks that are on the device, where another lease may have put them."""
@@ -181,7 +176,7 @@ class Holding:
         if positions:
             host_blocks = [self._host_blocks[position] for position in positions]
             self.pool.mover.swap_in(host_blocks, [self.blocks[position] for position in positions])
-            self.pool.counters.swapped_in_blocks += len(positions)
+            self.pool.totals["swapped_in_blocks"] += len(positions)
 
     def grow(self, num_tokens: int) -> tuple[BlockCopy, ...]:
         """Makes room for `num_tokens` tokens; returns the copy that the engine has to make."""

@@ -70,9 +70,9 @@ class LeaseState:
         self.holdings.append(holding)
         return holding
 
-    def cut(self, num_tokens: int, reason: StopReason, in_stores: bool = True) -> None:
+    def cut(self, num_tokens: int, reason: StopReason) -> None:
         """Shortens the match to a length of at most `num_tokens` at which all groups can resume."""
-        searches = [holding.search(in_stores) for holding in self.holdings]
+        searches = [holding.search() for holding in self.holdings]
         length = longest_for_all(searches, num_tokens, self.boundary)
         in_image = self.boundary(num_tokens) < num_tokens
         self._resume_at(length, searches, StopReason.IMAGE if in_image else reason)
@@ -124,25 +124,17 @@ class LeaseState:
     def _load(self, num_tokens: int) -> bool:
         """Starts loading the match, once it is known that the whole allocation will fit."""
         while self._reserve(num_tokens):
-            loading = [holding for holding in self.holdings if not holding.loaded]
-            if not loading:
+            holding = next((each for each in self.holdings if not each.loaded), None)
+            if holding is None:
                 return True
-            # After a failure all start again, because a shorter match may need other blocks.
-            if all(self._load_or_cut(holding, num_tokens) for holding in loading):
-                self._describe(self.lookup.cached_tokens, self.lookup.stop)
+            try:
+                if (failed := holding.load(num_tokens)) is not None:
+                    self.cut(failed * self.chain.block_size, StopReason.LOAD_FAILED)
+            except Exception:
+                self.cut(0, StopReason.LOAD_FAILED)  # any block may be unfilled
+                raise
+            self._describe(self.lookup.cached_tokens, self.lookup.stop)
         return False
-
-    def _load_or_cut(self, holding: Holding, num_tokens: int) -> bool:
-        unfilled = holding.first_absent
-        try:
-            unfilled = holding.load(num_tokens)
-            if unfilled is not None:
-                self.cut(unfilled * self.chain.block_size, StopReason.LOAD_FAILED)
-        except BaseException:
-            if unfilled is not None:  # without the stores, this cut cannot fail
-                self.cut(unfilled * self.chain.block_size, StopReason.LOAD_FAILED, in_stores=False)
-            raise
-        return unfilled is None
 
     def commit(self, num_tokens: int, num_optional_tokens: int, publish: bool) -> None:
         self.committed = True

@@ -2,46 +2,63 @@
 
 from __future__ import annotations
 
+import functools
+import threading
 from collections import Counter
-from collections.abc import Iterable
-from dataclasses import asdict
-from functools import partial
-from typing import Literal
+from collections.abc import Callable, Iterable
+from typing import Any, Literal, TypeVar, cast, get_args
 
 from fd_ops.cache import display
 from fd_ops.cache.layout.layout import CacheLayout
 from fd_ops.cache.layout.rules import DraftRule, FullRule, choose_group
 from fd_ops.cache.manager.eviction import PolicyFactory, policy_factory
-from fd_ops.cache.manager.guard import Guarded, exclusive
 from fd_ops.cache.manager.keys import Image, KeyChain, TokenIds, root_key
 from fd_ops.cache.manager.lease import Lease, LeaseState
-from fd_ops.cache.manager.mover import BlockMover, PoolSpec, Tiers
+from fd_ops.cache.manager.mover import PoolSpec, Tiers
 from fd_ops.cache.manager.pool import BlockPool
 from fd_ops.cache.manager.results import Allocation, CacheStats, Lookup, StopReason, Usage
-from fd_ops.cache.manager.tiered_pool import Counters, TieredPool
+from fd_ops.cache.manager.tiered_pool import TieredPool
 from fd_ops.runtime.scalars import check_integer
 
 PoolName = Literal["device", "host", "draft", "draft_host"]
+_Method = TypeVar("_Method", bound=Callable[..., Any])
 
-# Whether a name means the host tier, and whether it means the optional group.
-_POOLS = {
-    "device": (False, False),
-    "host": (True, False),
-    "draft": (False, True),
-    "draft_host": (True, True),
-}
 _LONG = 1 << 40  # tokens
 
 
-class CacheManager(Guarded):
+def _exclusive(method: _Method) -> _Method:
+    """Runs a method under the lock. Books that an interrupt left half changed are never used."""
+
+    @functools.wraps(method)
+    def call(self: CacheManager, /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            with self._lock:
+                if self._stopped_by:
+                    raise RuntimeError(
+                        f"{self._stopped_by} stopped an earlier call halfway, so blocks could be "
+                        "wrong: close the tiers, then make new ones and a new CacheManager"
+                    )
+                try:
+                    return method(self, *args, **kwargs)
+                except BaseException as error:
+                    self._stop_if_interrupted(error)  # before another thread gets the lock
+                    raise
+        except BaseException as error:
+            self._stop_if_interrupted(error)  # the change may be made, and its result lost
+            raise
+
+    return cast(_Method, call)
+
+
+class CacheManager:
     """Hands out block ids, and finds the blocks that already hold a prompt's beginning.
 
     The constructor serves a model whose layers are all alike; `from_layout` serves any. Every
     method may be called from any thread.
 
-    If Ctrl-C stops a call halfway, or the eviction policy raises, later calls raise `RuntimeError`,
-    except `release`, `usage` and `stats`: close the tiers, then make new ones and a new manager.
-    An error from a store or a swap does no such harm, nor does one Ctrl-C in a wait for a store.
+    If Ctrl-C stops a call, or the eviction policy raises, later calls raise `RuntimeError`, except
+    `release`, `usage` and `stats`: close the tiers, then make new ones and a new manager. After an
+    error from a store or a swap, a lease can be allocated again, though its match may be lost.
 
     Args:
         num_blocks: blocks in each of the model's layers.
@@ -105,30 +122,35 @@ class CacheManager(Guarded):
         identity: str,
         tiers: Tiers | None,
     ) -> None:
-        super().__init__()
-        if tiers is not None and not hasattr(tiers, "_attach"):
+        if tiers is not None and not isinstance(tiers, Tiers):
             raise TypeError(f"tiers must be a CacheTiers, got {tiers!r}")
         if tiers is not None and not caching:
             raise ValueError("tiers hold cached prefixes, so they need enable_prefix_caching=True")
         self._caching = caching
         self._whole_images = whole_images
-        self._tiers = tiers
+        self._tiers = tiers or Tiers(0)
         self._root = self._root_of(identity)
-        make_pool = partial(BlockPool, make_policy=policy_factory(eviction), on_failure=self._tear)
+        make_pool = functools.partial(BlockPool, policy_factory(eviction), self._stop)
         # A group that needs every block finds a miss at once, and spares the others their search.
         groups.sort(key=lambda group: (group.rule.optional, group.rule.first_needed(_LONG)))
-        movers = [BlockMover() for _ in groups]
-        if tiers is not None:
-            movers = tiers._attach(groups, self.block_size)
-        self._counters = Counters()
+        movers = self._tiers._attach(groups, self.block_size)
+        self._totals: Counter[str] = Counter()  # by the names of the fields of `CacheStats`
         self._rules = {group.name: group.rule for group in groups}
         self._pools = {
-            group.name: TieredPool(group, self.block_size, make_pool, mover, self._counters)
+            group.name: TieredPool(group, self.block_size, make_pool, mover, self._totals)
             for group, mover in zip(groups, movers, strict=True)
         }
         self._leases: dict[Lease, LeaseState] = {}
-        self._tokens: Counter[str] = Counter(prompt_tokens=0)
         self._stops = {reason.value: 0 for reason in StopReason}
+        self._lock = threading.Lock()
+        self._stopped_by = ""
+
+    def _stop(self, cause: str) -> None:
+        self._stopped_by = self._stopped_by or cause
+
+    def _stop_if_interrupted(self, error: BaseException) -> None:
+        if not isinstance(error, Exception):
+            self._stop(type(error).__name__)
 
     @property
     def num_blocks(self) -> int:
@@ -136,7 +158,7 @@ class CacheManager(Guarded):
         return self._pools[choose_group(self._rules, None, optional=False)].capacity
 
     def _root_of(self, identity: str) -> bytes:
-        if self._tiers is not None and self._tiers.persistent and identity == "":
+        if self._tiers.persistent and identity == "":
             raise ValueError("stored blocks outlive the process: identity must name the weights")
         return root_key(identity, self.block_size)
 
@@ -161,7 +183,7 @@ class CacheManager(Guarded):
             chain.keys(len(chain) - 1)  # hash outside the lock
         return self._admit(chain)
 
-    @exclusive
+    @_exclusive
     def _admit(self, chain: KeyChain) -> Lease:
         if chain.root != self._root:
             chain.start(self._root)
@@ -177,7 +199,7 @@ class CacheManager(Guarded):
         self._leases[lease] = state
         return lease
 
-    @exclusive
+    @_exclusive
     def cut(self, lease: Lease, num_tokens: int) -> Lookup:
         """Shortens a match to at most `num_tokens`, such as the shortest among an engine's ranks.
 
@@ -198,7 +220,7 @@ class CacheManager(Guarded):
             self._count(state, -1)
         state.cut(num_tokens, reason)
 
-    @exclusive
+    @_exclusive
     def allocate(self, lease: Lease, num_tokens: int) -> Allocation | None:
         """Makes room for the sequence's first `num_tokens` tokens, the cached ones included.
 
@@ -216,17 +238,17 @@ class CacheManager(Guarded):
     def _count(self, state: LeaseState, sign: int) -> None:
         state.counted = sign > 0
         self._stops[state.lookup.stop] += sign
-        self._tokens["prompt_tokens"] += sign * state.prompt_tokens
+        self._totals["prompt_tokens"] += sign * state.prompt_tokens
         for name, tokens in vars(state.lookup).items():
             if tokens and name != "stop":
-                self._tokens[name] += sign * tokens
+                self._totals[name] += sign * tokens
 
-    @exclusive
+    @_exclusive
     def append(self, lease: Lease, token_ids: TokenIds) -> None:
         """Adds generated tokens to the sequence. Never pass drafts that may yet be rejected."""
         self._state(lease).chain.append(token_ids)
 
-    @exclusive
+    @_exclusive
     def commit(self, lease: Lease, num_tokens: int, *, num_draft_tokens: int = 0) -> None:
         """Says that the first `num_tokens` tokens are written in every layer, for good.
 
@@ -254,15 +276,15 @@ class CacheManager(Guarded):
 
     def release(self, lease: Lease) -> None:
         """Ends a lease: finished, aborted or preempted. Committed full blocks stay cached."""
-        if not self._torn_by:  # a refusal from a `finally` would hide the cause
+        if not self._stopped_by:  # a refusal from a `finally` would hide the cause
             self._release(lease)
 
-    @exclusive
+    @_exclusive
     def _release(self, lease: Lease) -> None:
         self._state(lease).release()
         del self._leases[lease]
 
-    @exclusive
+    @_exclusive
     def reset(self, identity: str) -> None:
         """Empties the device and host tiers, and from now on matches only `identity`'s blocks.
 
@@ -285,14 +307,14 @@ class CacheManager(Guarded):
         `group` is the group's name. It can be left out if the model's layers are one group, and
         the pools "draft" and "draft_host" then mean the draft layers.
         """
-        if pool not in _POOLS:
-            raise ValueError(f"pool must be one of {', '.join(_POOLS)}, got {pool!r}")
-        on_host, optional = _POOLS[pool]
+        if pool not in get_args(PoolName):
+            raise ValueError(f"pool must be one of {', '.join(get_args(PoolName))}, got {pool!r}")
+        optional = pool.startswith("draft")
         if optional and not any(rule.optional for rule in self._rules.values()):
             return Usage(capacity=0, free=0, cached=0, held=0)
         tiered = self._pools[choose_group(self._rules, group, optional)]
         with self._lock:
-            return (tiered.host if on_host else tiered.device).usage()
+            return (tiered.host if pool.endswith("host") else tiered.device).usage()
 
     def stats(self) -> CacheStats:
         """The totals since the manager was made. Counts of blocks are summed over the groups."""
@@ -303,8 +325,7 @@ class CacheManager(Guarded):
                 stops=dict(self._stops),
                 load_errors=sum(mover.load_errors for mover in movers),
                 save_errors=sum(mover.save_errors for mover in movers),
-                **self._tokens,
-                **asdict(self._counters),
+                **self._totals,
             )
 
     def __repr__(self) -> str:

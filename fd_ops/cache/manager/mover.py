@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from fd_ops.cache.layout.rules import KeepRule
 from fd_ops.cache.manager.results import Tier
@@ -58,22 +58,14 @@ class BlockMover:
         return []
 
 
-class Tiers(Protocol):
-    """What a manager needs of `CacheTiers`."""
+class Tiers:
+    """What a manager needs of `CacheTiers`. This base is a host tier without tensors."""
 
-    persistent: bool  # its blocks outlive the process
-
-    def _attach(self, groups: Sequence[PoolSpec], block_size: int) -> list[BlockMover]:
-        """The mover of each group, if these are the cache's groups."""
-
-
-class SimulatedTiers:
-    """A host tier without tensors, with `num_host_blocks` blocks for each group."""
-
-    persistent = False
+    persistent = False  # its blocks outlive the process
 
     def __init__(self, num_host_blocks: int) -> None:
-        self._num_host_blocks = num_host_blocks
+        self.num_host_blocks = num_host_blocks
 
     def _attach(self, groups: Sequence[PoolSpec], block_size: int) -> list[BlockMover]:
-        return [BlockMover(self._num_host_blocks if g.num_blocks else 0) for g in groups]
+        """The mover of each of a manager's groups."""
+        return [BlockMover(self.num_host_blocks if g.num_blocks else 0) for g in groups]

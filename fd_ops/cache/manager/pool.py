@@ -22,7 +22,7 @@ class BlockPool:
     """
 
     def __init__(
-        self, capacity: int, make_policy: PolicyFactory, on_failure: Callable[[str], None]
+        self, make_policy: PolicyFactory, on_failure: Callable[[str], None], capacity: int
     ) -> None:
         self.capacity = capacity
         self.index: dict[bytes, int] = {}

@@ -76,11 +76,11 @@ class CacheStats(_TokensByTier):
     """
 
     lookups: int
-    prompt_tokens: int
+    prompt_tokens: int = 0
     stops: Mapping[str, int]
-    evicted_blocks: int
-    swapped_out_blocks: int
-    swapped_in_blocks: int
+    evicted_blocks: int = 0
+    swapped_out_blocks: int = 0
+    swapped_in_blocks: int = 0
     load_errors: int
     save_errors: int
 

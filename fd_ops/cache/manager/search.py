@@ -21,7 +21,6 @@ class Search:
     keys: Sequence[bytes]
     start: int
     tiers: list[Tier]
-    in_stores: bool = True
     lacked: Sequence[bytes] = ()  # the key, if known, of the last needed block that was nowhere
 
     def longest(self, num_tokens: int) -> int:
@@ -42,7 +41,7 @@ class Search:
     def _first_missing(self, needed: range) -> int:
         if needed.start < self.start:
             unknown = self.keys[needed.start : min(needed.stop, self.start)]
-            found = self.pool.find(unknown, self.in_stores)
+            found = self.pool.find(unknown)
             joins = needed.start + len(found) == self.start
             self.start, self.tiers = needed.start, found + self.tiers if joins else found
         return self.start + len(self.tiers)

@@ -2,21 +2,14 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from itertools import takewhile
 
 from fd_ops.cache.manager.key_table import KeyTable
 from fd_ops.cache.manager.mover import BlockMover, PoolSpec
 from fd_ops.cache.manager.pool import BlockPool
 from fd_ops.cache.manager.results import Tier
-
-
-@dataclass
-class Counters:
-    evicted_blocks: int = 0
-    swapped_out_blocks: int = 0
-    swapped_in_blocks: int = 0
 
 
 class TieredPool:
@@ -29,12 +22,12 @@ class TieredPool:
         block_size: int,
         make_pool: Callable[[int], BlockPool],
         mover: BlockMover,
-        counters: Counters,
+        totals: Counter[str],
     ) -> None:
         self.name, self.capacity, self.rule = group
         self.block_size = block_size
         self.mover = mover
-        self.counters = counters
+        self.totals = totals
         self.device = make_pool(self.capacity)
         self.host = make_pool(mover.num_host_blocks)
         self.evicted = KeyTable(self.capacity + self.host.capacity)
@@ -49,7 +42,7 @@ class TieredPool:
             )
         return range(first // self.block_size, -(-num_tokens // self.block_size))
 
-    def find(self, keys: Sequence[bytes], in_stores: bool) -> list[Tier]:
+    def find(self, keys: Sequence[bytes]) -> list[Tier]:
         """The fastest tier of each key, up to the first that is nowhere."""
         device, host = self.device.index, self.host.index
         tiers: list[Tier] = ["device" for _ in takewhile(device.__contains__, keys)]
@@ -57,7 +50,7 @@ class TieredPool:
         for key in keys[len(tiers) :]:
             tier: Tier | None = "device" if key in device else "host" if key in host else None
             if tier is None:
-                if in_stores and key not in stored:
+                if key not in stored:
                     # Doubling batches: few round trips for a long hit, little work for a miss.
                     batch = keys[len(tiers) : len(tiers) + max(8, len(stored))]
                     stored.update(zip(batch, self.mover.find(batch), strict=True))
@@ -73,7 +66,7 @@ class TieredPool:
         try:
             self.mover.claim(blocks)
             if evicted:
-                self.counters.evicted_blocks += len(evicted)
+                self.totals["evicted_blocks"] += len(evicted)
                 self.evicted.put(evicted, 1)
                 if self.host.capacity:
                     self._swap_out(evicted, blocks[-len(evicted) :])
@@ -95,7 +88,7 @@ class TieredPool:
             self.host.publish([key for key, _ in moving], host_blocks)
         finally:
             self.host.release(host_blocks)
-        self.counters.swapped_out_blocks += len(moving)
+        self.totals["swapped_out_blocks"] += len(moving)
 
     def publish(self, keys: Sequence[bytes], blocks: Sequence[int]) -> None:
         """Makes device blocks findable, and frees the host's copies of them."""

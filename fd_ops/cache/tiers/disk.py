@@ -8,14 +8,14 @@ import os
 import struct
 import time
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from filelock import BaseFileLock, FileLock
 
 from fd_ops.cache.tiers.store import Buffer
-from fd_ops.cache.tiers.threads import Threads, map_in_threads
 from fd_ops.runtime.scalars import check_integer
 
 _VERSION = 1
@@ -36,6 +36,15 @@ def _private(path: str, flags: int) -> int:
     return os.open(path, flags, 0o600)  # the blocks give away the prompts
 
 
+def _in_threads(function: Callable[..., Any], *columns: Sequence[Any]) -> list[Any]:
+    """Like `map`. Even after an error no call outlasts this one, for the buffers are only lent."""
+    if len(columns[0]) > 1:
+        # An interpreter that is exiting starts no threads, but its saves count.
+        with contextlib.suppress(RuntimeError), ThreadPoolExecutor(_THREADS) as threads:
+            return list(threads.map(function, *columns))
+    return list(map(function, *columns))
+
+
 class DiskStore:
     """Keeps at most `max_bytes` of blocks under `path`, dropping the least recently used.
 
@@ -54,9 +63,6 @@ class DiskStore:
         self.max_bytes = max_bytes
         self._folder = Path(path).expanduser().absolute() / f"fd-ops-blocks-v{_VERSION}"
         self._used = self._folder / "used"
-        # Apart, so that a request's reads do not queue behind writes.
-        self._readers = Threads(_THREADS, "fd-ops-disk")
-        self._writers = Threads(_THREADS, "fd-ops-disk")
         try:
             with self._turn():
                 self._drop_unfinished()
@@ -84,7 +90,7 @@ class DiskStore:
 
     def get(self, keys: Sequence[bytes], buffers: Sequence[Buffer]) -> int:
         """Reads the blocks, up to eight at a time. Returns how many leading ones were intact."""
-        intact = [*map_in_threads(self._readers, self._read, keys, buffers), False]
+        intact = [*_in_threads(self._read, keys, buffers), False]
         return intact.index(False)
 
     def _read(self, key: bytes, buffer: Buffer) -> bool:
@@ -112,7 +118,7 @@ class DiskStore:
             turn = slice(start, start + count)
             with self._turn():
                 self._make_room(sum(sizes[turn]))
-                map_in_threads(self._writers, self._write, keys[turn], buffers[turn], range(count))
+                _in_threads(self._write, keys[turn], buffers[turn], range(count))
 
     def _turn(self) -> BaseFileLock:
         """The writers' lock. It is made anew, because one from before a fork cannot be used."""
@@ -165,5 +171,4 @@ class DiskStore:
 
     def close(self) -> None:
         """Stops the threads that read and write. The files stay."""
-        self._readers.shutdown()
-        self._writers.shutdown()
+        """Does nothing: no file or thread outlasts a call."""

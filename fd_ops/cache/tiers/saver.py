@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import logging
+import os
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from itertools import compress
 
-from fd_ops.cache.manager.guard import waiting_for_a_store
 from fd_ops.cache.tiers.store import BlockStore, Buffer
-from fd_ops.cache.tiers.threads import Threads
 from fd_ops.runtime.streams import Event
 
 _log = logging.getLogger(__name__)
@@ -38,10 +38,17 @@ class Saver:
         self._stuck = False  # a wait has timed out, and no batch has been started since
         self._lock = threading.RLock()  # Ctrl-C in `with self._changed` could leave it locked
         self._changed = threading.Condition(self._lock)
-        self._thread = Threads(1, "fd-ops-saver")
+        self._thread = ThreadPoolExecutor(1, "fd-ops-saver")
+        self._pid = 0  # of the process that used it first
+
+    def _check_process(self) -> None:
+        """A forked child lacks the thread, and would wait for it for ever."""
+        self._pid = self._pid or os.getpid()
+        if self._pid != os.getpid():
+            raise RuntimeError("these tiers were used before a fork: make new ones in the child")
 
     def save(self, keys: Sequence[bytes], blocks: Sequence[int], written: Event) -> None:
-        self._thread.check_process()
+        self._check_process()
         with self._lock:
             for key, block in zip(keys, blocks, strict=True):
                 self._backlog[block] = (key, written)
@@ -49,27 +56,29 @@ class Saver:
             self._thread.submit(self._save_batch)
 
     def refresh(self, keys: Sequence[bytes]) -> None:
+        self._check_process()
         for store in self._stores:
             self._thread.submit(store.contains, keys)
 
     def claim(self, blocks: Sequence[int]) -> None:
         """Returns when these blocks will not be read any more."""
-        self._thread.check_process()
+        self._check_process()
         with self._lock:
             waiting = [block for block in blocks if block in self._backlog]
             for block in waiting:
                 self._backlog.move_to_end(block, last=False)
             if not self._stuck:
                 backlog = self._backlog.keys()
-                with waiting_for_a_store():
-                    self._changed.wait_for(lambda: backlog.isdisjoint(waiting), _PATIENCE_S)
+                self._changed.wait_for(lambda: backlog.isdisjoint(waiting), _PATIENCE_S)
             if late := [block for block in waiting if self._backlog.pop(block, None)]:
                 self._stuck = True
                 self._fail(len(late), f"the stores took more than {_PATIENCE_S:g} s")
             self._changed.wait_for(lambda: self._fetching.isdisjoint(blocks))
 
     def flush(self) -> None:
-        self._thread.submit(int).result()
+        if self._pid:
+            self._check_process()
+            self._thread.submit(int).result()
 
     def close(self) -> None:
         self._thread.shutdown()

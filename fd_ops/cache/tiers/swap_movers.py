@@ -8,7 +8,6 @@ from itertools import groupby
 
 from fd_ops.cache.layout.group import LayerGroup
 from fd_ops.cache.layout.tensors import KVCache
-from fd_ops.cache.manager.guard import waiting_for_a_store
 from fd_ops.cache.manager.keys import field
 from fd_ops.cache.manager.mover import BlockMover
 from fd_ops.cache.manager.results import Tier
@@ -79,7 +78,6 @@ class StoreMover(HostMover):
     def _store_keys(self, keys: Sequence[bytes]) -> list[bytes]:
         return [sha256(self._description + field(b"K", key)).digest() for key in keys]
 
-    @waiting_for_a_store()
     def _locate(self, store_keys: list[bytes]) -> list[BlockStore | None]:
         homes: list[BlockStore | None] = [None] * len(store_keys)
         for store in self._stores:
@@ -118,8 +116,7 @@ class StoreMover(HostMover):
             slots = self._halves[0][: len(keys) - done]
             buffers = [self.swapper.host_block(slot) for slot in slots]
             try:
-                with waiting_for_a_store():
-                    count = store.get(keys[done : done + len(slots)], buffers)
+                count = store.get(keys[done : done + len(slots)], buffers)
             except OSError:
                 break
             if count:

@@ -9,7 +9,7 @@ from contextlib import ExitStack, suppress
 from fd_ops.cache.layout.identity import describe_stored
 from fd_ops.cache.layout.layout import CacheLayout
 from fd_ops.cache.layout.tensors import KVCache
-from fd_ops.cache.manager.mover import BlockMover, PoolSpec
+from fd_ops.cache.manager.mover import BlockMover, PoolSpec, Tiers
 from fd_ops.cache.tiers.store import BlockStore
 from fd_ops.cache.tiers.swap_movers import HostMover, StoreMover
 from fd_ops.runtime.scalars import check_integer
@@ -19,7 +19,7 @@ _readers: weakref.WeakKeyDictionary[KVCache, weakref.WeakSet[HostMover]]
 _readers = weakref.WeakKeyDictionary()
 
 
-class CacheTiers:
+class CacheTiers(Tiers):
     """Host memory and stores for the blocks of `cache`; give it to one `CacheManager`.
 
     The manager starts swaps, and the engine calls `wait(layer)` before it touches each layer.
@@ -52,7 +52,7 @@ class CacheTiers:
         check_integer(rank, "rank")
         check_integer(tensor_parallel_size, "tensor_parallel_size", rank + 1)
         self._layout = layout = cache.layout
-        self.num_host_blocks = _host_blocks(layout, num_host_blocks, host_bytes)
+        super().__init__(_host_blocks(layout, num_host_blocks, host_bytes))
         self._stores = list(stores)
         for index, store in enumerate(self._stores):
             _check_store(store, f"stores[{index}]")
