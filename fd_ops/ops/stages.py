@@ -28,13 +28,6 @@ class Layers:
     def __len__(self) -> int:
         return len(self.tensors_before) - 1
 
-    def first_moved(self, num_blocks: Sequence[int]) -> int:
-        """The first layer that a swap of so many blocks of each group can touch."""
-        if self._share_memory or not any(num_blocks):
-            return 0
-        idle = itertools.takewhile(lambda group: not num_blocks[group], itertools.count())
-        return sum(len(self._block_bytes[group]) for group in idle)
-
     def stage_ends(self, num_blocks: Sequence[int]) -> list[int]:
         """The layer after each stage of a swap that moves so many blocks of each group."""
         if self._share_memory:  # one layer's blocks may still be moving as another's
@@ -73,16 +66,12 @@ class Direction:
 
         A bad id moves no layer at all.
         """
-        num_blocks = [len(src_ids) for _, src_ids, _ in groups]
-        ends, first = self._layers.stage_ends(num_blocks), self._layers.first_moved(num_blocks)
+        ends = self._layers.stage_ends([len(src_ids) for _, src_ids, _ in groups])
         if len(ends) == 1 or not self.stream.asynchronous:
-            events = self.copy(groups, after)
-        else:
-            stages = self._launch_stages(groups, after, ends)
-            lengths = (end - start for start, end in itertools.pairwise([0, *ends]))
-            events = [event for event, n in zip(stages, lengths, strict=True) for _ in range(n)]
-        # The model's layers need not wait for a swap of draft blocks, nor for those ahead of it.
-        return [Event(self.stream, 0)] * first + events[first:]
+            return self.copy(groups, after)
+        stages = self._launch_stages(groups, after, ends)
+        lengths = (end - start for start, end in itertools.pairwise([0, *ends]))
+        return [event for event, n in zip(stages, lengths, strict=True) for _ in range(n)]
 
     def _launch_stages(
         self, groups: Sequence[CopyGroup], after: Sequence[Sequence[Event]], ends: list[int]

@@ -129,3 +129,4 @@ def test_stored_blocks_depend_on_layers_and_formats_but_not_on_names_counts_or_o
     ]
     assert len(set().union(*variants)) == 10
     assert texts(replace(ODD, name="other", num_blocks=9), EVEN) == variants[0]
+    assert texts(*reversed(PLAIN.groups)) == variants[-1]

@@ -99,9 +99,11 @@ def test_an_engine_runs_on_them_with_tiers(device, views, tier, tmp_path):
 
 def test_tiers_refuse_a_view_whose_blocks_overlap():
     def one_block_for_all(spec):
+        if (spec.kind, spec.layer) != ("value_caches", 3):
+            return np.zeros(spec.shape, spec.dtype)
         block = np.zeros(spec.shape[1:], spec.dtype)
         return np.lib.stride_tricks.as_strided(block, spec.shape, (0, *block.strides))
 
     cache = KVCache(LAYOUT, framework="numpy", allocator=one_block_for_all)
-    with pytest.raises(ValueError, match="overlap"):
+    with pytest.raises(ValueError, match=r"value_caches of layer 3 .*overlap"):
         CacheTiers(cache, num_host_blocks=2)

@@ -56,7 +56,7 @@ def test_a_layout_counts_in_integers(count):
         CacheLayout(**SHAPE | {"num_blocks": count})
 
 
-@pytest.mark.parametrize("draft", [False, True])
+@pytest.mark.parametrize("draft", [False, None, True])
 def test_copy_block_moves_every_tensor_of_one_pool(framework, device, draft):
     rng, library = np.random.default_rng(0), frameworks.get(framework)
     layout = CacheLayout(**SHAPE, **FP8, **DRAFT)
@@ -69,7 +69,7 @@ def test_copy_block_moves_every_tensor_of_one_pool(framework, device, draft):
     )
     cache.copy_block(4, 1, draft=draft)
     for spec, tensor in cache.tensors():
-        if (spec.layer == 2) == draft:
+        if (spec.layer == 2) == bool(draft):
             before[spec][1] = before[spec][4]
         assert np.array_equal(library.to_numpy(tensor), before[spec])
     with pytest.raises(ValueError, match="from 0 to 4, got 5"):
@@ -84,6 +84,13 @@ def test_a_device_may_be_given_as_text(framework, device, tmp_path):
     assert len(list(tmp_path.rglob("*.kv"))) == 1
     with pytest.raises(ValueError, match="the device must be one of"):
         KVCache(CacheLayout(**SHAPE), framework=framework, device="tpu")
+
+
+def test_a_cache_is_where_its_allocator_puts_it():
+    """Or else the tiers would wait on the streams of another device."""
+    layout = CacheLayout(**SHAPE, dtype="float16")
+    options = dict(framework="numpy", allocator=lambda spec: np.zeros(spec.shape, spec.dtype))
+    assert str(KVCache(layout, device="cuda:1", **options).device) == "cpu"
 
 
 @pytest.mark.parametrize(

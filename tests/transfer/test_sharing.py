@@ -127,6 +127,16 @@ def test_blocks_go_to_a_peer_by_raw_pointer(framework, device, like, spawn):
         fd_ops.ipc_sent_key_value_cache_by_remote_ptr(**good)
 
 
+def test_a_pointer_to_a_later_block_finds_its_view_among_others():
+    pages, ours = shared_zeros((4, 2, 2, 16, 64), "float16", "numpy"), noise(SHAPE, "float16", 0)
+    fd_ops.set_data_ipc(pages[:, 0], "k")
+    fd_ops.set_data_ipc(pages[:, 1], "v")
+    pointers = [int(fd_ops.get_data_ptr_ipc(ours, name)[0]) + 2 * pages.strides[0] for name in "kv"]
+    fd_ops.ipc_sent_key_value_cache_by_remote_ptr(ours, ours, [5], [1], *pointers, 1, 0, 0, 0)
+    np.testing.assert_array_equal(bits(pages[3]), bits(ours[[5, 5]]))
+    assert not pages[:3].any()
+
+
 def test_scales_without_values_go_to_a_peer(framework, device):
     theirs = shareable_zeros((4, 1, 16), "bfloat16", device)
     ours = framework.from_numpy(noise((4, 1, 16), "bfloat16", 0), device)

@@ -44,18 +44,6 @@ def test_layers_that_share_memory_are_one_stage():
     assert stages.Layers([layers_of([a, b, a[1:]])]).stage_ends([1]) == [3]
 
 
-def test_a_swap_of_draft_blocks_leaves_the_model_alone_unless_they_share_memory():
-    a, b, c = np.empty((3, 1, 8), np.uint8)
-    apart = stages.Layers([layers_of([a, b]), layers_of([c])])
-    assert [apart.first_moved(counts) for counts in [(0, 1), (1, 1), (1, 0), (0, 0)]] == [
-        2,
-        0,
-        0,
-        0,
-    ]
-    assert stages.Layers([layers_of([a, b]), layers_of([b])]).first_moved((0, 1)) == 0
-
-
 @pytest.mark.parametrize(("model", "draft"), [(1, 1), (1, 0), (0, 1), (0, 0)])
 def test_a_swap_may_leave_layers_out(framework, device, by_layer, model, draft):
     data = [noise((2, size), "uint8", size) for size in (5, 4096, 9001, 32)]
@@ -149,20 +137,17 @@ def test_opposed_swaps_of_a_block_keep_their_order_in_every_layer(cache, device,
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("beside", [None, "eviction", "draft"])
+@pytest.mark.parametrize("beside", [None, "eviction"])
 def test_the_first_layer_does_not_wait_for_the_last(framework, device, beside):
-    first, last, draft = (framework.zeros((1, mib * MIB), "uint8", device) for mib in (8, 512, 1))
+    first, last = (framework.zeros((1, mib * MIB), "uint8", device) for mib in (8, 512))
     seen = first.new_zeros(2, 16)
-    drafts = dict(draft_layers=[[draft]], num_host_draft_blocks=1)
-    with fd_ops.BlockSwapper([[first], [last]], 2, **drafts) as swapper:
+    with fd_ops.BlockSwapper([[first], [last]], 2) as swapper:
         for value in (1, 2):  # the first round loads the kernels
             swapper.host_block(0)[:] = value
             delay(device, 0.5)
             if beside == "eviction":
                 swapper.swap_out([0], [1], by_layer=True)
             swapper.swap_in([0], [0])
-            if beside == "draft":
-                swapper.swap_in([], [], draft_device_ids=[0], draft_host_ids=[0])
             swapper.wait(0)
             seen[0], seen[1] = first[0, -16:], last[0, -16:]
     assert seen.tolist() == [[2] * 16, [1] * 16]

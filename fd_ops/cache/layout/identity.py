@@ -10,6 +10,8 @@ from fd_ops.cache.layout.group import LayerGroup
 from fd_ops.cache.layout.layout import CacheLayout
 from fd_ops.runtime.formats import CacheFormat
 
+_PAGE = ("num_kv_heads", "head_dim", "block_size", "dtype", "scale_dtype", "mla")
+
 
 def describe_layout(layout: CacheLayout) -> dict[str, str]:
     """The fields in which two caches must agree to exchange blocks. Block counts are left out."""
@@ -25,6 +27,7 @@ def describe_layout(layout: CacheLayout) -> dict[str, str]:
 def describe_stored(layout: CacheLayout, group: LayerGroup, rank: int, num_ranks: int) -> str:
     """The part of a stored block's key that stands for its group."""
     ranks = f"rank={rank}/{num_ranks}"
+    layout = CacheLayout.from_groups(sorted(layout.groups, key=lambda each: each.layers[0]))
     if _is_uniform(layout):
         text = (
             f"layers={layout.num_layers} heads={group.num_kv_heads} head_dim={group.head_dim} "
@@ -33,14 +36,13 @@ def describe_stored(layout: CacheLayout, group: LayerGroup, rank: int, num_ranks
         )
         return text + (f" draft_layers={len(group.layers)}" if group.rule.optional else "")
     # A layer's keys and values depend on what the layers before it kept, and how exactly.
-    model = sorted(layout._select(optional=False), key=lambda other: other.layers[0])
+    model = layout._select(optional=False)
     texts = (" ".join(map("=".join, _fields(each).items())) for each in (group, *model))
     return "; ".join([*texts, ranks])
 
 
 def _page(group: LayerGroup) -> dict[str, str]:
-    names = ("num_kv_heads", "head_dim", "block_size", "dtype", "scale_dtype", "mla")
-    return {name: str(getattr(group, name)) for name in names}
+    return {name: str(getattr(group, name)) for name in _PAGE}
 
 
 def _fields(group: LayerGroup) -> dict[str, str]:
@@ -54,16 +56,8 @@ def _fields(group: LayerGroup) -> dict[str, str]:
 
 def _is_uniform(layout: CacheLayout) -> bool:
     """Whether `CacheLayout`'s constructor can describe it, block counts and names aside."""
-    first = layout.groups[0]
+    page = {name: getattr(layout.groups[0], name) for name in _PAGE}
     uniform = CacheLayout(
-        num_layers=layout.num_layers,
-        num_draft_layers=layout.num_draft_layers,
-        num_blocks=1,
-        num_kv_heads=first.num_kv_heads,
-        head_dim=first.head_dim,
-        block_size=first.block_size,
-        dtype=first.dtype,
-        scale_dtype=first.scale_dtype,
-        mla=first.mla,
+        num_layers=layout.num_layers, num_draft_layers=layout.num_draft_layers, num_blocks=1, **page
     )
     return list(map(_fields, layout.groups)) == list(map(_fields, uniform.groups))

@@ -206,12 +206,11 @@ class _Groups:
         _check_groups(self.groups)
 
 
+_derived: Any = property  # a type checker would not let a property replace a field
+
+
 def _shared(attribute: str) -> Any:
     return property(lambda layout: _agreed(layout.groups, attribute))
-
-
-def _derived(function: Any) -> Any:
-    return property(function)
 
 
 class _GroupedLayout(_Groups, CacheLayout):

@@ -51,8 +51,8 @@ class KVCache:
     Args:
         layout: the groups of layers, with their shapes and formats.
         framework: "paddle", "torch" or "numpy"; "auto" is the first of them that is installed.
-        device: a `Device` or its text, such as "cuda:1". By default it is where the allocator's
-            tensors are, or else the CPU.
+        device: a `Device` or its text, such as "cuda:1"; by default the CPU. With an allocator,
+            the cache is wherever its tensors are.
         allocator: lends memory that exists already, such as an engine's. It is called with each
             `TensorSpec`, and returns a tensor of that shape and dtype, whose contents are left as
             they are. That may be a strided view, and FP8 may be `float8_e4m3fn`. Without an
@@ -70,7 +70,6 @@ class KVCache:
         self.layout = layout
         self.framework = frameworks.get(framework)
         self.device = Device.parse(device or "cpu")
-        self._follows_allocator = device is None
         self._allocator = allocator
         self._layers: list[LayerCache] = []
         self.allocate()
@@ -138,9 +137,7 @@ class KVCache:
             check_integer(index(block), "block ids", 0, chosen.num_blocks - 1)
             for block in (source, target)
         )
-        arrays = [
-            blocks.describe(tensor, _name(spec)) for spec, tensor in self.tensors(chosen.name)
-        ]
+        arrays = [array for layer in chosen.layers for array in self._arrays(layer)]
         if source != target:
             stream = Stream.current(self.framework, blocks.common_device(arrays, "the cache"))
             ids = blocks.as_ids([source], "source"), blocks.as_ids([target], "target")
@@ -155,9 +152,14 @@ class KVCache:
         k, v, k_scales, v_scales = ([getattr(c, name) for c in layers] for name in _FIELDS.values())
         move_tokens(k, v, source_slots, target_slots, k_scales=k_scales, v_scales=v_scales)
 
+    def _arrays(self, layer: int) -> list[blocks.BlockArray]:
+        """A layer's tensors for block copies. A view that cannot be served is refused by name."""
+        specs = self.layout.layer_specs(layer)
+        return [blocks.describe(getattr(self[layer], _FIELDS[s.kind]), _name(s)) for s in specs]
+
     def _group(self, name: str | None, optional: bool) -> LayerGroup:
         rules = {group.name: group.rule for group in self.layout.groups}
-        return self.layout.group(choose_group(rules, name, optional))
+        return self.layout.group(choose_group(rules, name, bool(optional)))
 
     def _new(self, spec: TensorSpec) -> Any:
         if self._allocator is None:
@@ -174,8 +176,7 @@ class KVCache:
                 f"{name} must be {spec.dtype} {list(spec.shape)}, "
                 f"but the allocator gave {found.dtype} {list(found.shape)}"
             )
-        if self._follows_allocator:
-            self.device = found.device
+        self.device = found.device
         return tensor
 
 

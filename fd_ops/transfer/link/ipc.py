@@ -20,7 +20,7 @@ from fd_ops.transfer.sharing import tensors as sharing
 from fd_ops.transfer.sharing.owners import Owner, OwnerWatch
 
 _EXIT_POLL_S = 0.01
-_OTHER_HOST = "the ipc transport needs both sides on one host, with one user and one /dev/shm"
+_OTHER_HOST = "the peer has left, or does not share the host, user and /dev/shm, as ipc needs"
 
 
 def _pid_namespace() -> str:
@@ -30,10 +30,6 @@ def _pid_namespace() -> str:
 
 
 class IpcOutgoing(Outgoing):
-    @property
-    def inline(self) -> bool:
-        return self.stream.asynchronous
-
     def offer(self, local_host: str) -> Fields:
         names.process_owner()  # clears away what dead senders left
         self._writer = Owner()  # held for as long as a write could still land
@@ -52,6 +48,7 @@ class IpcOutgoing(Outgoing):
         except FileNotFoundError:
             raise ValueError(_OTHER_HOST) from None
         self.held.callback(self._attachments.clear)
+        self.inline = self.stream.asynchronous
         self._tables = [
             copy_table(ours, (attachment.tensor for attachment in theirs))
             for ours, theirs in zip(self.layers, self._attachments, strict=True)

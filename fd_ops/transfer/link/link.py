@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import atexit
-import contextlib
 import queue
 import threading
-import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from typing import Any, Generic, TypeVar
@@ -121,11 +119,17 @@ class Link(ABC, Generic[EventT, TransportT]):
             self._greet(name, identity, wait)
             self._transport = kinds[name](self._cache)
             self._post(Offer(self._transport.offer(self._channel.local_host)))
-            self._open(self._await(Offer, wait), min(wait, self._channel.timeout))
-            self._post(Ready())
-            self._await(Ready, wait)
+            offer = self._await(Offer, wait)
+            # In turn, so that a side which fails withdraws no offer that the other is opening.
+            for role in ("sender", "receiver"):
+                if role == self._role:
+                    self._transport.open(offer.fields, self._post)
+                    self._post(Ready())
+                else:
+                    self._await(Ready, wait)
         except BaseException as error:
-            self._report_failed_start(error)
+            cause = str(error) or type(error).__name__
+            self._post(Goodbye(f"the {self._role} could not start: {cause}"))
             # A listener that starts after we have stopped waiting must not take us for its peer.
             self._channel.close(flush=self._channel.has_peer or name not in kinds)
             if hasattr(self, "_transport"):
@@ -134,30 +138,6 @@ class Link(ABC, Generic[EventT, TransportT]):
         atexit.register(self.close)
         for work in (self._listen, self._work):
             threading.Thread(target=work, name=f"fd-ops {self._role}", daemon=True).start()
-
-    def _open(self, offer: Offer, wait: float) -> None:
-        """On failure, waits for the peer's last word. Until then it may need our offer, and its
-        own may have been withdrawn for a cause that only it can name."""
-        try:
-            self._transport.open(offer.fields, self._post)
-        except Exception as error:
-            self._report_failed_start(error)
-            cause = self._last_word(wait)
-            if cause is None or cause.endswith(str(error)):  # our own, sent back or shared
-                raise
-            raise ConnectionError(f"{cause}; and here: {error}") from error
-
-    def _report_failed_start(self, error: BaseException) -> None:
-        cause = str(error) or type(error).__name__
-        self._post(Goodbye(f"the {self._role} could not start: {cause}"))
-
-    def _last_word(self, wait: float) -> str | None:
-        deadline = time.monotonic() + wait
-        with contextlib.suppress(ConnectionError):
-            while (data := self._channel.receive(deadline - time.monotonic())) is not None:
-                if isinstance(message := messages.decode(data), Goodbye):
-                    return message.cause
-        return None
 
     def _greet(self, transport: str, identity: str, wait: float) -> None:
         terms = describe_layout(self._cache.layout) | {"identity": identity, "transport": transport}

@@ -76,7 +76,6 @@ class _Staged(Transport):
         return {
             "segment": f"{host}:{self._engine.get_rpc_port()}",
             "address": str(self._buffer.address),
-            "slot_bytes": str(self._slot_bytes),
         }
 
     def open(self, offer: Fields, post: Callable[[Message], None]) -> None:
@@ -139,7 +138,7 @@ class MooncakeIncoming(_Staged, Incoming):
         count = len(piece.blocks)
         if piece.layer >= len(self.layers) or not 0 < count <= self._capacity(piece.layer):
             raise ConnectionError(f"the peer announced {count} blocks of layer {piece.layer}")
-        source = int(self._peer["address"]) + piece.slot * int(self._peer["slot_bytes"])
+        source = int(self._peer["address"]) + piece.slot * self._slot_bytes
         nbytes = count * self._block_bytes[piece.layer]
         status = self._engine.transfer_sync_read(
             self._peer["segment"], self._buffer.address, source, nbytes

@@ -10,7 +10,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fd_ops.cache.layout.tensors import KVCache
-from fd_ops.runtime.blocks import BlockArray, describe
 from fd_ops.runtime.streams import Stream
 from fd_ops.transfer.link.messages import Message
 
@@ -26,9 +25,7 @@ class Transport(ABC):
         self.stream = Stream.create(cache.device)
         self.held = contextlib.ExitStack()  # what `close` lets go of
         self._tensors = cache.tensors()  # held, so that no copy outlives its memory
-        self.layers: list[list[BlockArray]] = [[] for _ in range(len(cache))]
-        for spec, tensor in self._tensors:
-            self.layers[spec.layer].append(describe(tensor, f"{spec.kind} of layer {spec.layer}"))
+        self.layers = [cache._arrays(layer) for layer in range(len(cache))]
 
     def check_cache(self) -> None:
         if self.cache[0].k_cache is not self._tensors[0][1]:
@@ -57,10 +54,7 @@ class Transport(ABC):
 
 
 class Outgoing(Transport):
-    @property
-    def inline(self) -> bool:
-        """Whether `send` only queues work on `stream`, and so needs no thread."""
-        return False
+    inline = False  # `send` only queues work on `stream`, and so needs no thread
 
     @abstractmethod
     def send(self, layer: int, moves: Moves) -> None:

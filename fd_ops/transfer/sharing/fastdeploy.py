@@ -45,8 +45,9 @@ def share_external_data_(
     """
     like = _describe(cache, "cache")
     attachment = sharing.attach(cache_name, (like.device, chosen_device()), raw=not use_ipc)
-    sharing.check_shape(attachment, [operator.index(size) for size in cache_shape], like.dtype)
-    view = attachment.view(frameworks.of(cache), like.dtype)
+    view = attachment.view(
+        frameworks.of(cache), tuple(map(operator.index, cache_shape)), like.dtype
+    )
     _attached.add(attachment)
     return view
 
@@ -108,10 +109,8 @@ def ipc_sent_key_value_cache_by_remote_ptr(
                 f"{name} must have {rank} axes when is_scale is {bool(is_scale)}, "
                 f"got {list(tensor.shape)}"
             )
-    src_ids, dst_ids = (
-        blocks.as_ids(local_ids, "local_ids"),
-        blocks.as_ids(remote_ids, "remote_ids"),
-    )
+    src_ids = blocks.as_ids(local_ids, "local_ids")
+    dst_ids = blocks.as_ids(remote_ids, "remote_ids")
     count = check_integer(block_num, "block_num", 0, min(len(src_ids), len(dst_ids)))
     # The attachments are held to the end, in case their owner dies meanwhile.
     remote = [_remote(ptr, f"remote_{name}_ptr", local[name]) for name, (_, ptr) in pairs.items()]
@@ -161,6 +160,5 @@ def _remote(
     skipped, inside = divmod(address - found.address, found.strides[0])
     if inside:
         raise ValueError(f"{name} points {inside} bytes into a block of {attachment.name!r}")
-    return found._replace(
-        address=address, shape=(found.shape[0] - skipped, *found.shape[1:])
-    ), attachment
+    shape = (found.shape[0] - skipped, *found.shape[1:])
+    return found._replace(address=address, shape=shape), attachment

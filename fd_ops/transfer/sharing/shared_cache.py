@@ -74,13 +74,12 @@ class AttachedCache(KVCache):
 
         def attach(spec: TensorSpec) -> Tensor:
             attachment = sharing.attach(spec.shared_name(rank, place.index), (place,))
-            sharing.check_shape(attachment, spec.shape, spec.dtype)
             if attachment.tensor.device.kind != place.kind:
                 raise ValueError(
                     f"{attachment.name!r} is on {attachment.tensor.device}, not on {place}"
                 )
             owners[attachment.record["owner"]] = attachment
-            return attachment.view(frameworks.get(framework), spec.dtype)
+            return attachment.view(frameworks.get(framework), spec.shape, spec.dtype)
 
         self._owners = owners
         super().__init__(layout, framework=framework, device=place, allocator=attach)

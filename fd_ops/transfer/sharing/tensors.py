@@ -124,9 +124,14 @@ class Attachment:
                 f"the owner of {self.name!r}, process {self.record['pid']}, is dead"
             )
 
-    def view(self, framework: frameworks.Framework, dtype: str) -> Tensor:
-        """The tensor with its owner's strides. `dtype` is its own, or FP8's other name."""
-        address, shape, strides, _, device = self.tensor
+    def view(self, framework: frameworks.Framework, shape: tuple[int, ...], dtype: str) -> Tensor:
+        """The tensor with its owner's strides, if it has this shape and dtype."""
+        address, shared_shape, strides, shared_dtype, device = self.tensor
+        if (shape, stored_dtype(dtype)) != (shared_shape, shared_dtype):
+            raise ValueError(
+                f"{self.name!r} was shared as {shared_dtype} {list(shared_shape)}, "
+                f"but {dtype} {list(shape)} was asked for"
+            )
         if self.tensor.contiguous:
             return framework.wrap(address, shape, dtype, device, self)
         item = numpy_dtype(dtype).itemsize
@@ -190,15 +195,6 @@ def _parse(name: str, record: dict[str, Any]) -> tuple[BlockArray, bytes, int]:
         raise ValueError(f"the record of {name!r} does not describe a tensor: {error}") from None
 
 
-def check_shape(attachment: Attachment, shape: Sequence[int], dtype: str) -> None:
-    found = attachment.tensor
-    if (tuple(shape), stored_dtype(dtype)) != (found.shape, found.dtype):
-        raise ValueError(
-            f"{attachment.name!r} was shared as {found.dtype} {list(found.shape)}, "
-            f"but {dtype} {list(shape)} was asked for"
-        )
-
-
 class Attachments:
     """Attachments by name. Those of an owner are dropped when it dies, which unmaps their memory
     unless a tensor still views it: a tensor never loses its memory under its user."""
@@ -228,13 +224,16 @@ class Attachments:
             self._by_name.pop(name, None)
 
     def at(self, address: int) -> Attachment | None:
-        """The attachment whose tensor contains `address`, preferably as its start."""
+        """The attachment whose tensor contains `address`, preferably as the start of a block."""
+
+        def fit(attachment: Attachment) -> tuple[bool, int, int]:
+            tensor = attachment.tensor  # views of one pool lie around each other's blocks
+            return (address - tensor.address) % tensor.strides[0] == 0, tensor.address, tensor.reach
+
         with self._lock:
             every = list(self._by_name.values())
-        around = [a for a in every if a.tensor.address == address] or [
-            a for a in every if 0 <= address - a.tensor.address < a.tensor.reach
-        ]
-        return max(around, key=lambda a: (a.tensor.address, a.tensor.reach), default=None)
+        around = (a for a in every if 0 <= address - a.tensor.address < a.tensor.reach)
+        return max(around, key=fit, default=None)
 
     def _outlive(self, token: str, pid: int, owner: OwnerWatch) -> None:
         owner.wait()
