@@ -35,6 +35,7 @@ def test_a_runner_uses_the_servers_cache(start, run, small, workload, device, st
     assert not shared_names()
 
 
+@pytest.mark.slow
 def test_what_cannot_attach_is_refused_and_a_dead_server_ends_the_run(
     start,
     run,

@@ -88,11 +88,13 @@ def test_a_bare_install_replays_on_numpy(cli):
         pytest.param(
             ["cache.block_size=48"], "error: cache.block_size=48:", marks=pytest.mark.slow
         ),
-        (["-m", "--cfg", "job"], "error: Only one of"),
+        pytest.param(["-m", "--cfg", "job"], "error: Only one of", marks=pytest.mark.slow),
         pytest.param(
             ["framework=paddle"], "error: framework=paddle: not installed", marks=pytest.mark.slow
         ),
-        (["task=generate"], "error: import of huggingface_hub halted"),
+        pytest.param(
+            ["task=generate"], "error: import of huggingface_hub halted", marks=pytest.mark.slow
+        ),
     ],
 )
 def test_a_mistake_gets_one_line(cli, overrides, start):
@@ -130,7 +132,7 @@ import logging
 from runner.engine.loop import Engine
 Engine.warm_up = lambda engine: logging.getLogger("fd_ops").warning("in %s", "a\\x1b[31mb")
 """
-    process, _ = cli(*SMALL, setup=setup)
+    process, _ = cli(*SMALL, "workload.max_requests=1", setup=setup)
     assert "WARNING: in a\\x1b[31mb\n" in process.stderr
 
 

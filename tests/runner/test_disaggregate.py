@@ -126,9 +126,10 @@ def test_refusals(run, small, workload, overrides, message):
     ("overrides", "message"),
     [
         (["cache.block_size=32"], "block_size is"),
-        pytest.param(["parallel.tensor_parallel_size=2"], "of 2", marks=pytest.mark.slow),
+        (["parallel.tensor_parallel_size=2"], "of 2"),
     ],
 )
+@pytest.mark.slow
 def test_roles_that_differ_are_refused(start, run, small, workload, overrides, message):
     prefill = start([*TASK, *small, "task.role=prefill", "task.listen=0", *overrides])
     with pytest.raises(RunnerError, match=message):

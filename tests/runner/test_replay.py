@@ -64,7 +64,15 @@ def test_chat_is_right_to_the_precision_of_the_cache(run, small, device, cache, 
 
 
 @pytest.mark.parametrize("framework", [pytest.param("paddle", marks=pytest.mark.paddle), "torch"])
-@pytest.mark.parametrize("cache", ["bf16", "fp16", "fp32", "block_wise_fp8"])
+@pytest.mark.parametrize(
+    "cache",
+    [
+        "bf16",
+        pytest.param("fp16", marks=pytest.mark.slow),
+        pytest.param("fp32", marks=pytest.mark.slow),
+        "block_wise_fp8",
+    ],
+)
 def test_frameworks_agree_to_the_bit(run, workload, framework, cache):
     shape = ["model.num_layers=2", "cache.block_size=16", f"cache={cache}", "device=cpu"]
     rows = workload([with_image(), prompt(40, 7), with_image(after=2)])

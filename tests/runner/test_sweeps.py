@@ -89,7 +89,13 @@ def test_names_stay_text_and_the_page_needs_nothing_else(tmp_path):
     assert [attrs["src"][:14] for _, attrs in page.tags if "src" in attrs] == ["data:image/png"]
 
 
-@pytest.mark.parametrize("name", sorted(p.stem for p in (CONF_DIR / "experiment").iterdir()))
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(path.stem, marks=() if path.stem == "eviction" else pytest.mark.slow)
+        for path in sorted((CONF_DIR / "experiment").iterdir())
+    ],
+)
 def test_every_experiment_runs(name, workload):
     rows = [{"input_length": 1024, "hash_ids": [0, n]} for n in (1, 2, 3)]
     sweep = runner.sweep([f"experiment={name}", *SMALL, *workload(rows)])
@@ -274,6 +280,7 @@ def test_a_sweep_over_no_values_is_a_refusal(start):
     assert start("-m", "cache=glob(z*)").finish() == 2
 
 
+@pytest.mark.slow
 def test_help_lists_every_group_and_choice(start):
     command = start("--help")
     assert command.finish() == 0

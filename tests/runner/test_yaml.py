@@ -99,8 +99,9 @@ def test_an_emptied_section_without_choices_offers_none(load):
 PIECES = st.sampled_from([*":-[]{}&*!|>'\"#%@?, \n\t0", "${", "???", "null", "<<", ": ", "\n- "])
 
 
-@settings(max_examples=30, derandomize=True, deadline=None)
+@settings(max_examples=60, derandomize=True, deadline=None)
 @given(st.integers(0, len(CLEAN)), st.integers(0, 12), st.lists(PIECES, max_size=3))
+@pytest.mark.slow
 def test_fuzzed_text(load, at, dropped, inserted):
     try:
         config = load(CLEAN[:at] + "".join(inserted) + CLEAN[at + dropped :])
