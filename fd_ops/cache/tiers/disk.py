@@ -170,5 +170,4 @@ class DiskStore:
         return used
 
     def close(self) -> None:
-        """Stops the threads that read and write. The files stay."""
         """Does nothing: no file or thread outlasts a call."""
