@@ -237,17 +237,14 @@ def _options(
     deterministic: bool,
     cache_format: CacheFormat | str | None,
 ) -> Options:
-    reals = (
-        0.0 if scale is None else positive_real("scale", scale),
-        _softcap(softcap),
-    )
+    reals = (0.0 if scale is None else positive_real("scale", scale), _softcap(softcap))
     integers = (
-        1 if flag("causal", causal) else 0,
+        int(flag("causal", causal)),
         integer("window_left", window_left, saturate=True),
         integer("window_right", window_right, saturate=True),
-        1 if flag("use_sqrt_alibi", use_sqrt_alibi) else 0,
+        int(flag("use_sqrt_alibi", use_sqrt_alibi)),
         0 if v_head_dim is None else positive_integer("v_head_dim", v_head_dim),
-        1 if flag("deterministic", deterministic) else 0,
+        int(flag("deterministic", deterministic)),
         0 if cache_format is None else format_number(cache_format),
     )
     return reals, integers

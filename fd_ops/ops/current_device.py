@@ -1,7 +1,5 @@
 """The device of the FastDeploy functions that take no tensor."""
 
-from __future__ import annotations
-
 import os
 import sys
 
@@ -9,8 +7,6 @@ from fd_ops.runtime import devices, frameworks
 from fd_ops.runtime.devices import Device
 from fd_ops.runtime.memory import memory_for, memory_of
 from fd_ops.runtime.scalars import check_integer
-
-__all__ = ["get_all_visible_devices", "get_peer_mem_addr", "memory_allocated", "set_device"]
 
 _PADDLE_NAMES = {"cuda": "gpu", "xpu": "xpu", "iluvatar": "iluvatar_gpu"}
 

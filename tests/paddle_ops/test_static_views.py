@@ -61,6 +61,15 @@ def write_in_a_branch(k_cache, v_cache):
     return lens + 1
 
 
+def write_detached(k_cache, v_cache):
+    return write(k_cache, v_cache.detach())
+
+
+def write_after_assignment(k_cache, v_cache):
+    v_cache[1] = 0
+    return write(k_cache, v_cache)
+
+
 def pages():
     return paddle.rand([2, 2, *CACHE[1:]])
 
@@ -74,6 +83,32 @@ def test_an_argument_is_checked_on_every_call(function, full_graph):
         with refused(f"{name} is a strided view, which a static graph copies", pool):
             traced(paddle.zeros(CACHE), pool[:, 1])
         traced(paddle.zeros(CACHE), paddle.zeros(CACHE))
+
+
+@pytest.mark.parametrize("function", [write_detached, write_after_assignment])
+def test_an_argument_is_followed_through_ops_that_keep_its_memory(function):
+    traced, pool, v_cache = (
+        paddle.jit.to_static(function, full_graph=True),
+        pages(),
+        paddle.zeros(CACHE),
+    )
+    with refused("v_cache is a strided view", pool):
+        traced(paddle.zeros(CACHE), pool[:, 1])
+    traced(paddle.zeros(CACHE), v_cache)
+    assert v_cache.sum() == 64
+
+
+@both_tracers
+def test_the_cache_is_found_among_nested_and_repeated_arguments(full_graph):
+    def step(gain, x, same, caches):
+        return write(caches["z"][0], caches["a"]) * gain + (x + same).sum()
+
+    traced, pool = paddle.jit.to_static(step, full_graph=full_graph), pages()
+    view, k_cache = pool[:, 0], paddle.zeros(CACHE)
+    with refused("k_cache is a strided view", pool):
+        traced(2, view, view, {"z": [pool[:, 1], None], "a": paddle.zeros(CACHE)})
+    traced(2, view, view, {"z": [k_cache, None], "a": paddle.zeros(CACHE)})
+    assert k_cache.sum() == 64
 
 
 @both_tracers
@@ -167,3 +202,17 @@ def test_other_graphs_still_take_views(full_graph):
     got = paddle.jit.to_static(layer, full_graph=full_graph)(view, view)
     got.sum().backward()
     assert paddle.allclose(got, want, atol=1e-5) and layer.used.bias.grad.tolist() == [32, 32]
+
+
+def test_another_loaded_model_still_takes_views_and_trains(tmp_path):
+    fd_ops.register_paddle_ops()
+    layer, view = paddle.nn.Sequential(paddle.nn.Linear(64, 2), paddle.nn.ReLU()), pages()[:, 1]
+    paddle.jit.save(layer, str(tmp_path / "model"), [paddle.static.InputSpec(CACHE)])
+    model = paddle.jit.load(str(tmp_path / "model"))
+    for x in (view, view.numpy()):
+        assert paddle.allclose(model(x), layer(view), atol=1e-5)
+    model.train()
+    model(view).sum().backward()
+    layer(view).sum().backward()
+    got, want = (sorted(each.parameters(), key=paddle.numel) for each in (model, layer))
+    assert all(paddle.allclose(a.grad, b.grad, atol=1e-4) for a, b in zip(got, want, strict=True))

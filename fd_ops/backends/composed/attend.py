@@ -29,11 +29,11 @@ class Attention:
         self.v_head_dim = v_head_dim or self.head_dim
         self.scale = scale or self.head_dim**-0.5
         self.slopes = None if slopes is None else slopes.reshape([1, self.num_kv_heads, -1, 1, 1])
-        self.sequences = Sequences.read(table, lengths, k_cache, table_width)
+        self.sequences = Sequences(table, lengths, k_cache, table_width)
         self.offsets = read_offsets(offsets, self.q.shape[0])
         self.tree = None if tree is None else _read_tree(tree, self.offsets)
         right = 0 if causal and tree is None else right
-        self.queries = Queries.of(self.offsets, self.sequences.lengths, left, right)
+        self.queries = Queries(self.offsets, self.sequences.lengths, left, right)
 
     def run(self) -> tuple[Tensor, Tensor]:
         """The output and the LSE, in float32."""

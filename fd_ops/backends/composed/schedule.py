@@ -12,23 +12,15 @@ KEYS_PER_STEP = 1024  # Paddle adds float32 terms one by one, so longer sums wou
 _MOST_ELEMENTS = 1 << 24  # in a step's keys or logits, unless one sequence alone needs more
 
 
-@dataclass(frozen=True)
 class Queries:
-    """One entry for each query that is not padding."""
+    """Arrays with one entry for each query that is not padding. A window of -1 is unbounded."""
 
-    seqs: Integers
-    positions: Integers
-    first_keys: Integers
-    end_keys: Integers
-
-    @classmethod
-    def of(cls, offsets: Integers, lengths: Integers, left: int, right: int) -> "Queries":
-        """A window of -1 is unbounded."""
-        seqs = np.arange(len(lengths)).repeat(np.diff(offsets))
-        positions = lengths[seqs] - offsets[seqs + 1] + np.arange(len(seqs))
-        first = np.zeros_like(seqs) if left < 0 else (positions - left).clip(min=0)
-        end = lengths[seqs] if right < 0 else np.minimum(positions + right + 1, lengths[seqs])
-        return cls(seqs, positions, first, end)
+    def __init__(self, offsets: Integers, lengths: Integers, left: int, right: int) -> None:
+        self.seqs = np.arange(len(lengths)).repeat(np.diff(offsets))
+        ends = lengths[self.seqs]
+        self.positions = ends - offsets[self.seqs + 1] + np.arange(len(ends))
+        self.first_keys = np.zeros_like(ends) if left < 0 else (self.positions - left).clip(min=0)
+        self.end_keys = ends if right < 0 else np.minimum(self.positions + right + 1, ends)
 
 
 @dataclass(frozen=True)

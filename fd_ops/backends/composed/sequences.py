@@ -1,7 +1,5 @@
 """The lengths, offsets and block ids of a batch, read to the host and checked there."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from fd_ops.backends.composed.tensors import Integers, download
@@ -14,27 +12,17 @@ def first(mask: np.typing.NDArray[np.bool_]) -> int | None:
     return int(found[0]) if len(found) else None
 
 
-@dataclass(frozen=True)
 class Sequences:
-    table: Integers
-    lengths: Integers
-    num_blocks: int
-    block_size: int
-
-    @classmethod
-    def read(
-        cls, block_table: Tensor, seq_lens: Tensor, k_cache: Tensor, width: int
-    ) -> "Sequences":
+    def __init__(self, block_table: Tensor, seq_lens: Tensor, k_cache: Tensor, width: int) -> None:
         """Takes the first `width` columns of the table."""
-        table, lengths = download(block_table)[:, :width], download(seq_lens)
-        num_blocks, _, block_size, _ = k_cache.shape
-        capacity = table.shape[1] * block_size
-        if (seq := first((lengths < 0) | (lengths > capacity))) is not None:
+        self.table, self.lengths = download(block_table)[:, :width], download(seq_lens)
+        self.num_blocks, _, self.block_size, _ = k_cache.shape
+        capacity = self.table.shape[1] * self.block_size
+        if (seq := first((self.lengths < 0) | (self.lengths > capacity))) is not None:
             raise ValueError(
                 f"seq_lens[{seq}] must be from 0 to the {capacity} tokens that a row of "
-                f"block_table holds, got {lengths[seq]}"
+                f"block_table holds, got {self.lengths[seq]}"
             )
-        return cls(table, lengths, num_blocks, block_size)
 
     def blocks(self, seqs: Integers, positions: Integers) -> Integers:
         """The blocks that hold these tokens."""

@@ -1,7 +1,5 @@
 """`write_cache`. A bad slot or position raises before anything is written."""
 
-from dataclasses import dataclass
-
 import numpy as np
 import paddle
 
@@ -12,22 +10,17 @@ from fd_ops.backends.direct import Tensors
 from fd_ops.runtime.frameworks import Tensor
 
 
-@dataclass(frozen=True)
-class _Rotation:
-    cos_sin: Tensor  # [tokens, 1, rotary_dim]
-    interleaved: bool
-    last_columns: bool
-
-    def __call__(self, x: Tensor) -> Tensor:
-        width = self.cos_sin.shape[-1]
-        start = x.shape[-1] - width if self.last_columns else 0
-        turned = x[..., start : start + width]
-        cos, sin = self.cos_sin.chunk(2, axis=-1)
-        a, b = (turned[..., ::2], turned[..., 1::2]) if self.interleaved else turned.chunk(2, -1)
-        pair = [a * cos - b * sin, b * cos + a * sin]
-        turned = paddle.stack(pair, axis=-1 if self.interleaved else -2).flatten(-2)
-        parts = [x[..., :start], turned] if self.last_columns else [turned, x[..., width:]]
-        return turned if width == x.shape[-1] else paddle.concat(parts, axis=-1)
+def _rotate(x: Tensor, cos_sin: Tensor, interleaved: bool, last: bool) -> Tensor:
+    """`cos_sin` is `[tokens, 1, rotary_dim]`. That many columns turn: the first, or the `last`."""
+    width = cos_sin.shape[-1]
+    start = x.shape[-1] - width if last else 0
+    turned = x[..., start : start + width]
+    cos, sin = cos_sin.chunk(2, axis=-1)
+    a, b = (turned[..., ::2], turned[..., 1::2]) if interleaved else turned.chunk(2, -1)
+    pair = [a * cos - b * sin, b * cos + a * sin]
+    turned = paddle.stack(pair, axis=-1 if interleaved else -2).flatten(-2)
+    parts = [x[..., :start], turned] if last else [turned, x[..., width:]]
+    return turned if width == x.shape[-1] else paddle.concat(parts, axis=-1)
 
 
 def write_cache(tensors: Tensors, interleaved: bool, slots: Integers) -> None:
@@ -42,11 +35,10 @@ def write_cache(tensors: Tensors, interleaved: bool, slots: Integers) -> None:
     keys = take(k.clone(), live)
     if cos_sin is not None:
         angles = take(cos_sin, _checked_positions(positions, live, cos_sin.shape[0])[:, None])
-        rotate = _Rotation(angles, interleaved, last_columns=v is None)
-        keys = rotate(keys)
+        keys = _rotate(keys, angles, interleaved, last=v is None)
         if q is not None:
             queries = q.clone()  # which is contiguous
-            put(queries, live, rotate(take(queries, live)))
+            put(queries, live, _rotate(take(queries, live), angles, interleaved, last=v is None))
             overwrite(q, queries)
     Paged(k_cache, k_scale).write(slots[live], keys, k.dtype)
     if v is not None:

@@ -68,12 +68,9 @@ class CustomOpCalls(DirectCalls):
             _run("fd_ops_write_cache", tensors, interleaved)
 
     def move_tokens(self, slots: Tensors, caches: Tensors, counts: tuple[int, ...]) -> None:
-        if not paddle.in_dynamic_mode():
-            from fd_ops.backends.paddle.static import append_move_tokens
-
-            append_move_tokens(slots, caches, counts)
-        elif type(None) not in map(type, caches) and _suits_an_op(slots + caches, caches):
-            _run_custom_op("fd_ops_move_tokens", *slots, list(caches), counts)
+        refused = paddle.in_dynamic_mode() and type(None) in map(type, caches)
+        if not refused and _suits_an_op(slots + caches, caches):
+            _run("fd_ops_move_tokens", (*slots, list(caches)), counts)
         else:
             super().move_tokens(slots, caches, counts)
 

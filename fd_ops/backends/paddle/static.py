@@ -1,6 +1,5 @@
 """Adding a custom op to a static program."""
 
-from collections.abc import Iterable
 from typing import Any
 
 import paddle
@@ -26,32 +25,19 @@ def append_op(op: str, tensors: Tensors, *attributes: object) -> list[Any]:
     names, states = OPS[op]
     inputs = {name: _value(name, t, name in states) for name, t in zip(names, tensors, strict=True)}
     outputs = _run_custom_op(op, *inputs.values(), *attributes)
-    _note_writes((inputs[name], new) for name, new in zip(states, outputs, strict=True) if name)
-    return outputs
-
-
-def append_move_tokens(slots: Tensors, caches: Tensors, counts: tuple[int, ...]) -> None:
-    """Like `append_op`, for the op that takes a list."""
-    source, target = (
-        _value("source_slots", slots[0], False),
-        _value("target_slots", slots[1], False),
-    )
-    values = [_value(LISTED, tensor, True) for tensor in caches]
-    outputs = _run_custom_op("fd_ops_move_tokens", source, target, values, counts)
-    _note_writes(zip(values, outputs, strict=True))
-
-
-def _note_writes(states: Iterable[tuple[Any, Any]]) -> None:
-    """Each pair is an input, or None, and its new state."""
+    before = inputs.get(LISTED) or [inputs[name] if name else None for name in states]
     program = paddle.static.default_main_program()
     # A value that is made in a loop or a branch cannot be read after it.
     if paddle.pir.get_current_insertion_point().block() == program.global_block():
-        for old, new in states:
+        for old, new in zip(before, outputs, strict=True):
             if old is not None:
                 _global_inplace_map.add(program, old, new)
+    return outputs
 
 
 def _value(name: str, tensor: Any, written: bool) -> Any:
+    if name == LISTED and isinstance(tensor, list):
+        return [_value(name, each, written) for each in tensor]
     if tensor is None and name not in ("k_cache", LISTED):  # the kernel refuses the others
         return None
     if not isinstance(tensor, paddle.Tensor | paddle.pir.Value):

@@ -7,11 +7,9 @@ strides. So the inputs of a graph that holds our ops are checked each time that 
 
 import functools
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-import paddle
 from paddle.base.framework import stride_ops
 from paddle.jit.dy2static.pir_partial_program import PartialProgramLayer
 
@@ -39,44 +37,41 @@ def check_cache(name: str, value: Any, written: bool) -> None:
 
 @functools.cache
 def check_graph_inputs() -> None:
-    """From now on, check every call of a graph from `to_static` or `jit.load`."""
-    for method in ("__call__", "sot_call"):
-        setattr(PartialProgramLayer, method, _checked(getattr(PartialProgramLayer, method)))
+    """From now on, check every call of a graph from `to_static` or `jit.load`.
 
+    Paddle has no public hook. Its private one, `HOOKED_RUN_IMPL`, holds a single function, and
+    engines need that for their CUDA graphs.
+    """
+    run = PartialProgramLayer.call_run_impl_with_hook
 
-def _checked(call: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
-    @functools.wraps(call)
-    def checked_call(graph: Any, inputs: Any) -> Any:
+    def checked_run(graph: Any, inputs: list[Any], parameters: list[Any], *rest: Any) -> Any:
         if not hasattr(graph, "_fd_ops_uncopied"):
-            graph._fd_ops_uncopied = _uncopied_inputs(graph)
-        if graph._fd_ops_uncopied:
-            arguments = paddle.utils.flatten(inputs)
-            tensors = [x for x in arguments if isinstance(x, paddle.Tensor | np.ndarray)]
-            tensors += graph._params
-            for index, name in graph._fd_ops_uncopied.items():
-                if isinstance(tensors[index], paddle.Tensor) and not tensors[index].is_contiguous():
-                    raise ValueError(
-                        f"{name} is a strided view, which a static graph copies. {_ADVICE}"
-                    )
-        return call(graph, inputs)
+            values = enumerate([*graph._inputs.var_list, *graph._param_values])
+            graph._fd_ops_uncopied = {i: name for i, value in values for name in _uses(value)}
+        for i, name in graph._fd_ops_uncopied.items():
+            tensor = inputs[i] if i < len(inputs) else parameters[i - len(inputs)]
+            if not tensor.is_contiguous():
+                problem = f"{name} is a strided view, which a static graph copies"
+                raise ValueError(f"{problem}. {_ADVICE}")
+        return run(graph, inputs, parameters, *rest)
 
-    return checked_call
-
-
-def _uncopied_inputs(graph: Any) -> dict[int, str]:
-    """The inputs that our ops need as they are, by their place among arguments and parameters."""
-    values = [*graph._inputs.var_list, *graph._param_values]
-    return {index: name for index, value in enumerate(values) for name in _uses(value)}
+    PartialProgramLayer.call_run_impl_with_hook = checked_run  # type: ignore[assignment]
 
 
 def _uses(value: Any) -> Iterator[str]:
     """The names under which our ops take `value` as a cache, or write to it."""
     for op in value.all_used_ops():
-        if op.name() == "builtin.combine":  # makes a list
-            yield from _uses(op.result(0))
         # Paddle ends the name of an op that writes in place with an underscore.
-        elif signature := OPS.get(op.name().removeprefix("custom_op.").removesuffix("_")):
+        if signature := OPS.get(op.name().removeprefix("custom_op.").removesuffix("_")):
             names, written = signature
             for name, operand in zip(names, op.operands_source(), strict=True):
                 if operand.is_same(value) and name in CACHE + written:
                     yield name
+        elif op.name() == "builtin.combine" or _hands_on(op, value):  # the former makes a list
+            yield from _uses(op.result(0))
+
+
+def _hands_on(op: Any, value: Any) -> bool:
+    """Whether the op's result is the memory of `value`, as after `detach()` or `value[i] = x`."""
+    in_place = op.name().startswith("pd_op.") and op.name().endswith("_")
+    return in_place and op.num_results() > 0 and op.operand_source(0).is_same(value)

@@ -1,6 +1,7 @@
 """NumPy arrays, on the CPU."""
 
 import math
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -12,19 +13,6 @@ from fd_ops.runtime.frameworks.dtypes import DTYPES, numpy_dtype
 
 _CACHE_LINE = 64
 _NAMES = {numpy_dtype(name): name for name in DTYPES}
-
-
-class _Memory:
-    """Foreign bytes in the form that NumPy takes as the base of an array."""
-
-    def __init__(self, address: int, size: int, owner: object) -> None:
-        self.owner = owner
-        self.__array_interface__ = {
-            "version": 3,
-            "data": (address, False),
-            "shape": (size,),
-            "typestr": "|u1",
-        }
 
 
 class _NumPy(Framework):
@@ -59,7 +47,9 @@ class _NumPy(Framework):
     def _wrap(
         self, address: int, shape: tuple[int, ...], dtype: str, device: Device, owner: object
     ) -> Tensor:
-        memory = _Memory(address, math.prod(shape) * numpy_dtype(dtype).itemsize, owner)
+        size = math.prod(shape) * numpy_dtype(dtype).itemsize
+        interface = {"version": 3, "data": (address, False), "shape": (size,), "typestr": "|u1"}
+        memory = SimpleNamespace(__array_interface__=interface, owner=owner)  # the array's base
         return np.asarray(memory).view(numpy_dtype(dtype)).reshape(shape)
 
 

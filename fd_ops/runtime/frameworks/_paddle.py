@@ -1,6 +1,7 @@
 """Paddle tensors."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -37,6 +38,7 @@ def _device(place: Any) -> Device:
     raise ValueError(f"the tensor is on {place}, for which fd-ops has no kernels")
 
 
+@dataclass(frozen=True)
 class _Card(Accelerator):
     kind: str
 
@@ -53,39 +55,17 @@ class _Card(Accelerator):
     def memory_allocated(self) -> int:
         return self._allocator().memory_allocated(self.index)
 
-    def _allocator(self) -> Any:
-        return paddle.device if self.kind == "iluvatar" else getattr(paddle.device, self.kind)
-
-
-class _Cuda(_Card):
-    kind = "cuda"
-
     def free_memory(self) -> int:
-        cached = paddle.device.cuda.memory_reserved(self.index) - self.memory_allocated()
+        allocator, allocated = self._allocator(), self.memory_allocated()
+        if self.kind == "iluvatar":  # where Paddle does not tell what other processes hold
+            return allocator.get_device_properties(self.index).total_memory - allocated
+        cached = allocator.memory_reserved(self.index) - allocated
+        if self.kind == "xpu":
+            return allocator.memory_total(self.index) - allocator.memory_used(self.index) + cached
         return paddle.cuda.mem_get_info(self.index)[0] + cached
 
-
-class _Xpu(_Card):
-    kind = "xpu"
-
-    def free_memory(self) -> int:
-        xpu = paddle.device.xpu
-        cached = xpu.memory_reserved(self.index) - self.memory_allocated()
-        return xpu.memory_total(self.index) - xpu.memory_used(self.index) + cached
-
-
-class _Iluvatar(_Card):
-    """Uses neither Paddle's events nor its pinned tensors, which do not work there."""
-
-    kind = "iluvatar"
-
-    def free_memory(self) -> int:
-        # Paddle does not tell what other processes hold.
-        total = paddle.device.get_device_properties(self.index).total_memory
-        return total - self.memory_allocated()
-
-
-_CARDS: dict[str, type[_Card]] = {"cuda": _Cuda, "xpu": _Xpu, "iluvatar": _Iluvatar}
+    def _allocator(self) -> Any:
+        return paddle.device if self.kind == "iluvatar" else getattr(paddle.device, self.kind)
 
 
 class _Paddle(Framework):
@@ -127,7 +107,7 @@ class _Paddle(Framework):
         return paddle.device.cuda.device_count() if has_cuda else 0
 
     def _accelerator(self, device: Device) -> Accelerator:
-        return _CARDS[device.kind](device.index)
+        return _Card(device.index, device.kind)
 
     def _new(self, shape: tuple[int, ...], dtype: str, device: Device, zero: bool) -> Tensor:
         new = paddle.zeros if zero else paddle.empty

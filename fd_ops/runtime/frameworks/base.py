@@ -86,36 +86,30 @@ class Framework(ABC):
 
     def current_stream(self, device: Device | str) -> int:
         """The raw handle of the stream on which the framework queues work now; 0 on the CPU."""
-        device = self._usable(device)
-        return 0 if device.kind == "cpu" else self._accelerator(device).current_stream()
+        card = self._card(device)
+        return card.current_stream() if card else 0
 
     def synchronize(self, device: Device | str) -> None:
         """Wait for all work on the device."""
-        device = self._usable(device)
-        if device.kind != "cpu":
-            self._accelerator(device).synchronize()
+        if card := self._card(device):
+            card.synchronize()
 
     def empty_cache(self, device: Device | str) -> None:
         """Give back the memory that the allocator holds for tensors that are gone."""
-        device = self._usable(device)
-        if device.kind == "cpu":
-            host.trim()
+        if card := self._card(device):
+            card.empty_cache()
         else:
-            self._accelerator(device).empty_cache()
+            host.trim()
 
     def memory_allocated(self, device: Device | str) -> int:
         """Bytes in the framework's tensors; on the CPU, the resident memory of the process."""
-        device = self._usable(device)
-        if device.kind == "cpu":
-            return host.resident_bytes()
-        return self._accelerator(device).memory_allocated()
+        card = self._card(device)
+        return card.memory_allocated() if card else host.resident_bytes()
 
     def free_memory(self, device: Device | str) -> int:
         """Bytes that new tensors can take."""
-        device = self._usable(device)
-        return (
-            host.free_bytes() if device.kind == "cpu" else self._accelerator(device).free_memory()
-        )
+        card = self._card(device)
+        return card.free_memory() if card else host.free_bytes()
 
     def __repr__(self) -> str:
         return f"<Framework {self.name}>"
@@ -125,6 +119,10 @@ class Framework(ABC):
         if not self.supports(device):
             raise ValueError(f"the installed {self.name} has no device {device}")
         return device
+
+    def _card(self, device: Device | str) -> "Accelerator | None":
+        device = self._usable(device)
+        return None if device.kind == "cpu" else self._accelerator(device)
 
     def _device_count(self, kind: str) -> int:
         return 0

@@ -21,7 +21,19 @@ def installed() -> tuple[str, ...]:
 
 def get(name: str = "auto") -> Framework:
     """The framework "paddle", "torch" or "numpy"; "auto" is the first of them that is installed."""
-    return _load(installed()[0] if name == "auto" else name)
+    if name in _BY_NAME:
+        return _BY_NAME[name]
+    if name == "auto":
+        return get(installed()[0])
+    if name not in NAMES:
+        raise ValueError(f"the framework must be auto, {', '.join(NAMES)}, got {name!r}")
+    if name not in installed():
+        raise ValueError(f"the framework {name} is not installed: pip install {_PACKAGES[name]}")
+    with warnings.catch_warnings():
+        # Importing Paddle gives this advice, which concerns a build tool that we do not use.
+        warnings.filterwarnings("ignore", "No ccache found")
+        _BY_NAME[name] = importlib.import_module(f"{__package__}._{name}").FRAMEWORK
+    return _BY_NAME[name]
 
 
 def of(tensor: Tensor, argument: str = "tensor") -> Framework:
@@ -34,25 +46,11 @@ def in_use() -> list[Framework]:
     return list(_BY_NAME.values())
 
 
-def _load(name: str) -> Framework:
-    if name in _BY_NAME:
-        return _BY_NAME[name]
-    if name not in NAMES:
-        raise ValueError(f"the framework must be auto, {', '.join(NAMES)}, got {name!r}")
-    if name not in installed():
-        raise ValueError(f"the framework {name} is not installed: pip install {_PACKAGES[name]}")
-    with warnings.catch_warnings():
-        # Importing Paddle gives this advice, which concerns a build tool that we do not use.
-        warnings.filterwarnings("ignore", "No ccache found")
-        _BY_NAME[name] = importlib.import_module(f"{__package__}._{name}").FRAMEWORK
-    return _BY_NAME[name]
-
-
 def _find(tensor: Tensor, argument: str) -> Framework:
     for name in reversed(NAMES):
         # Nobody holds a tensor of a framework that has not been imported.
-        if sys.modules.get(name) and _load(name).owns(tensor):
-            return _BY_TYPE.setdefault(type(tensor), _load(name))
+        if sys.modules.get(name) and get(name).owns(tensor):
+            return _BY_TYPE.setdefault(type(tensor), get(name))
     raise TypeError(
         f"{argument} must be a Paddle, torch or NumPy tensor, got {type(tensor).__name__}"
     )
