@@ -31,11 +31,12 @@ struct Queries {
 };
 
 // Rows that attend together. With G query heads per KV head, row r of a sequence and KV head is
-// query r / G and head r % G of the group.
+// query r / G and head r % G of the group. A tile holds the same rows of each of its KV heads.
 struct Tile {
   Queries queries;
-  int32_t kv_head;
-  int32_t num_rows;
+  int32_t kv_head;    // the first
+  int32_t num_rows;   // of all its KV heads
+  int32_t head_rows;  // of each
   int64_t first_row;
   Range keys;  // those that any row sees
 };

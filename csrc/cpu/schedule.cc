@@ -49,7 +49,7 @@ void add_tiles(const FdAttentionParams& p, const Queries& queries, std::vector<T
     for (int64_t first = 0; first < rows; first += most) {
       const auto count = static_cast<int32_t>(std::min(most, rows - first));
       const Range keys = visible_keys(p, queries, first / group, (first + count - 1) / group);
-      tiles.push_back({queries, kv_head, count, first, keys});
+      tiles.push_back({queries, kv_head, count, count, first, keys});
     }
   }
 }
@@ -70,7 +70,8 @@ std::vector<Tile> make_tiles(const FdAttentionParams& p) {
 
 // In multiply-adds. Starting and finishing a task costs about as much as one step.
 double work_of(const FdAttentionParams& p, const Tile& tile, Range keys) {
-  return static_cast<double>(keys.end - keys.begin + kStepKeys) * (tile.num_rows + kRowsToReadKey) *
+  const int rows = tile.num_rows + tile.num_rows / tile.head_rows * kRowsToReadKey;
+  return static_cast<double>(keys.end - keys.begin + kStepKeys) * rows *
          (p.cache.head_dim + p.v_head_dim);
 }
 
@@ -80,6 +81,26 @@ int64_t piece_keys(const FdAttentionParams& p, Range keys, double work, double s
   const auto pieces = static_cast<int64_t>(std::ceil(work / share));
   const int64_t steps = ceil_div(keys.end - keys.begin, pieces * kStepKeys);
   return std::max(kMinPieceKeys, steps * kStepKeys);
+}
+
+// In a token-major cache a head's rows lie far apart, and memory is slow to give them alone. So
+// small tiles of neighbouring heads become one, as long as that needs no cutting. Rows do not
+// affect each other, so this changes no bit.
+void join_heads(const FdAttentionParams& p, double share, std::vector<Tile>& tiles) {
+  if (!p.cache.v.data || p.cache.k.token_stride <= p.cache.k.head_stride) return;
+  std::vector<Tile> joined;
+  for (const Tile& tile : tiles) {
+    if (tile.kv_head > 0 && tile.first_row == 0 && joined.back().first_row == 0) {
+      Tile& last = joined.back();
+      const int rows = last.num_rows + tile.num_rows, heads = rows / tile.num_rows;
+      if (rows <= tile_rows(p.cache) && heads * work_of(p, tile, tile.keys) <= share) {
+        last.num_rows = rows;
+        continue;
+      }
+    }
+    joined.push_back(tile);
+  }
+  tiles = std::move(joined);
 }
 
 void add_tasks(const FdAttentionParams& p, int64_t index, double share, Schedule& schedule) {
@@ -111,6 +132,7 @@ Schedule make_schedule(const FdAttentionParams& p) {
   schedule.threads = threads_for(work);
 
   const double share = schedule.threads == 1 ? work : work / (schedule.threads * kTasksPerThread);
+  join_heads(p, share, schedule.tiles);
   schedule.tasks.reserve(schedule.tiles.size());
   for (size_t index = 0; index < schedule.tiles.size(); ++index) {
     add_tasks(p, index, share, schedule);

@@ -57,6 +57,13 @@ WORKLOADS = {
     "prefill_d256": prefill(head_dim=256),
     "prefill_deterministic": prefill(deterministic=True),
 }
+# The axes of [K or V, block, head, token, column], in the order in which they lie in memory.
+VIEWS = {
+    "token_major": (0, 1, 3, 2, 4),
+    "one_page": (1, 0, 2, 3, 4),
+    "token_major_page": (1, 0, 3, 2, 4),
+}
+VIEW_SLOWDOWN = 1.15  # views take as long as a contiguous cache; the rest allows for noise
 
 
 def random_heads(w, tokens, heads):
@@ -141,3 +148,38 @@ def test_attention_beside_sdpa(benchmark, name):
     benchmark.extra_info.update(figures)
     print(f"\n{name}:", *(f"{key}={value:.2f}" for key, value in figures.items()))
     assert w.target is None or speedup >= w.target
+
+
+def viewed(call, order):
+    """`call` on a copy of its K and V that lies in memory in this order."""
+    both = torch.stack([call.keywords["k_cache"], call.keywords["v_cache"]])
+    k, v = both.permute(order).contiguous().permute([order.index(axis) for axis in range(5)])
+    return functools.partial(call, k_cache=k, v_cache=v, out=torch.empty_like(call.args[0]))
+
+
+@pytest.mark.benchmark(group="cpu attention")
+@pytest.mark.parametrize("view", VIEWS)
+@pytest.mark.parametrize("name", ["decode", "decode_fp8", "prefill"])
+def test_a_view_beside_a_contiguous_cache(benchmark, name, view):
+    w = WORKLOADS[name]
+    torch.manual_seed(0)
+    q = random_heads(w, w.new_tokens, w.num_heads)
+    call = our_call(w, q, *(random_heads(w, w.length, w.num_kv_heads) for _ in range(2)))
+    # Both are copied, so that they get the same kind of memory.
+    contiguous, strided = viewed(call, (0, 1, 2, 3, 4)), viewed(call, VIEWS[view])
+    assert torch.equal(strided(), contiguous())
+
+    seconds = {strided: [], contiguous: []}
+
+    def run(call):
+        start = time.process_time()
+        call()
+        seconds[call].append(time.process_time() - start)
+
+    benchmark.pedantic(lambda: run(strided), setup=lambda: run(contiguous), rounds=4 * ROUNDS)
+    if benchmark.disabled:
+        pytest.skip("timing is disabled")
+    slowdown = min(seconds[strided]) / min(seconds[contiguous])
+    benchmark.extra_info["slowdown"] = slowdown
+    print(f"\n{name}, {view}: slowdown={slowdown:.2f}")
+    assert slowdown <= VIEW_SLOWDOWN

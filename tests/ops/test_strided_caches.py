@@ -126,6 +126,7 @@ def test_other_dtypes(backend, base, layout):
     "large_blocks": dict(seqs=BATCHES["prefill"], block_size=256),
     "window": dict(seqs=BATCHES["mixed"], block_size=16, window_left=40),
     "deterministic": dict(seqs=BATCHES["mixed"], deterministic=True),
+    "many_kv_heads": dict(seqs=((1, 1100), (5, 70), (15, 90)), num_kv_heads=7, num_heads=28),
     "one_kv_head": dict(seqs=BATCHES["draft"], num_kv_heads=1),
 })  # fmt: skip
 @each("base", {"bf16": BF16, "fp8": FP8})

@@ -24,11 +24,11 @@ Matrix read_queries(const FdAttentionParams& p, const Tile& tile, float* buffer)
   return q;
 }
 
-inline void prefetch_scales(const FdCache& cache, const Step& step) {
+inline void prefetch_scales(const FdCache& cache, const Step& step, int kv_head) {
   const FdPaged* const tensors[] = {&cache.k_scale, &cache.v_scale};
   for (const FdPaged* tensor : tensors) {
     if (!tensor->data) continue;
-    const Runs scales = step.in(*tensor);
+    const Runs scales = step.in(*tensor, kv_head);
     const int keys_per_line = scales.stride <= kLineBytes / kRunKeys ? kRunKeys : 1;
     for (int key = 0; key < kStepKeys; key += keys_per_line) __builtin_prefetch(scales.row(key));
   }
@@ -42,30 +42,40 @@ void attend_as(const FdAttentionParams& p, const Tile& tile, Range keys, Workspa
   const Matrix q = read_queries<Format>(p, tile, workspace.queries);
   const int64_t row_bytes = cache.head_dim * Cache::kBits / 8;
   // Panels add a logit's terms in another order than dots do. Nothing else depends on the tile.
-  const bool panels = tile.num_rows >= kPanelRows && !p.deterministic;
+  const int rows = tile.head_rows;
+  const bool panels = rows >= kPanelRows && !p.deterministic;
 
   Step step(p, tile, workspace.row_keys, keys.begin & -kStepKeys);
   for (int64_t origin = step.origin; origin < keys.end; origin += kStepKeys) {
     const bool last = origin + kStepKeys >= tile.keys.end;
     const Step next = last ? step : Step(p, tile, step.row_keys, origin + kStepKeys);
-    const Runs next_k = next.in(cache.k), stored_v = step.in(cache.v);
-    const Prefetcher early(cache.v.data ? stored_v : next_k, row_bytes), late(next_k, row_bytes);
-    prefetch_scales(cache, next);
-
-    const Runs k = Cache::readable(step.in(cache.k), cache.head_dim, workspace);
-    if (panels) {
-      logits_by_panels<Format>(q, k, step, workspace.unpacked, workspace.weights, early);
-    } else {
-      logits_by_dots<Format>(q, k, step, workspace.weights, early);
-    }
+    Runs k{};
+    for_heads(tile, [&](int head, int row) {
+      const Prefetcher ahead(cache.v.data ? step.in(cache.v, head) : next.in(cache.k, head),
+                             row_bytes);
+      prefetch_scales(cache, next, head);
+      k = Cache::readable(step.in(cache.k, head), cache.head_dim, workspace);
+      float* logits = workspace.weights + row * kStepKeys;
+      if (panels) {
+        logits_by_panels<Format>(q.part(row, rows), k, step, workspace.unpacked, logits, ahead);
+      } else {
+        logits_by_dots<Format>(q.part(row, rows), k, step, logits, ahead);
+      }
+    });
     const float* decay = softmax.advance(step, Cache::kScaleFactor);
-    const Runs v = cache.v.data ? Cache::readable(stored_v, cache.head_dim, workspace) : k;
-    if (tile.num_rows >= kUnpackRows) {
-      const Runs floats = unpack<Format>(v, step, out.columns, workspace.unpacked);
-      add_values<Float32>(out, decay, workspace.weights, floats, step, late);
-    } else {
-      add_values<Format>(out, decay, workspace.weights, v, step, late);
-    }
+    for_heads(tile, [&](int head, int row) {
+      const Prefetcher ahead(next.in(cache.k, head), row_bytes);
+      // MLA's values are its keys, and its tiles have one KV head.
+      const Runs v =
+          cache.v.data ? Cache::readable(step.in(cache.v, head), cache.head_dim, workspace) : k;
+      const float* weights = workspace.weights + row * kStepKeys;
+      if (rows >= kUnpackRows) {
+        const Runs floats = unpack<Format>(v, step, out.columns, workspace.unpacked);
+        add_values<Float32>(out.part(row, rows), decay + row, weights, floats, step, ahead);
+      } else {
+        add_values<Format>(out.part(row, rows), decay + row, weights, v, step, ahead);
+      }
+    });
     step = next;
   }
 }

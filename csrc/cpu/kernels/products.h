@@ -12,6 +12,7 @@ struct Matrix {
   int64_t stride;
 
   float* row(int i) const { return data + i * stride; }
+  Matrix part(int first, int count) const { return {row(first), count, columns, stride}; }
 };
 
 template <int kValue>
@@ -102,8 +103,8 @@ void logits_by_dots(const Matrix& q, const Runs& keys, const Step& step, float* 
   for (int run = first_run; run < end_run; ++run) {
     for_row_blocks<kDotRows>(q.rows, [&](int first, auto rows) {
       if (step.end_for(first + rows.value) <= run * kRunKeys) return;
-      dot_run<Format, rows.value>({q.row(first), rows.value, q.columns, q.stride}, keys.run[run],
-                                  keys.stride, logits + first * kStepKeys + run * kRunKeys, next);
+      dot_run<Format, rows.value>(q.part(first, rows.value), keys.run[run], keys.stride,
+                                  logits + first * kStepKeys + run * kRunKeys, next);
     });
   }
 }

@@ -15,11 +15,19 @@ struct RowIndex {
 
   RowIndex(const FdAttentionParams& p, const Tile& tile, int row) {
     const int group = p.num_heads / p.cache.num_kv_heads;
-    query = (tile.first_row + row) / group;
+    const int64_t own = tile.first_row + row % tile.head_rows;
+    query = own / group;
     token = tile.queries.first_token + query;
-    head = tile.kv_head * group + (tile.first_row + row) % group;
+    head = (tile.kv_head + row / tile.head_rows) * group + own % group;
   }
 };
+
+// Calls body(KV head, its first row in the tile).
+template <typename Body>
+FD_INLINE void for_heads(const Tile& tile, Body body) {
+  for (int row = 0, head = tile.kv_head; row < tile.num_rows; row += tile.head_rows)
+    body(head++, row);
+}
 
 // What queries are multiplied by before the product with the keys.
 inline float query_factor(const FdAttentionParams& p) {
@@ -43,6 +51,7 @@ class Softmax {
  public:
   Softmax(const FdAttentionParams& p, const Tile& tile, Workspace& workspace)
       : p_(p),
+        tile_(tile),
         num_rows_(tile.num_rows),
         first_new_key_(int64_t{tile.queries.seq_len} - tile.queries.count),
         weights_(workspace.weights),
@@ -91,7 +100,11 @@ class Softmax {
 
   // Scales go onto logits and weights, head_dim times fewer than the cache's elements.
   void apply_scales(const Step& step, const FdPaged& tensor, float factor) {
-    const Runs runs = step.in(tensor);
+    for_heads(tile_,
+              [&](int kv_head, int row) { scale_rows(step.in(tensor, kv_head), factor, row); });
+  }
+
+  void scale_rows(const Runs& runs, float factor, int first) {
     float scales[kStepKeys];
     with_float_format(p_.cache.scale_dtype, [&](auto format) {
       char gathered[kStepKeys * format.kBytes];
@@ -104,7 +117,7 @@ class Softmax {
         store(scales + key, format.read(from) * factor);
       }
     });
-    for (int r = 0; r < num_rows_; ++r) {
+    for (int r = first; r < first + tile_.head_rows; ++r) {
       update_row(weights(r), [&](Floats x, int key) { return x * load(scales + key); });
     }
   }
@@ -177,6 +190,7 @@ class Softmax {
   }
 
   const FdAttentionParams& p_;
+  const Tile& tile_;
   const int num_rows_;
   const int64_t first_new_key_;
   float* const weights_;    // [rows][kStepKeys]

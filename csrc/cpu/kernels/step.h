@@ -30,16 +30,14 @@ struct Spans {
 struct Step {
   int64_t origin;
   int begin, end;
-  const Range* row_keys;  // what each row of the tile sees; later rows end no earlier
-  int kv_head;
+  const Range* row_keys;  // what each row of a KV head sees; later rows end no earlier
   int32_t blocks[kStepRuns], offsets[kStepRuns];  // a run without live keys borrows a live one's
 
   Step(const FdAttentionParams& p, const Tile& tile, const Range* row_keys, int64_t origin)
       : origin(origin),
         begin(greater<int64_t>(tile.keys.begin - origin, 0)),
         end(lesser<int64_t>(tile.keys.end - origin, kStepKeys)),
-        row_keys(row_keys),
-        kv_head(tile.kv_head) {
+        row_keys(row_keys) {
     const int32_t* table = p.sequences.block_table + tile.queries.seq * p.sequences.table_stride;
     const int block_shift = __builtin_ctz(p.cache.block_size);
     for (int i = 0; i < kStepRuns; ++i) {
@@ -54,7 +52,7 @@ struct Step {
     return greater<int64_t>(lesser<int64_t>(row_keys[row_end - 1].end - origin, end), 0);
   }
 
-  Runs in(const FdPaged& tensor) const {
+  Runs in(const FdPaged& tensor, int kv_head) const {
     Runs runs{{}, tensor.token_stride};
     for (int i = 0; i < kStepRuns; ++i) {
       runs.run[i] = row_address(tensor, blocks[i], kv_head, offsets[i]);
