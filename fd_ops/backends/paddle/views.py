@@ -55,7 +55,7 @@ def check_graph_inputs() -> None:
                 raise ValueError(f"{problem}. {_ADVICE}")
         return run(graph, inputs, parameters, *rest)
 
-    PartialProgramLayer.call_run_impl_with_hook = checked_run  # type: ignore[assignment]
+    PartialProgramLayer.call_run_impl_with_hook = checked_run
 
 
 def _uses(value: Any) -> Iterator[str]:
