@@ -63,8 +63,7 @@ VIEWS = {
     "one_page": (1, 0, 2, 3, 4),
     "token_major_page": (1, 0, 3, 2, 4),
 }
-COPIES = 4
-VIEW_SLOWDOWN = 1.15  # views take as long as a contiguous cache; the rest allows for noise
+VIEW_SLOWDOWN = 1.15  # views should be within 5%; a shared machine adds up to 10%
 
 
 def random_heads(w, tokens, heads):
@@ -166,22 +165,21 @@ def test_a_view_beside_a_contiguous_cache(benchmark, name, view):
     torch.manual_seed(0)
     q = random_heads(w, w.new_tokens, w.num_heads)
     call = our_call(w, q, *(random_heads(w, w.length, w.num_kv_heads) for _ in range(2)))
-    # Several copies of each, as the place of a cache in memory changes its time by up to a fifth.
-    orders = {"contiguous": (0, 1, 2, 3, 4), view: VIEWS[view]}
-    copies = {key: [viewed(call, order) for _ in range(COPIES)] for key, order in orders.items()}
-    assert torch.equal(copies[view][0](), call())
-    seconds = {key: [] for key in copies}
+    # Both are copied, so that they get the same kind of memory.
+    contiguous, strided = viewed(call, (0, 1, 2, 3, 4)), viewed(call, VIEWS[view])
+    assert torch.equal(strided(), contiguous())
+    seconds = {strided: [], contiguous: []}
 
-    def run(key):
-        for copy in copies[key]:
-            start = time.process_time()
-            copy()
-            seconds[key].append(time.process_time() - start)
+    def run(call):
+        start = time.process_time()
+        call()
+        seconds[call].append(time.process_time() - start)
 
-    benchmark.pedantic(lambda: run(view), setup=lambda: run("contiguous"), rounds=ROUNDS)
+    benchmark.pedantic(lambda: run(strided), setup=lambda: run(contiguous), rounds=4 * ROUNDS)
     if benchmark.disabled:
         pytest.skip("timing is disabled")
-    slowdown = min(seconds[view]) / min(seconds["contiguous"])
+    pairs = zip(seconds[strided], seconds[contiguous], strict=True)
+    slowdown = statistics.median(a / b for a, b in pairs)  # neighbours meet the same machine
     benchmark.extra_info["slowdown"] = slowdown
     print(f"\n{name}, {view}: slowdown={slowdown:.2f}")
     assert slowdown <= VIEW_SLOWDOWN
