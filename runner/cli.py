@@ -17,6 +17,7 @@ from runner.config import CONF_DIR
 from runner.config.errors import hydra_errors
 from runner.config.load import to_config
 from runner.config.overrides import for_hydra
+from runner.config.own_files import check_own_files
 from runner.errors import RunnerError, printable
 from runner.report.capacity import CHART_NAME, CapacityResult
 from runner.status import FAILED, INTERRUPTED, complain, guarded
@@ -50,6 +51,7 @@ def _launch() -> int:
 
     try:
         with hydra_errors():
+            check_own_files(sys.argv[1:])
             launch()
     except Exception as error:
         if SweepStart.journal is None or isinstance(error, RunnerError):

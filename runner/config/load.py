@@ -19,6 +19,7 @@ from omegaconf import DictConfig, OmegaConf
 from runner.config import CONF_DIR
 from runner.config.errors import hydra_errors
 from runner.config.overrides import for_hydra, list_keys
+from runner.config.own_files import check_own_files
 from runner.config.schema import VARIANTS, Config, ModelShape, NgramSpeculative, check_ranges
 from runner.errors import RunnerError, warn
 
@@ -47,6 +48,7 @@ def own_hydra() -> Iterator[None]:
 
 def compose(overrides: Sequence[str], *, sweep: bool = False) -> DictConfig:
     """Inside `own_hydra`. Only a sweep takes lists of values, and keeps the key `hydra`."""
+    check_own_files(overrides)
     overrides = for_hydra(overrides)
     if not sweep:
         return hydra.compose("config", overrides)

@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -26,14 +27,16 @@ _STRING = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"?')
 def read_objects(path: Path) -> Iterator[tuple[int, Object]]:
     """From JSON Lines, objects that span lines, or an array, in the memory of the largest."""
     try:
-        with xopen(path, "rb", threads=0) as file:
+        # Given a name, xopen would believe its ending, but a browser may have unpacked the file.
+        with open(os.open(path, os.O_RDONLY), "rb") as raw, xopen(raw, "rb", threads=0) as file:
             encoding = json.detect_encoding(file.read(4))
             file.seek(0)
             yield from _objects(path, io.TextIOWrapper(file, encoding, "surrogateescape"))
     except RunnerError:
         raise
     except Exception as error:  # each kind of compression has errors of its own
-        raise RunnerError(f"{path}: cannot be read ({error})") from error
+        cause = getattr(error, "strerror", None) or error
+        raise RunnerError(f"{path}: cannot be read ({cause})") from error
 
 
 def read_object(path: Path) -> Object:

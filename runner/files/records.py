@@ -14,7 +14,7 @@ Count = Annotated[int, msgspec.Meta(ge=1, le=2**63 - 1)]
 Index = Annotated[int, msgspec.Meta(ge=0)]
 Positive = Annotated[float, msgspec.Meta(gt=0, le=sys.float_info.max)]
 MAX_NESTING = 64
-_TEXT_KEYS = ("prompt", "content", "text", "request_id", "cache_salt", "mm_hashes")
+_TEXT_KEYS = ("prompt", "content", "text", "role", "request_id", "cache_salt", "mm_hashes")
 _PADDED = re.compile(r"\s*\+?0*(-?[0-9][0-9.e+-]*|true|false)\s*", re.IGNORECASE)
 _UNDECODABLE = re.compile("[\ud800-\udfff]")
 
@@ -22,7 +22,7 @@ _UNDECODABLE = re.compile("[\ud800-\udfff]")
 @lru_cache(maxsize=256)
 def plain_key(key: str) -> str:
     """Bring "Request ID", "request-id" and "requestId" to "request_id"."""
-    words = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", key.strip())
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", _decoded(key, "a key").strip())
     return re.sub(r"[\s_-]+", "_", words).lower()
 
 
@@ -37,11 +37,17 @@ def plain(value: Any, key: str = "", depth: int = 0) -> Any:
         return [item if type(item) is int else plain(item, key, depth + 1) for item in value]
     if not isinstance(value, str):
         return value
-    if key not in _TEXT_KEYS:
-        return padded[1] if len(value) < 100 and (padded := _PADDED.fullmatch(value)) else value
-    if not value.isascii() and _UNDECODABLE.search(value):
-        raise ValueError(f"{key} is not valid UTF-8, or holds half of a surrogate pair")
-    return value
+    if key not in _TEXT_KEYS and len(value) < 100 and (padded := _PADDED.fullmatch(value)):
+        return padded[1]
+    return _decoded(value, key)
+
+
+def _decoded(text: str, name: str) -> str:
+    if not text.isascii() and _UNDECODABLE.search(text):
+        raise ValueError(
+            f"{name} is not valid UTF-8, or holds half of a surrogate pair; save the file as UTF-8"
+        )
+    return text
 
 
 def convert(values: Any, kind: type[T]) -> T:

@@ -10,7 +10,7 @@ from pathlib import Path
 from runner.config.schema import ChatWorkload, FileWorkload, WorkloadConfig
 from runner.errors import RunnerError, blaming, warn
 from runner.files.objects import Object, read_objects
-from runner.files.records import convert, plain
+from runner.files.records import convert, plain, plain_key
 from runner.workload.chat import chat_rows
 from runner.workload.request import Request, RowParser
 from runner.workload.rows import PROMPT_KEYS, Images, Place, Row, Trace
@@ -34,7 +34,8 @@ def read_requests(
     request, named = None, set[str]()
     for index, (where, values) in enumerate(islice(rows, workload.max_requests)):
         with blaming(where, RunnerError):
-            request = parser.parse(index, values := plain(values), where)
+            values = plain({key: _if_used(key, value) for key, value in values.items()})
+            request = parser.parse(index, values, where)
             for topic, message in () if quiet else _unused(values, request, named):
                 if topic not in named and len(named) < _MAX_WARNINGS:
                     named.add(topic)
@@ -42,6 +43,11 @@ def read_requests(
         yield request
     if request is None:
         raise RunnerError(f"{path}: holds no requests")
+
+
+def _if_used(key: str, value: object) -> object:
+    """A log's other keys may hold anything, so only their presence is kept."""
+    return value if value is None or plain_key(key) in _KEYS else True
 
 
 def _unused(row: Object, request: Request, named: set[str]) -> Iterator[tuple[str, str]]:

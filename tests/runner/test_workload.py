@@ -96,6 +96,18 @@ def test_files_as_people_save_them(read, monkeypatch, name, window):
     assert read(VARIANTS[name]) == clean
 
 
+@pytest.mark.parametrize("name", ["w.jsonl.gz", "w.xz"])
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+def test_the_content_says_how_a_file_is_packed(tmp_path, name, pack):
+    (tmp_path / name).write_bytes(pack(CLEAN.encode()))
+    assert len(list(requests_of(tmp_path / name))) == len(ROWS)
+
+
+def test_an_unused_key_may_hold_anything(read):
+    logged = {"headers": {"X-Id": 1, "x-id": 2}, "reply": {"text": "cut in an emoji \ud83d"}}
+    assert read(json.dumps([row | logged for row in ROWS])) == read(CLEAN)
+
+
 def image_row(positions, hashes):
     places = [{"offset": offset, "length": length} for offset, length in positions]
     inputs = {"mm_positions": places, "mm_hashes": hashes}
@@ -118,6 +130,8 @@ def image_row(positions, hashes):
         ('{"prompt": [1, 2]}', "prompt: Expected `str"),
         ('{"prompt": "\\ud800"}', "surrogate"),
         (b'{"prompt": "caf\xe9"}', "not valid UTF-8"),
+        (b'{"prompt": "a", "caf\xe9": 1}', "save the file as UTF-8"),
+        (b'{"messages": [{"role": "\xe9", "content": "a"}]}', "save the file as UTF-8"),
         ('{"prompt_token_ids": [1, 2.5]}', r"prompt_token_ids\[1\]: Expected `int`, got `float`"),
         ('{"prompt_token_ids": [true]}', r"prompt_token_ids\[0\]: Expected `int`"),
         ('{"prompt_token_ids": [NaN]}', r"prompt_token_ids\[0\]: Expected `int`"),
@@ -131,7 +145,7 @@ def image_row(positions, hashes):
         (image_row([(0, 2)], []), "1 mm_positions but 0 mm_hashes"),
         (image_row([(0, 2), (1, 2)], ["a", "b"]), "overlap"),
         (image_row([(3, 2)], ["a"]), "ends at 5"),
-        pytest.param('{"a": ' + "[" * 64 + "]" * 64 + "}", "nested more than 64", id="deep"),
+        pytest.param('{"prompt": ' + "[" * 64 + "]" * 64 + "}", "nested more than 64", id="deep"),
         pytest.param('{"a": ' + "[" * 100_000, "recursion depth", id="very deep"),
     ],
 )

@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from runner.config.load import load_config
+from runner.config.own_files import check_own_files
 from runner.errors import RunnerError
 
 CLEAN = """# @package _global_
@@ -19,6 +20,9 @@ cache:
 scheduler:
   max_num_seqs: 1000
 """
+ALIAS_BOMB = "a0: &a0 [x]\n" + "".join(
+    f"a{n + 1}: &a{n + 1} [{', '.join([f'*a{n}'] * 9)}]\n" for n in range(9)
+)
 SAVED = {
     "clean": CLEAN.encode(),
     "bom": CLEAN.encode("utf-8-sig"),
@@ -82,13 +86,25 @@ def test_files_as_people_save_them(load, name):
             "mine.yaml:1: invalid YAML: could not determine",
         ),
         ("a: &a [*a]\n", "mine.yaml"),
-        ("a: " + "[" * 2000, "mine.yaml"),
+        ("a: " + "[" * 2000, "mine.yaml: is nested more than 32 deep"),
+        (ALIAS_BOMB, "mine.yaml: holds more than 20,000 values"),
+        pytest.param("#" * 2**20 + "\n", "mine.yaml: is longer than 1,048,576 bytes", id="huge"),
     ],
     ids=lambda value: repr(value[:30]),
 )
 def test_a_mistake_gets_its_place_and_cause(load, text, message):
     with pytest.raises(RunnerError, match=re.escape(message)):
         load(text)
+
+
+@pytest.mark.parametrize(
+    "form", ["--config-dir {}", "--config-dir={}", "-cd {}", "hydra.searchpath=[file://{}]"]
+)
+def test_the_limits_hold_however_the_folder_is_named(tmp_path, form):
+    (tmp_path / "model").mkdir()
+    (tmp_path / "model" / "mine.yaml").write_text(ALIAS_BOMB)
+    with pytest.raises(RunnerError, match=r"mine\.yaml: holds more than"):
+        check_own_files(form.format(tmp_path).split())
 
 
 def test_an_emptied_section_without_choices_offers_none(load):
