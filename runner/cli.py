@@ -20,7 +20,7 @@ from runner.config.overrides import for_hydra
 from runner.config.own_files import check_own_files
 from runner.errors import RunnerError, printable
 from runner.report.capacity import CHART_NAME, CapacityResult
-from runner.status import FAILED, INTERRUPTED, complain, guarded
+from runner.status import FAILED, INTERRUPTED, complain, guarded, on_ctrl_c
 from runner.sweeps.launch import SweepStart, run_sweep_job
 from runner.tasks import run_task
 
@@ -31,7 +31,7 @@ def main() -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # generated text, in an ASCII locale
     sys.argv[1:] = for_hydra(sys.argv[1:])
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    on_ctrl_c(signal.default_int_handler)
     status = guarded(_launch)
     if (journal := SweepStart.journal) is None or not (journal.started() or journal.stopped()):
         return status

@@ -20,7 +20,7 @@ from omegaconf import DictConfig
 from runner.config.errors import hydra_errors
 from runner.config.load import to_config
 from runner.errors import RunnerError, printable, require
-from runner.status import REFUSED, complain
+from runner.status import REFUSED, complain, on_ctrl_c
 from runner.sweeps.job import JobRecord, attempt, expand, settings_of
 from runner.sweeps.journal import Journal
 
@@ -46,8 +46,7 @@ class SweepStart(Callback):
             journal.stop()
             os.write(2, b"stopping the jobs; press Ctrl-C again to leave without waiting\n")
 
-        signal.signal(signal.SIGINT, stop)
-        signal.signal(signal.SIGTERM, stop)
+        on_ctrl_c(stop)
         if ".submitit_launcher." in config.hydra.launcher._target_:
             # Its local processes inherit the blocked signal. An idle thread takes it for this one.
             threading.Thread(target=threading.Event().wait, daemon=True).start()

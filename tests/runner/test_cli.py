@@ -35,6 +35,11 @@ def interrupted(engine):
     return step(engine)
 Engine.step = interrupted
 """
+# `timeout` sends its signal to the command, and then to the whole group.
+ECHO = f"""
+close = Engine.close
+Engine.close = lambda engine: os.kill(os.getpid(), {int(signal.SIGINT)}) or close(engine)
+"""
 EARLY_CTRL_C = f"""
 import os
 from runner.engine.loop import Engine
@@ -112,7 +117,7 @@ def test_a_wrong_block_fails_the_command(cli):
 
 
 def test_ctrl_c_leaves_a_partial_result(cli):
-    process, result = cli(*SMALL, "scheduler.max_num_seqs=1", setup=CTRL_C)
+    process, result = cli(*SMALL, "scheduler.max_num_seqs=1", setup=CTRL_C + ECHO)
     assert (process.returncode, result["status"]) == (130, "interrupted")
     assert [request["request_id"] for request in result["requests"]] == ["chat-0-0"]
     assert "Traceback" not in process.stderr
