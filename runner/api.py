@@ -15,8 +15,7 @@ from runner.report.result import Result
 from runner.sweeps.job import JobRecord, attempt, expand, settings_of
 from runner.sweeps.journal import Journal
 from runner.sweeps.sweep import Sweep
-from runner.tasks import run_task
-from runner.tasks.memory import release_memory
+from runner.tasks import release_memory, run_task
 
 __all__ = ["Result", "RunnerError", "Sweep", "run", "sweep"]
 

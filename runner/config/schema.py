@@ -97,6 +97,11 @@ class CacheConfig:
     def cache_format(self) -> CacheFormat:
         return _FORMATS[self.dtype]
 
+    @property
+    def manager_options(self) -> dict[str, Any]:
+        keys = ("enable_prefix_caching", "disable_chunked_mm_input", "eviction")
+        return {key: getattr(self, key) for key in keys}
+
 
 @dataclass(kw_only=True)
 class SpeculativeConfig:

@@ -14,23 +14,21 @@ from runner.engine.batch import DRAFT, Batch, Chunk, Sequence
 from runner.engine.computation import Computation
 from runner.engine.loop import Engine
 from runner.engine.scheduler import Scheduler
-from runner.engine.serving import Describe, build_engine, serve
+from runner.engine.serving import build_engine, serve
 from runner.errors import RunFailed, warn
 from runner.report.serving import ServingResult, TransferResult
 from runner.setup.job import Job
 
 
 def run_decode(
-    channel: Channel, job: Job, computation: Computation, describe: Describe
+    channel: Channel, job: Job, task: DisaggregateTask, computation: Computation
 ) -> ServingResult:
-    task = job.config.task
-    assert isinstance(task, DisaggregateTask)
     engine = build_engine(job, computation, DecodeScheduler)
     scheduler = engine.scheduler
     assert isinstance(scheduler, DecodeScheduler)
     receiver = wire.open_link(CacheReceiver, engine, channel, job, task)
     scheduler.connect(receiver, engine, task.timeout_s)
-    result = serve(job, engine, describe)
+    result = serve(job, engine)
     totals = scheduler.prefill_totals
     transfer = TransferResult(
         transport=task.transport,

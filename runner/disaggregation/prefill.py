@@ -14,7 +14,7 @@ from runner.disaggregation import wire
 from runner.engine.batch import Batch
 from runner.engine.computation import Computation
 from runner.engine.loop import Engine
-from runner.engine.serving import Describe, build_engine, serve
+from runner.engine.serving import build_engine, serve
 from runner.engine.step import LayerHook
 from runner.errors import RunFailed
 from runner.report.serving import ServingResult, TransferResult
@@ -26,16 +26,13 @@ DECODE_LOST = "the decode role is lost"
 
 
 def run_prefill(
-    channel: Channel, job: Job, computation: Computation, describe: Describe
+    channel: Channel, job: Job, task: DisaggregateTask, computation: Computation
 ) -> ServingResult:
-    task = job.config.task
-    assert isinstance(task, DisaggregateTask)
     inbox = _Inbox()
     engine = build_engine(job, computation, requests=inbox)
-    sender = wire.open_link(CacheSender, engine, channel, job, task)
-    with sender:
+    with wire.open_link(CacheSender, engine, channel, job, task) as sender:
         prefill = _Prefill(job, engine, sender, inbox)
-        result = serve(job, engine, describe, step=prefill.step)
+        result = serve(job, engine, step=prefill.step)
     sent = TransferResult(
         transport=task.transport,
         requests=len(result.requests),

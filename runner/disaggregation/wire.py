@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import os
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import msgspec
 import numpy as np
@@ -87,19 +87,16 @@ def open_link(
     end: Callable[..., T], engine: Engine, channel: Channel, job: Job, task: DisaggregateTask
 ) -> T:
     """A `CacheSender` or a `CacheReceiver` for the engine, which is closed if there can be none."""
+    parallel = job.config.parallel
     try:
+        model = hashlib.sha256(job.identity.encode()).hexdigest()
+        identity = (
+            f"[rank {parallel.rank} of {parallel.tensor_parallel_size}, {task.compute} in "
+            f"{job.dtype}, deterministic={job.config.deterministic}, model {model[:16]}]"
+        )
+        options = dict(transport=task.transport, connect_timeout=task.connect_timeout_s)
         with blaming("task=disaggregate"):
-            return end(engine.setup.cache, channel, **_link_options(job, task))
+            return end(engine.setup.cache, channel, identity=identity, **options)
     except BaseException:
         engine.close()
         raise
-
-
-def _link_options(job: Job, task: DisaggregateTask) -> dict[str, Any]:
-    parallel = job.config.parallel
-    model = hashlib.sha256(job.identity.encode()).hexdigest()
-    identity = (
-        f"[rank {parallel.rank} of {parallel.tensor_parallel_size}, {task.compute} in {job.dtype}, "
-        f"deterministic={job.config.deterministic}, model {model[:16]}]"
-    )
-    return dict(transport=task.transport, identity=identity, connect_timeout=task.connect_timeout_s)

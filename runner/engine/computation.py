@@ -8,14 +8,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from runner.engine.batch import Batch
+from runner.engine.batch import Batch, Sequence
 from runner.engine.drafting import Drafter
 from runner.engine.step import Step
 from runner.models.tensor_math import Math
+from runner.report.serving import RequestResult, ServingResult
 
 
 class Computation(ABC):
-    """The engine calls these methods in this order, once a step."""
+    """The engine calls the first four methods in this order, once a step."""
 
     stop_tokens: frozenset[int] = frozenset()
     drafter: Drafter | None = None
@@ -38,6 +39,14 @@ class Computation(ABC):
 
     def inspect(self, batch: Batch, outputs: Any) -> None:  # noqa: B027
         """Look at the outputs, off the clock, after the batch is verified and committed."""
+
+    def describe(self, result: RequestResult, sequence: Sequence) -> RequestResult:
+        """A finished request's result, with this computation's own fields."""
+        return result
+
+    def conclude(self, result: ServingResult) -> ServingResult:
+        """The same for the whole run."""
+        return result
 
 
 def last_rows(step: Step, math: Math, x: Any) -> Any:

@@ -6,21 +6,24 @@ from typing import Any
 
 import numpy as np
 
-from runner.engine.batch import Batch
+from runner.engine.batch import Batch, Sequence
 from runner.engine.computation import Computation, last_rows
 from runner.engine.step import Step
 from runner.errors import RunFailed
 from runner.models.decoder import Decoder
 from runner.models.tensor_math import math_of
 from runner.models.weights import EMBEDDING, read_weights, weight_shapes
+from runner.report.serving import GeneratedRequest, RequestResult
 from runner.setup.job import Job
+from runner.workload.tokenizer import CheckpointTokenizer
 
 
 class Generate(Computation):
     def __init__(self, job: Job, *, ignore_eos: bool = False) -> None:
         checkpoint, config = job.model.checkpoint, job.model.decoder
         assert checkpoint is not None and config is not None
-        self._framework = job.framework
+        assert isinstance(job.tokenizer, CheckpointTokenizer)
+        self._framework, self._tokenizer = job.framework, job.tokenizer
         self.stop_tokens = frozenset() if ignore_eos else checkpoint.stop_tokens()
         math, weights = math_of(job.framework.name), {}
         shapes = weight_shapes(job.shape, config)
@@ -43,3 +46,8 @@ class Generate(Computation):
                 "the weights are damaged, or the model needs the range of bfloat16"
             )
         return list(tokens.tolist())
+
+    def describe(self, result: RequestResult, sequence: Sequence) -> GeneratedRequest:
+        token_ids = sequence.generated.tolist()
+        text = self._tokenizer.decode(token_ids) if self._tokenizer.available else None
+        return GeneratedRequest(**vars(result), token_ids=token_ids, text=text)

@@ -29,20 +29,17 @@ class Engine:
         setup: AttentionSetup,
         scheduler: Scheduler,
         computation: Computation,
-        graphs: DecodeGraphs | None = None,
+        tiers: CacheTiers | None,
     ) -> None:
         self.setup = setup
         self.scheduler = scheduler
         self.computation = computation
-        self.graphs = graphs
+        self.tiers = tiers
+        self.graphs: DecodeGraphs | None = None
         self.hooks: list[Callable[[Batch], LayerHook | None]] = []
         self.meter = Meter()
-        self.tiers: CacheTiers | None = None
-
-    def use_tiers(self, tiers: CacheTiers) -> None:
-        """Every step then waits for their swaps, and `close` closes them."""
-        self.tiers = tiers
-        self.hooks.insert(0, SwapWaits(tiers, self.setup.cache.layout.num_layers))
+        if tiers is not None:
+            self.hooks.append(SwapWaits(tiers, setup.cache.layout.num_layers))
 
     def warm_up(self) -> None:
         """Pay for loading kernels off the clock, with two padding tokens."""
@@ -50,7 +47,7 @@ class Engine:
         slots, offsets = np.full(2, -1, np.int64), np.array([0, 2], np.int32)
         table = np.zeros((1, 1), np.int32)
         indices = Indices(tokens, tokens, slots, rows + 2, table, offsets)
-        self.computation.forward(Step(self.setup, self._upload(indices)))
+        self.computation.forward(self._new_step(indices, []))
         self._wait()
 
     def close(self) -> None:
@@ -105,14 +102,9 @@ class Engine:
         return self._new_step(indices, [])
 
     def _new_step(self, indices: Indices, hooks: list[LayerHook]) -> Step:
-        return Step(self.setup, self._upload(indices), hooks)
-
-    def _upload(self, indices: Indices) -> Indices:
-        cache = self.setup.cache
-        return Indices._make(
-            None if array is None else cache.framework.from_numpy(array, cache.device)
-            for array in indices
-        )
+        framework, device = self.setup.cache.framework, self.setup.cache.device
+        tensors = (None if x is None else framework.from_numpy(x, device) for x in indices)
+        return Step(self.setup, Indices._make(tensors), hooks)
 
     def _wait(self) -> None:
         fd_ops.check_errors(self.setup.cos_sin)

@@ -23,15 +23,9 @@ from runner.setup.job import Job
 from runner.setup.tiers import build_tiers
 from runner.workload import Request
 
-# Adds a task's own fields to the result of a finished request.
-Describe = Callable[[RequestResult, Sequence], RequestResult]
-# Takes a computation through a job: `run_engine`, or one role of task=disaggregate.
-Run = Callable[[Job, Computation, Describe], ServingResult]
-
 
 def build_cache(job: Job) -> tuple[KVCache, CacheManager, CacheTiers | None]:
-    layout, options = job.layout, job.config.cache
-    task = job.config.task
+    layout, task = job.layout, job.config.task
     receives = (
         isinstance(task, DisaggregateTask) and task.role != "prefill" and task.transport == "ipc"
     )
@@ -41,11 +35,9 @@ def build_cache(job: Job) -> tuple[KVCache, CacheManager, CacheTiers | None]:
     manager = CacheManager.from_layout(
         # Without a drafter to fill them, draft layers only take up memory.
         layout if job.config.speculative.method == "mtp" else replace(layout, num_draft_layers=0),
-        enable_prefix_caching=options.enable_prefix_caching,
-        disable_chunked_mm_input=options.disable_chunked_mm_input,
-        eviction=options.eviction,
         identity=job.identity if stored else "",
         tiers=tiers,
+        **job.config.cache.manager_options,
     )
     return cache, manager, tiers
 
@@ -58,12 +50,7 @@ def build_engine(
 ) -> Engine:
     config = job.config
     cache, manager, tiers = build_cache(job)
-    setup = AttentionSetup(
-        cache=cache,
-        shape=job.shape,
-        cos_sin=job.upload(job.cos_sin),
-        deterministic=config.deterministic,
-    )
+    setup = AttentionSetup(cache, job.shape, job.upload(job.cos_sin), config.deterministic)
     scheduler = scheduler_type(
         config.scheduler,
         manager,
@@ -72,9 +59,7 @@ def build_engine(
         stop_tokens=computation.stop_tokens,
         drafter=computation.drafter,
     )
-    engine = Engine(setup, scheduler, computation)
-    if tiers is not None:
-        engine.use_tiers(tiers)
+    engine = Engine(setup, scheduler, computation, tiers)
     if isinstance(cache, AttachedCache):
         engine.hooks.append(functools.partial(check_server, cache))
     engine.warm_up()
@@ -93,16 +78,8 @@ def check_server(cache: AttachedCache, batch: Batch) -> None:
         raise RunFailed(f"the cache server has ended: {error}") from error
 
 
-def run_engine(job: Job, computation: Computation, describe: Describe) -> ServingResult:
-    return serve(job, build_engine(job, computation), describe)
-
-
 def serve(
-    job: Job,
-    engine: Engine,
-    describe: Describe = lambda result, _: result,
-    *,
-    step: Callable[[], Batch | None] | None = None,
+    job: Job, engine: Engine, step: Callable[[], Batch | None] | None = None
 ) -> ServingResult:
     """Run the engine dry and free its cache. A failure or Ctrl-C keeps the finished requests."""
     finished: dict[int, RequestResult] = {}
@@ -112,8 +89,7 @@ def serve(
         with progress(job.config.task.name, job.survey.total_tokens) as advance:
             while (batch := (step or engine.step)()) is not None:
                 for sequence in (c.sequence for c in batch.chunks if c.sequence.finished):
-                    result = _request_result(sequence, engine)
-                    finished[sequence.request.index] = describe(result, sequence)
+                    finished[sequence.request.index] = _request_result(sequence, engine)
                 advance(engine.meter.progress)
     except RunFailed as failure:
         status, error = "failed", str(failure)
@@ -121,11 +97,12 @@ def serve(
         status = "interrupted"
     finally:
         engine.close()
-    return _result(job, engine, [finished[index] for index in sorted(finished)], status, error)
+    requests = [finished[index] for index in sorted(finished)]
+    return engine.computation.conclude(_result(job, engine, requests, status, error))
 
 
 def _request_result(sequence: Sequence, engine: Engine) -> RequestResult:
-    return RequestResult(
+    result = RequestResult(
         request_id=sequence.request.request_id,
         prompt_tokens=len(sequence.request.token_ids),
         cached_tokens=sequence.cached_tokens or 0,
@@ -133,6 +110,7 @@ def _request_result(sequence: Sequence, engine: Engine) -> RequestResult:
         time_to_first_token_s=sequence.first_token_seconds or 0.0,
         in_draft_layers=sequence.in_draft_layers,
     )
+    return engine.computation.describe(result, sequence)
 
 
 def _result(

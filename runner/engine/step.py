@@ -23,7 +23,7 @@ class LayerHook:
         """Called once the layer's write is queued on the current stream."""
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
+@dataclass(frozen=True, eq=False)
 class AttentionSetup:
     """What stays the same from step to step."""
 

@@ -13,6 +13,7 @@ from runner.models.tensor_math import math_of
 from runner.replay.activations import Activations, following_tokens, table_indices
 from runner.replay.states import RunningStates
 from runner.replay.verifier import Outputs, Verifier
+from runner.report.serving import ReplayResult, ServingResult
 from runner.setup.job import Job
 
 
@@ -54,4 +55,14 @@ class Replay(Computation):
     def inspect(self, batch: Batch, outputs: Outputs) -> None:
         for chunk, first in zip(batch.chunks, batch.first_outputs, strict=True):
             if self.verifier.wants(chunk):
-                self.verifier.check(chunk, outputs, first + len(chunk.drafts))
+                tokens = chunk.sequence.tokens[: chunk.end]
+                self.verifier.check(chunk, tokens, outputs, first + len(chunk.drafts))
+
+    def conclude(self, result: ServingResult) -> ReplayResult:
+        verifier = self.verifier
+        return ReplayResult(
+            **vars(result),
+            checked_rows=verifier.checked_rows,
+            max_error=verifier.max_error if verifier.checked_rows else None,
+            max_kernel_error=verifier.max_kernel_error if verifier.checked_rows else None,
+        )

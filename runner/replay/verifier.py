@@ -15,7 +15,6 @@ from runner.engine.batch import Chunk
 from runner.errors import RunFailed
 from runner.replay.activations import Activations, prefix_states, table_indices
 from runner.setup.job import Job
-from runner.workload import Request
 
 Outputs = dict[int, Any]  # by layer: a tensor [output rows, num_heads, v_head_dim]
 TOLERANCE = 0.005  # relative L2, against the reference rounded as the cache rounds
@@ -31,7 +30,6 @@ class Verifier:
         self._job = job
         self._task = task
         self._activations = activations
-        self._cos_sin = job.cos_sin
         self._threads = ThreadpoolController()
         self._checked: Counter[int] = Counter()  # rows, by the first layer of their pool
 
@@ -49,23 +47,11 @@ class Verifier:
         request = chunk.sequence.request
         return chunk.start == len(request.token_ids) and request.index % self._task.check_every == 0
 
-    def check(self, chunk: Chunk, outputs: Outputs, row: int) -> None:
-        """`row` is that of a committed chunk's last token."""
-        request = chunk.sequence.request
-        states = prefix_states(chunk.sequence.tokens[: chunk.end], request.cache_salt)
-        self._check(request, table_indices(states[1:]), outputs, row)
-
-    def check_draft(
-        self, request: Request, tokens: NDArray[np.int32], outputs: Outputs, row: int
-    ) -> None:
-        """`row` is the draft layers' at the last position but one of `tokens`."""
-        states = prefix_states(tokens, request.cache_salt)
-        self._check(request, table_indices(states[2:]), outputs, row)
-
-    def _check(
-        self, request: Request, indices: NDArray[np.int32], outputs: Outputs, row: int
-    ) -> None:
-        first = min(outputs)
+    def check(self, chunk: Chunk, tokens: NDArray[np.int32], outputs: Outputs, row: int) -> None:
+        """`row` should follow from `tokens`. A draft layer's entries are one token ahead."""
+        request, first = chunk.sequence.request, min(outputs)
+        lookahead = self._job.layout.group_of(first).rule.lookahead
+        indices = table_indices(prefix_states(tokens, request.cache_salt)[1 + lookahead :])
         for _ in range(min(self._task.check_layers, len(outputs))):
             turn, offset = divmod(self._checked[first], len(outputs))
             self._checked[first] += 1
@@ -102,7 +88,7 @@ class Verifier:
 
     def _rotate(self, x: NDArray[Any], positions: NDArray[Any]) -> NDArray[np.float32]:
         shape = self._job.shape
-        return reference.rope(x, positions, self._cos_sin, shape.rope_style, last=shape.mla)
+        return reference.rope(x, positions, self._job.cos_sin, shape.rope_style, last=shape.mla)
 
     def _stored(self, x: NDArray[Any]) -> NDArray[Any]:
         layout = self._job.layout

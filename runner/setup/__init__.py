@@ -1,1 +1,1 @@
-"""From a configuration to a job: placement, limits, sizing, tiers and sharing."""
+"""From a configuration to a job: placement, limits, sizing and tiers."""

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -11,8 +13,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fd_ops.cache import CacheLayout, KVCache
+from fd_ops.devices import Device
 from fd_ops.paddle_ops import register_paddle_ops
-from fd_ops.transfer import AttachedCache, SharedCache
+from fd_ops.transfer import AttachedCache, OwnerGoneError, SharedCache
 from runner.config.schema import Config, ModelShape
 from runner.errors import RunnerError, blaming
 from runner.models.model import Model, resolve_model
@@ -20,7 +23,6 @@ from runner.models.rope import cos_sin_table
 from runner.report.result import LayerResult
 from runner.setup.identity import model_identity
 from runner.setup.placement import Placement, place
-from runner.setup.sharing import attaching, servers_layout
 from runner.setup.sizing import cache_layout, room_for_cache, size_cache
 from runner.setup.tiers import check_tiers
 from runner.workload import Request, read_requests
@@ -79,7 +81,7 @@ class Job(Placement):
         """In this process's own memory, in shared memory, or a cache server's."""
         where: dict[str, Any] = dict(framework=self.framework.name, device=self.device)
         if self.config.cache.attach:
-            with attaching():
+            with _attaching():
                 rank = self.config.parallel.rank
                 return AttachedCache(self.layout, rank, exclusive=True, **where)
         if not shared:
@@ -100,7 +102,7 @@ def prepare_job(config: Config, *, survey: Survey | None = None, memory_share: f
     room = room_for_cache(config, model, placement.dtype, survey, free)
     layout = cache_layout(config, model.shape, placement.dtype, 1)
     if config.cache.attach:
-        layout = servers_layout(config, layout, survey, placement.device)
+        layout = _servers_layout(config, layout, survey, placement.device)
     else:
         layout = size_cache(config, layout, survey, room)
     check_tiers(config.cache, layout, placement.device)
@@ -115,3 +117,27 @@ def prepare_job(config: Config, *, survey: Survey | None = None, memory_share: f
         survey=survey,
         layout=layout,
     )
+
+
+def _servers_layout(
+    config: Config, layout: CacheLayout, survey: Survey, device: Device
+) -> CacheLayout:
+    """`layout` with as many blocks as the cache server has."""
+    with _attaching():
+        blocks = AttachedCache.published_blocks(config.parallel.rank, device)
+    if config.cache.num_blocks not in (None, blocks) or config.cache.memory_fraction is not None:
+        raise RunnerError(f"cache.attach=true: the server decides the size, {blocks:,} blocks")
+    sized = replace(config, cache=replace(config.cache, num_blocks=blocks))
+    return size_cache(sized, layout, survey, room=sys.maxsize)
+
+
+@contextmanager
+def _attaching() -> Iterator[None]:
+    try:
+        yield
+    except (FileNotFoundError, OwnerGoneError) as error:
+        raise RunnerError(
+            f"cache.attach=true: {error}; start task=cache_server with the same settings"
+        ) from error
+    except (OSError, ValueError) as error:
+        raise RunnerError(f"cache.attach=true: {error}") from error

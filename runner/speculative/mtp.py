@@ -6,7 +6,7 @@ verified tokens gives the next step's first draft, and each further draft takes 
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,15 +19,6 @@ from runner.replay.computation import Replay
 from runner.replay.verifier import Outputs
 
 
-class _Check(NamedTuple):
-    """A row of the draft layers' outputs, and the tokens that it should follow from."""
-
-    sequence: Sequence
-    tokens: NDArray[np.int32]
-    outputs: Outputs
-    row: int
-
-
 class SeededMtp(Drafter):
     def __init__(self, options: MtpSpeculative, replay: Replay) -> None:
         super().__init__(options.num_speculative_tokens)
@@ -35,7 +26,7 @@ class SeededMtp(Drafter):
         self._seed = np.array([options.seed])
         self._states, self._verifier = replay.states, replay.verifier
         self._forward = replay.forward
-        self._checks: list[_Check] = []
+        self._checks: list[tuple[Chunk, NDArray[np.int32], Outputs, int]] = []  # for the verifier
 
     def propose(self, sequence: Sequence, limit: int) -> Drafts:
         last = sequence.length - 1
@@ -68,7 +59,7 @@ class SeededMtp(Drafter):
             for row, (chunk, states) in enumerate(ahead):
                 if depth == len(states) and self._verifier.wants_drafts(chunk):
                     tokens = _extended(chunk.sequence.tokens, chunk.drafts[:depth])
-                    self._checks.append(_Check(chunk.sequence, tokens, outputs, row))
+                    self._checks.append((chunk, tokens, outputs, row))
 
     def catch_up(self, batch: Batch, next_tokens: list[int], new_step: NewStep) -> None:
         pending = [
@@ -85,12 +76,11 @@ class SeededMtp(Drafter):
             chunk.sequence.draft_computed = chunk.end
             if self._verifier.wants(chunk):
                 whole = np.append(chunk.sequence.tokens[: chunk.start + 1], tokens)
-                self._checks.append(_Check(chunk.sequence, whole, outputs, row))
+                self._checks.append((chunk, whole, outputs, row))
 
     def inspect(self) -> None:
-        checks, self._checks = self._checks, []
-        for check in checks:
-            self._verifier.check_draft(check.sequence.request, *check[1:])
+        while self._checks:
+            self._verifier.check(*self._checks.pop(0))
 
     def _run(self, batch: Batch, states: NDArray[Any], new_step: NewStep) -> Outputs:
         return self._forward(new_step(batch.indices(table_indices(states), DRAFT)), DRAFT)

@@ -16,8 +16,7 @@ from omegaconf import DictConfig
 from runner.config.schema import Config
 from runner.errors import RunnerError
 from runner.report.result import Result
-from runner.tasks import run_task
-from runner.tasks.memory import release_memory
+from runner.tasks import release_memory, run_task
 
 Row = dict[str, Any]
 JobStatus = Literal["ok", "failed", "interrupted", "refused", "unfinished", "not run"]

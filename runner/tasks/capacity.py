@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from fd_ops.cache import CacheLayout, CacheManager
 from fd_ops.cache.display import format_bytes
@@ -20,7 +19,7 @@ from runner.setup.sizing import cache_layout
 from runner.setup.tiers import GIB, host_blocks
 from runner.workload import Request, read_requests
 from runner.workload.survey import Survey, survey_workload
-from runner.workload.tokenizer import tokenizer_for
+from runner.workload.tokenizer import Tokenizer, tokenizer_for
 
 _NOT_SIMULATED = {
     "memory_fraction": "give its sizes as task.gib",
@@ -41,14 +40,14 @@ def capacity(config: Config) -> CapacityResult:
     layout = cache_layout(config, model.shape, model_dtype(config, "cpu"), 1)
     sizes, num_host_blocks = _given_sizes(config, layout), host_blocks(config.cache, layout)
     tokenizer = tokenizer_for(model.checkpoint)
-    simulation = _Simulation(
-        config,
-        layout,
-        num_host_blocks,
-        survey_workload(config, tokenizer, None),
-        lambda: read_requests(config.workload, tokenizer, quiet=True),
-    )
-    points, whole = simulation.run_each(sizes or [None])
+    survey = survey_workload(config, tokenizer, None)
+    points: list[CapacityPoint] = []
+    for size in sizes or [None]:
+        point, whole = _simulate(config, layout, tokenizer, survey, size)
+        if whole or not points:  # after Ctrl-C: the sizes that were done, or the first one so far
+            points.append(point)
+        if not whole:
+            break
     return CapacityResult(
         task=config.task.name,
         model=model.name,
@@ -85,58 +84,35 @@ def _given_sizes(config: Config, layout: CacheLayout) -> list[int]:
     return sorted({layout.fit(int(gib * GIB)).num_blocks for gib in task.gib})
 
 
-@dataclass(frozen=True)
-class _Simulation:
-    config: Config
-    layout: CacheLayout
-    num_host_blocks: int
-    survey: Survey
-    requests: Callable[[], Iterator[Request]]
-
-    def _manager(self, num_blocks: int) -> CacheManager:
-        """Blocks beyond what the workload can fill would change nothing, and cost memory."""
-        options, most = self.config.cache, self.survey.total_blocks
-        return CacheManager(
-            min(num_blocks, most),
-            options.block_size,
-            enable_prefix_caching=options.enable_prefix_caching,
-            disable_chunked_mm_input=options.disable_chunked_mm_input,
-            eviction=options.eviction,
-            tiers=Tiers(min(self.num_host_blocks, most)) if self.num_host_blocks else None,
-        )
-
-    def run_each(self, sizes: Sequence[int | None]) -> tuple[list[CapacityPoint], bool]:
-        """After Ctrl-C: the sizes that were done, or else the first one's figures so far."""
-        points: list[CapacityPoint] = []
-        for size in sizes:
-            point, whole = self._run(size)
-            if not whole:
-                return points or [point], False
-            points.append(point)
-        return points, True
-
-    def _run(self, num_blocks: int | None) -> tuple[CapacityPoint, bool]:
-        """None stands for a size at which nothing is evicted."""
-        manager = self._manager(num_blocks or self.survey.total_blocks)
-        title = f"capacity, {num_blocks:,} blocks" if num_blocks else "capacity"
-        prompt_tokens = oversized = done = 0
-        with suppress(KeyboardInterrupt), progress(title, self.survey.num_requests) as advance:
-            for request in self.requests():
-                prompt_tokens += len(request.token_ids)
-                oversized += not _serve(manager, request)
-                advance(done := done + 1)
-        stats = manager.stats()
-        if num_blocks is None:
-            longest = -(-self.survey.longest // manager.block_size)
-            num_blocks = min(manager.num_blocks, manager.usage().cached + longest)
-        point = CapacityPoint(
-            num_blocks=num_blocks,
-            cache_bytes=replace(self.layout, num_blocks=num_blocks).nbytes,
-            hit_token_ratio=stats.cached_tokens / max(prompt_tokens, 1),
-            oversized_requests=oversized,
-            prefix_cache=stats,
-        )
-        return point, done == self.survey.num_requests
+def _simulate(
+    config: Config, layout: CacheLayout, tokenizer: Tokenizer, survey: Survey, size: int | None
+) -> tuple[CapacityPoint, bool]:
+    """The figures with `size` blocks, or with no eviction, and whether they cover every request."""
+    most = survey.total_blocks  # more blocks would change nothing, and cost memory
+    num_host_blocks = min(host_blocks(config.cache, layout), most)
+    manager = CacheManager(
+        min(size or most, most),
+        layout.block_size,
+        tiers=Tiers(num_host_blocks) if num_host_blocks else None,
+        **config.cache.manager_options,
+    )
+    title = f"capacity, {size:,} blocks" if size else "capacity"
+    prompt_tokens = oversized = done = 0
+    with suppress(KeyboardInterrupt), progress(title, survey.num_requests) as advance:
+        for request in read_requests(config.workload, tokenizer, quiet=True):
+            prompt_tokens += len(request.token_ids)
+            oversized += not _serve(manager, request)
+            advance(done := done + 1)
+    stats = manager.stats()
+    size = size or min(most, manager.usage().cached + -(-survey.longest // layout.block_size))
+    point = CapacityPoint(
+        num_blocks=size,
+        cache_bytes=replace(layout, num_blocks=size).nbytes,
+        hit_token_ratio=stats.cached_tokens / max(prompt_tokens, 1),
+        oversized_requests=oversized,
+        prefix_cache=stats,
+    )
+    return point, done == survey.num_requests
 
 
 def _serve(manager: CacheManager, request: Request) -> bool:

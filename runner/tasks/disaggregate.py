@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import os
 import pickle
 import secrets
@@ -22,8 +21,7 @@ from runner.models.model import resolve_model
 from runner.report.serving import ServingResult
 from runner.setup.job import Job, prepare_job
 from runner.setup.placement import place
-from runner.tasks.generate import generate_job
-from runner.tasks.replay import replay_job
+from runner.tasks.serve import computation_for
 from runner.workload.survey import Survey
 
 
@@ -39,14 +37,12 @@ def disaggregate(config: Config) -> ServingResult:
         return _prefill(config, task)
     job = prepare_job(config)
     with wire.open_channel(task) as channel:
-        return _run(job, task, channel)
+        return _decode(job, task, channel)
 
 
-def _run(job: Job, task: DisaggregateTask, channel: Channel) -> ServingResult:
-    if task.role != "prefill":
-        channel.send(wire.encode(job.survey))  # from which prefill sizes its cache and tables
-    role = functools.partial(run_prefill if task.role == "prefill" else run_decode, channel)
-    return generate_job(job, task, role) if task.real_model else replay_job(job, task, role)
+def _decode(job: Job, task: DisaggregateTask, channel: Channel) -> ServingResult:
+    channel.send(wire.encode(job.survey))  # from which prefill sizes its cache and tables
+    return run_decode(channel, job, task, computation_for(job))
 
 
 def _prefill(config: Config, task: DisaggregateTask) -> ServingResult:
@@ -59,7 +55,8 @@ def _prefill(config: Config, task: DisaggregateTask) -> ServingResult:
                 f"task.connect_timeout_s={task.connect_timeout_s:g}: "
                 f"no decode role has answered at {channel.address}"
             )
-        return _run(prepare_job(config, survey=wire.decode(first, Survey)), task, channel)
+        job = prepare_job(config, survey=wire.decode(first, Survey))
+        return run_prefill(channel, job, task, computation_for(job))
 
 
 def _both(config: Config, task: DisaggregateTask) -> ServingResult:
@@ -71,7 +68,7 @@ def _both(config: Config, task: DisaggregateTask) -> ServingResult:
     with Channel.listen(token=token, timeout=task.timeout_s) as channel:
         child = PrefillChild(job, channel, token)
         try:
-            result = _run(job, task, channel)
+            result = _decode(job, task, channel)
         except RunnerError as error:
             cause = child.stop(patience=1)
             raise RunnerError(f"the prefill role: {cause}" if cause else str(error)) from error

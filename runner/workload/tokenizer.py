@@ -6,23 +6,13 @@ import re
 import zlib
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal, Protocol
+from typing import Any, Final
 
 from runner.errors import RunnerError, require
 from runner.models.checkpoint import Checkpoint
 
 Messages = list[dict[str, Any]]
-TokenizerName = Literal["checkpoint", "words"]
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
-
-
-class Tokenizer(Protocol):
-    name: TokenizerName
-
-    def encode(self, text: str) -> list[int]: ...
-
-    def encode_chat(self, messages: Messages) -> list[int]:
-        """The conversation, followed by what opens the assistant's reply."""
 
 
 class WordTokenizer:
@@ -31,7 +21,7 @@ class WordTokenizer:
     Texts that start alike get ids that start alike, which is all that a cache can tell.
     """
 
-    name: TokenizerName = "words"
+    name: Final = "words"
     _PIECE = re.compile(r" ?[A-Za-z]{1,12}| ?[0-9]{1,3}| ?\S|\s{1,8}")
 
     def encode(self, text: str) -> list[int]:
@@ -45,7 +35,7 @@ class WordTokenizer:
 class CheckpointTokenizer:
     """A checkpoint's own tokenizer and chat template, loaded when first needed."""
 
-    name: TokenizerName = "checkpoint"
+    name: Final = "checkpoint"
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
@@ -62,6 +52,7 @@ class CheckpointTokenizer:
         return list(self._tokenizer.encode(text, verbose=False))
 
     def encode_chat(self, messages: Messages) -> list[int]:
+        """The conversation, followed by what opens the assistant's reply."""
         tokenizer = self._tokenizer
         if not tokenizer.chat_template:
             raise RunnerError(
@@ -89,6 +80,9 @@ class CheckpointTokenizer:
             return auto.from_pretrained(self._folder, trust_remote_code=False)
         except Exception as error:  # the tokenizers library raises plain Exception
             raise RunnerError(f"{self._folder}: cannot load the tokenizer: {error}") from error
+
+
+Tokenizer = WordTokenizer | CheckpointTokenizer
 
 
 def tokenizer_for(checkpoint: Checkpoint | None, *, real_model: bool = False) -> Tokenizer:

@@ -12,7 +12,7 @@ from runner.engine.serving import build_engine
 from runner.errors import RunnerError
 from runner.setup.job import prepare_job
 from runner.speculative.mtp import SeededMtp
-from runner.tasks.replay import drafting_replay
+from runner.tasks.serve import computation_for
 from tests.runner.test_replay import IMAGES, cached, prompt, with_image
 
 MTP = ["speculative=mtp", "speculative.num_speculative_tokens=3"]
@@ -24,7 +24,7 @@ ROWS = [prompt(50), prompt(14, 100), prompt(61), prompt(1, 200)]
 def generated(overrides):
     """Each request's tokens, and the manager, which has been given back every block."""
     job = prepare_job(load_config(overrides))
-    engine, tokens = build_engine(job, drafting_replay(job, job.config.task)), {}
+    engine, tokens = build_engine(job, computation_for(job)), {}
     while batch := engine.step():
         assert batch.offsets[-1] <= job.config.scheduler.max_num_batched_tokens
         tokens |= {c.sequence.request.index: c.sequence.generated.tolist() for c in batch.chunks}

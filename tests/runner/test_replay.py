@@ -8,7 +8,7 @@ from runner.engine.serving import build_engine, serve
 from runner.engine.step import LayerHook
 from runner.replay.verifier import TOLERANCE
 from runner.setup.job import prepare_job
-from runner.tasks.replay import drafting_replay
+from runner.tasks.serve import computation_for
 
 CHAT = [
     "workload.num_conversations=3",
@@ -186,7 +186,7 @@ def test_a_forgotten_block_copy_fails_the_run(run, small, workload, monkeypatch)
 
 def engine_for(overrides):
     job = prepare_job(load_config(overrides))
-    return job, build_engine(job, drafting_replay(job, job.config.task))
+    return job, build_engine(job, computation_for(job))
 
 
 def test_hooks_surround_each_write_and_keep_the_step_out_of_graphs(small, workload):
