@@ -14,7 +14,6 @@ FLOAT_DTYPES = ("bfloat16", "float16", "float32")
 # The values of cache.dtype. A format without scales goes by its dtype.
 _FORMATS = {each.name if each.scaled else each.dtype: each for each in FORMATS}
 MAX_SEQUENCE_TOKENS = 1 << 24
-_SECONDS_RANGE = "above 0 and at most 86,400"
 _GIB_RANGE = "above 0 and at most 1e9"
 
 
@@ -25,6 +24,10 @@ def rule(expected: str, accepts: Callable[[Any], bool]) -> Any:
 
 def between(low: int, high: int = 2**31 - 1) -> Any:
     return rule(f"from {low} to {high:,}", lambda value: low <= value <= high)
+
+
+def up_to(high: int) -> Any:
+    return rule(f"above 0 and at most {high:,}", lambda value: 0 < value <= high)
 
 
 def _is_gib(value: Any) -> bool:
@@ -38,10 +41,6 @@ def _is_count(value: Any) -> bool:
 def _each(expected: str, accepts: Callable[[Any], bool]) -> Any:
     """The metadata of a `rule` for a list."""
     return rule(f"a list of {expected}", lambda v: bool(v) and all(map(accepts, v))).metadata
-
-
-def _is_seconds(value: float) -> bool:
-    return 0 < value <= 86_400
 
 
 def one_of(*choices: object) -> Any:
@@ -108,7 +107,7 @@ class SpeculativeConfig:
     method: str
     num_speculative_tokens: int = between(0, 1024)
     num_extra_cache_layer: int = between(0, 4096)
-    num_gpu_block_expand_ratio: float = rule("above 0 and at most 1,000", lambda x: 0 < x <= 1000)
+    num_gpu_block_expand_ratio: float = up_to(1000)
 
 
 @dataclass(kw_only=True)
@@ -203,8 +202,8 @@ class DisaggregateTask(ReplayTask, GenerateTask):
     listen: str | None = rule("host:port", bool)
     peer: str | None = rule("host:port", bool)
     transport: str = one_of("ipc", "mooncake")
-    connect_timeout_s: float = rule(_SECONDS_RANGE, _is_seconds)
-    timeout_s: float = rule(_SECONDS_RANGE, _is_seconds)
+    connect_timeout_s: float = up_to(86_400)
+    timeout_s: float = up_to(86_400)
 
     @property
     def real_model(self) -> bool:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections import deque
-from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import replace
 
@@ -19,7 +17,7 @@ from runner.engine.step import LayerHook
 from runner.errors import RunFailed
 from runner.report.serving import ServingResult, TransferResult
 from runner.setup.job import Job
-from runner.workload import Request
+from runner.workload.request import Request
 from runner.workload.survey import request_problem
 
 DECODE_LOST = "the decode role is lost"
@@ -28,10 +26,9 @@ DECODE_LOST = "the decode role is lost"
 def run_prefill(
     channel: Channel, job: Job, task: DisaggregateTask, computation: Computation
 ) -> ServingResult:
-    inbox = _Inbox()
-    engine = build_engine(job, computation, requests=inbox)
+    engine = build_engine(job, computation, requests=())
     with wire.open_link(CacheSender, engine, channel, job, task) as sender:
-        prefill = _Prefill(job, engine, sender, inbox)
+        prefill = _Prefill(job, engine, sender)
         result = serve(job, engine, step=prefill.step)
     sent = TransferResult(
         transport=task.transport,
@@ -43,22 +40,10 @@ def run_prefill(
     return replace(result, transfer=sent)
 
 
-class _Inbox(Iterator[Request]):
-    """The scheduler's requests. Being empty now does not mean that no more will come."""
-
-    def __init__(self) -> None:
-        self.requests: deque[Request] = deque()
-
-    def __next__(self) -> Request:
-        if not self.requests:
-            raise StopIteration
-        return self.requests.popleft()
-
-
 class _Prefill(LayerHook):
-    def __init__(self, job: Job, engine: Engine, sender: CacheSender, inbox: _Inbox) -> None:
+    def __init__(self, job: Job, engine: Engine, sender: CacheSender) -> None:
         self.sent_blocks = self.skipped_blocks = 0
-        self._job, self._engine, self._sender, self._inbox = job, engine, sender, inbox
+        self._job, self._engine, self._sender = job, engine, sender
         self._orders: dict[Request, Order] = {}
         self._open_step = ExitStack()
         engine.hooks.append(self._begin)
@@ -103,6 +88,6 @@ class _Prefill(LayerHook):
                 problem = request_problem(self._job.config, self._job.model.decoder, request)
                 if problem is None:
                     self._orders[request] = order
-                    self._inbox.requests.append(request)
+                    self._engine.scheduler.add(request)
                 else:
                     self._sender.fail(order, f"the prefill role refuses it: {problem}")

@@ -16,7 +16,7 @@ from runner.config.schema import DisaggregateTask
 from runner.engine.loop import Engine
 from runner.errors import RunnerError, blaming
 from runner.setup.job import Job
-from runner.workload import Request
+from runner.workload.request import Request
 
 TOKEN_VARIABLE = "FD_OPS_TOKEN"  # not a key, because Hydra saves those and `ps` shows them
 

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fd_ops.cache import BlockCopy
-from runner.workload import Request
+from runner.workload.request import Request
 
 MODEL, DRAFT = "model", "draft"  # the groups of layers in the runner's layouts
 

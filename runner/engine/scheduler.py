@@ -12,7 +12,7 @@ from runner.config.schema import SchedulerConfig
 from runner.engine.batch import Batch, Chunk, Sequence
 from runner.engine.drafting import Drafter
 from runner.errors import RunnerError
-from runner.workload import Request
+from runner.workload.request import Request
 
 
 class Scheduler:
@@ -42,11 +42,14 @@ class Scheduler:
         self._shares_prefixes = shares_prefixes
         self._stop_tokens = stop_tokens
         self._drafter = drafter
-        self._waiting: deque[Sequence] = deque()  # the preempted, then the next request
+        self._waiting: deque[Sequence] = deque()  # the preempted, then new requests
         self._running: dict[Sequence, Lease] = {}  # oldest first
         self._copies: list[tuple[str, BlockCopy]] = []
         # No admission is tried, and no prompt hashed again, until a request finishes.
         self._out_of_blocks = False
+
+    def add(self, request: Request) -> None:
+        self._waiting.append(Sequence(request))
 
     def schedule(self) -> Batch | None:
         chunks: list[Chunk] = []
@@ -135,7 +138,7 @@ class Scheduler:
         if not self._waiting:
             if (request := next(self._requests, None)) is None:
                 return None
-            self._waiting.append(Sequence(request))
+            self.add(request)
         sequence = self._waiting[0]
         lease = self.manager.match(
             np.concatenate([sequence.request.token_ids, sequence.generated]),

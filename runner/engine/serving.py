@@ -21,7 +21,7 @@ from runner.report.result import Status
 from runner.report.serving import RequestResult, ServingResult
 from runner.setup.job import Job
 from runner.setup.tiers import build_tiers
-from runner.workload import Request
+from runner.workload.request import Request
 
 
 def build_cache(job: Job) -> tuple[KVCache, CacheManager, CacheTiers | None]:

@@ -25,7 +25,8 @@ from runner.setup.identity import model_identity
 from runner.setup.placement import Placement, place
 from runner.setup.sizing import cache_layout, room_for_cache, size_cache
 from runner.setup.tiers import check_tiers
-from runner.workload import Request, read_requests
+from runner.workload.reader import read_requests
+from runner.workload.request import Request
 from runner.workload.survey import Survey, survey_workload
 from runner.workload.tokenizer import Tokenizer, tokenizer_for
 

@@ -1,4 +1,4 @@
-"""The tasks: each is a function from a `Config` to a `Result`, in a module of the same name."""
+"""The tasks: each module has a function of its own name, from a `Config` to a `Result`."""
 
 from __future__ import annotations
 

@@ -17,7 +17,8 @@ from runner.setup.limits import check_features
 from runner.setup.placement import model_dtype
 from runner.setup.sizing import cache_layout
 from runner.setup.tiers import GIB, host_blocks
-from runner.workload import Request, read_requests
+from runner.workload.reader import read_requests
+from runner.workload.request import Request
 from runner.workload.survey import Survey, survey_workload
 from runner.workload.tokenizer import Tokenizer, tokenizer_for
 

@@ -13,7 +13,7 @@ from runner.engine.drafting import verify
 from runner.engine.generate import Generate
 from runner.models.decoder import Decoder
 from runner.speculative.ngram import NgramDrafter, longest_repeat
-from runner.workload import Request
+from runner.workload.request import Request
 from tests.runner.repeating import REPEAT_REQUEST, SMOLLM2
 from tests.runner.test_generate import FLOAT32, FP8, HALF, tiny, worst_choice  # noqa: F401
 

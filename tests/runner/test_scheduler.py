@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from fd_ops.cache import CacheManager, Image
 from runner.config.schema import SchedulerConfig
 from runner.engine.scheduler import Scheduler
-from runner.workload import Request
+from runner.workload.request import Request
 
 BLOCK = 4
 

@@ -11,7 +11,7 @@ from fd_ops.cache import Image
 from runner.config.schema import FileWorkload
 from runner.errors import RunnerError
 from runner.files import objects
-from runner.workload import read_requests
+from runner.workload.reader import read_requests
 from runner.workload.tokenizer import WordTokenizer
 
 IMAGES = {"mm_positions": [{"offset": 1, "length": 2}], "mm_hashes": ["cat"]}
