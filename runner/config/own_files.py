@@ -32,7 +32,7 @@ def _folders(arguments: Sequence[str]) -> Iterator[str]:
         if flag := _FOLDER_FLAG.match(argument):
             yield argument[flag.end() :] or following
         elif argument.startswith("hydra.searchpath=["):
-            entries = OverridesParser.create().parse_override(argument).value()
+            entries = OverridesParser.create().parse_overrides([argument])[0].value()
             for entry in entries if isinstance(entries, list) else ():
                 yield str(entry).removeprefix("file://")
 

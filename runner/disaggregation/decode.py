@@ -75,7 +75,8 @@ class DecodeScheduler(Scheduler):
     def abort(self) -> None:
         if self._receiver is not None:
             self._receiver.close()
-            self._take_events(0, report=False)
+        while self._set_aside:
+            self.manager.release(self._set_aside.popitem()[1])
         super().abort()
 
     def _check_not_stuck(self) -> None:
@@ -125,7 +126,7 @@ class DecodeScheduler(Scheduler):
     def _resume_at(self, sequence: Sequence) -> int:
         return self._running[sequence].boundary(sequence.length - 1)
 
-    def _take_events(self, timeout: float, report: bool = True) -> bool:
+    def _take_events(self, timeout: float) -> bool:
         assert self._receiver is not None
         events = self._receiver.poll(timeout)
         for event in events:
@@ -136,8 +137,7 @@ class DecodeScheduler(Scheduler):
                 self._set_aside[event.request_id] = self._running.pop(sequence)
                 sequence.computed, sequence.block_tables = 0, {}
                 self._waiting.append(sequence)
-                if report:
-                    self._note_failure(sequence, event.cause)
+                self._note_failure(sequence, event.cause)
             else:
                 self.manager.release(self._set_aside.pop(event.request_id))
                 self._out_of_blocks = False

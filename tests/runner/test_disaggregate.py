@@ -4,6 +4,8 @@ import numpy as np
 import psutil
 import pytest
 
+from fd_ops.cache.manager.lease import LeaseState
+from fd_ops.transfer import CacheReceiver
 from fd_ops.transfer.link import ipc
 from runner.config.load import load_config
 from runner.disaggregation import child
@@ -99,6 +101,25 @@ def test_a_prefill_process_that_stalls_and_wakes_is_a_warning(
     assert (result.status, result.error, len(result.requests)) == ("ok", None, 5)
     assert result.transfer.recomputed
     assert "the prefill role gave up: the decode role is lost" in caplog.text
+
+
+def test_ctrl_c_in_the_manager_while_a_prompt_arrives_leaves_a_result(
+    run, small, workload, monkeypatch
+):
+    request = CacheReceiver.request
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    def await_arrival_then_interrupt(receiver, *arguments, **options):
+        request(receiver, *arguments, **options)
+        with receiver._lock:
+            assert receiver._lock.wait_for(lambda: receiver._events, 120)
+        monkeypatch.setattr(LeaseState, "match", interrupt)
+
+    monkeypatch.setattr(CacheReceiver, "request", await_arrival_then_interrupt)
+    result = run(TASK, small, workload(ROWS))
+    assert (result.status, result.requests) == ("interrupted", [])
 
 
 def test_a_prefill_process_that_cannot_start_is_reported(run, small, workload, monkeypatch):
