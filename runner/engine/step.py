@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import fd_ops
@@ -32,12 +31,6 @@ class AttentionSetup:
     cos_sin: Any
     deterministic: bool
 
-    @cached_property
-    def formats(self) -> dict[int, fd_ops.CacheFormat | str]:
-        """By layer."""
-        groups = self.cache.layout.groups
-        return {layer: group.cache_format for group in groups for layer in group.layers}
-
 
 class Step:
     """What a computation sees of a batch. A given `plan` is refreshed in place."""
@@ -58,9 +51,8 @@ class Step:
     def attend(self, layer: int, q: Any, k: Any, v: Any) -> Any:
         """Rotate `q` in place, store `k` and `v`, and attend; all are `[tokens, heads, dim]`."""
         setup, indices, cache = self._setup, self.indices, self._setup.cache[layer]
-        storage = dict(
-            k_scale=cache.k_scale, v_scale=cache.v_scale, cache_format=setup.formats[layer]
-        )
+        cache_format = setup.cache.layout.group_of(layer).cache_format
+        storage = dict(k_scale=cache.k_scale, v_scale=cache.v_scale, cache_format=cache_format)
         for hook in self._hooks:
             hook.before_write(layer)
         fd_ops.write_cache(
