@@ -1,7 +1,5 @@
 """The runner as functions, for notebooks and scripts."""
 
-from __future__ import annotations
-
 import tempfile
 from collections.abc import Sequence
 from contextlib import nullcontext

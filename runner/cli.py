@@ -1,7 +1,5 @@
 """`python -m runner [overrides]`."""
 
-from __future__ import annotations
-
 import io
 import os
 import signal

@@ -1,7 +1,5 @@
 """How a cache and its manager show themselves, as text and in a notebook."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from html import escape
 

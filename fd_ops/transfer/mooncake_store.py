@@ -1,7 +1,5 @@
 """Mooncake Store as a tier of the prefix cache, which several hosts share."""
 
-from __future__ import annotations
-
 import socket
 import time
 import zlib

@@ -1,7 +1,5 @@
 """From overrides, or from what Hydra composed, to a checked `Config`."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager

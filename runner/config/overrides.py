@@ -1,7 +1,5 @@
 """Overrides as people write them, in the form that Hydra needs."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import is_dataclass

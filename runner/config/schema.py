@@ -1,7 +1,5 @@
 """The keys of the configuration with their types and ranges. Defaults and meanings are in conf/."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields, is_dataclass

@@ -1,7 +1,5 @@
 """The prefill role as a child of the decode role, for task.role=both."""
 
-from __future__ import annotations
-
 import os
 import pickle
 import subprocess

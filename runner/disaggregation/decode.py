@@ -1,7 +1,5 @@
 """The decode role: allocates a prompt's blocks, has prefill fill them, and goes on from there."""
 
-from __future__ import annotations
-
 import time
 from dataclasses import replace
 from typing import Any

@@ -1,7 +1,5 @@
 """The prefill role: computes the prompts that decode orders, and sends each layer at once."""
 
-from __future__ import annotations
-
 from contextlib import ExitStack
 from dataclasses import replace
 

@@ -1,7 +1,5 @@
 """What one step computes, described once for every layer."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate

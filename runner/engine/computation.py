@@ -1,7 +1,5 @@
 """What the engine runs around the cache: made-up activations, or a real model."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Speculative decoding: where drafts come from, and which of them stand."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import replace

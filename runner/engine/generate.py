@@ -1,7 +1,5 @@
 """Greedy decoding with a checkpoint's weights."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

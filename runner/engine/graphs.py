@@ -1,7 +1,5 @@
 """Decode steps as CUDA graphs, one for each padded batch size."""
 
-from __future__ import annotations
-
 import importlib
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """The engine: one loop for every computation."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Callable
 from functools import partial

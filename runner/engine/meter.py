@@ -1,7 +1,5 @@
 """The engine's clock and counters. The clock runs only during steps."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from runner.engine.batch import Batch, Chunk

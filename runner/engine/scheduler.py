@@ -1,7 +1,5 @@
 """Continuous batching with chunked prefill and preemption, first come first served."""
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Iterable
 

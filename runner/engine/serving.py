@@ -1,7 +1,5 @@
 """What replay and generate share: building the engine for a job, and running it to a result."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Iterable
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """One step on the device: plan once, then write and attend in each layer."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any

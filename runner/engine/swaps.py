@@ -1,7 +1,5 @@
 """Keeps each step behind the swaps that its scheduling started."""
 
-from __future__ import annotations
-
 from fd_ops.cache import CacheTiers
 from runner.engine.batch import Batch
 from runner.engine.step import LayerHook

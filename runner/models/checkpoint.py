@@ -1,7 +1,5 @@
 """A Hugging Face checkpoint, in a folder or on the hub. Files are fetched when first needed."""
 
-from __future__ import annotations
-
 import re
 import sys
 from functools import cached_property

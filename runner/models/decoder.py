@@ -1,7 +1,5 @@
 """A dense Llama, Qwen2, Qwen3 or ERNIE-4.5 decoder, for any framework."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any

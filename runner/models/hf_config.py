@@ -1,7 +1,5 @@
 """Reading a Hugging Face config.json. What would change the result unseen is refused."""
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import Any
 

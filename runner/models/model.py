@@ -1,7 +1,5 @@
 """The configured model: a preset's shape, or a checkpoint's."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, fields, replace
 
 from fd_ops.cache import heads_per_rank

@@ -1,7 +1,5 @@
 """RoPE tables, with the frequency scalings of the models that we run."""
 
-from __future__ import annotations
-
 import math
 from typing import Annotated
 

@@ -1,7 +1,5 @@
 """The few tensor operations that Paddle, torch and NumPy spell differently."""
 
-from __future__ import annotations
-
 import importlib
 from collections.abc import Callable
 from dataclasses import dataclass

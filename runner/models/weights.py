@@ -1,7 +1,5 @@
 """The tensors of a dense decoder: which there must be, and loading them."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path

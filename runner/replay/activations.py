@@ -5,8 +5,6 @@ fixed table of normal numbers at (state's index + that layer's and head's offset
 one addition and one gather per layer, and gives the same bits on every device.
 """
 
-from __future__ import annotations
-
 import hashlib
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Every layer's write and attention on made-up activations."""
 
-from __future__ import annotations
-
 import numpy as np
 from numpy.typing import NDArray
 

@@ -1,7 +1,5 @@
 """The prefix states of running sequences, kept so that a step hashes only its own tokens."""
 
-from __future__ import annotations
-
 from weakref import WeakKeyDictionary
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Checking replayed outputs against the float64 reference, which never sees the cache."""
 
-from __future__ import annotations
-
 from collections import Counter
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The result of task=capacity, and its chart."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from pathlib import Path
 

@@ -1,7 +1,5 @@
 """The chart of hit ratio against cache size."""
 
-from __future__ import annotations
-
 import base64
 import io
 import warnings

@@ -1,7 +1,5 @@
 """HTML for reports and notebooks. Every value passes through the templates' escaping."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import jinja2

@@ -1,7 +1,5 @@
 """Progress on stderr: a bar on a terminal, and otherwise a line now and then."""
 
-from __future__ import annotations
-
 import sys
 import time
 from collections.abc import Callable, Iterator

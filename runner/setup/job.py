@@ -1,7 +1,5 @@
 """A configuration made concrete. All refusing happens here, before anything is allocated."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager

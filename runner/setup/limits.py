@@ -1,7 +1,5 @@
 """Refusing what a kind of device cannot do. Each refusal names the override to change."""
 
-from __future__ import annotations
-
 from typing import NoReturn
 
 from fd_ops import devices

@@ -1,7 +1,5 @@
 """Choosing the device, framework and dtype, and refusing what they cannot do together."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from fd_ops import devices, frameworks

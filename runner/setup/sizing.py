@@ -1,7 +1,5 @@
 """How large the cache is, and whether it fits."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import replace
 

@@ -1,7 +1,5 @@
 """The configured host and disk tiers."""
 
-from __future__ import annotations
-
 import os
 import sys
 from pathlib import Path

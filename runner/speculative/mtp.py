@@ -4,8 +4,6 @@ A draft layer's entry at position p comes from the tokens up to p + 1. So the pa
 verified tokens gives the next step's first draft, and each further draft takes one more pass.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

@@ -1,7 +1,5 @@
 """speculative=ngram: guess that the context goes on as it did the last time."""
 
-from __future__ import annotations
-
 import numpy as np
 from numpy.typing import NDArray
 

@@ -1,7 +1,5 @@
 """What the table and the page both show: which settings differ, and which figures there are."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """The jobs of a sweep, and what is kept of each."""
 
-from __future__ import annotations
-
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace

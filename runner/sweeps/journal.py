@@ -1,7 +1,5 @@
 """The files through which a sweep's processes talk, whichever hosts they are on."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Sequence
 from contextlib import AbstractContextManager

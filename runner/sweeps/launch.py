@@ -1,7 +1,5 @@
 """A sweep under Hydra: what the launching process does first, and what each job does."""
 
-from __future__ import annotations
-
 import os
 import signal
 import sys

@@ -1,7 +1,5 @@
 """A sweep as a page that needs no other file and no script."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from runner.errors import printable

@@ -1,7 +1,5 @@
 """The results of a sweep."""
 
-from __future__ import annotations
-
 import csv
 import os
 from collections.abc import Sequence

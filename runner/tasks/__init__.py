@@ -1,7 +1,5 @@
 """The tasks: each module has a function of its own name, from a `Config` to a `Result`."""
 
-from __future__ import annotations
-
 import gc
 import importlib
 

@@ -1,7 +1,5 @@
 """task=cache_server: one rank's caches, kept in a process of their own."""
 
-from __future__ import annotations
-
 import os
 import signal
 import threading

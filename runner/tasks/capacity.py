@@ -1,7 +1,5 @@
 """task=capacity: the hit ratio at each cache size, from the real manager without tensors."""
 
-from __future__ import annotations
-
 from contextlib import suppress
 from dataclasses import replace
 

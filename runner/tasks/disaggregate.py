@@ -1,7 +1,5 @@
 """task=disaggregate: prompts in one process, decoding in another, and the cache sent between."""
 
-from __future__ import annotations
-
 import os
 import pickle
 import secrets

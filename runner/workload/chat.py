@@ -1,7 +1,5 @@
 """Generated chat traffic: customers who ask about the stock of a warehouse, turn by turn."""
 
-from __future__ import annotations
-
 import random
 from collections.abc import Iterator
 

@@ -1,7 +1,5 @@
 """A request, and how a workload's row becomes one."""
 
-from __future__ import annotations
-
 import hashlib
 import itertools
 import reprlib

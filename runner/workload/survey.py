@@ -1,7 +1,5 @@
 """A first pass over the workload, so that a bad last row is refused before anything runs."""
 
-from __future__ import annotations
-
 import os
 from dataclasses import dataclass
 from pathlib import Path

@@ -1,7 +1,5 @@
 """From text to token ids and back."""
 
-from __future__ import annotations
-
 import re
 import zlib
 from functools import cached_property

@@ -1,7 +1,5 @@
 """Layers whose caches are alike, and the tensors that each of them has."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field

@@ -4,8 +4,6 @@ Stored blocks are found by these texts, and peers compare them, so they must nev
 field of `LayerGroup` may appear in them only where it differs from its default.
 """
 
-from __future__ import annotations
-
 from fd_ops.cache.layout.group import LayerGroup
 from fd_ops.cache.layout.layout import CacheLayout
 from fd_ops.runtime.formats import CacheFormat

@@ -1,7 +1,5 @@
 """Keep rules: what a group of layers needs of a sequence's past."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass

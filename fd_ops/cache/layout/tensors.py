@@ -1,7 +1,5 @@
 """The tensors of one rank's paged caches."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from operator import index

@@ -1,7 +1,5 @@
 """The blocks that one sequence holds in one group."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from itertools import compress
 

@@ -1,7 +1,5 @@
 """A map from block keys to numbers that forgets instead of growing."""
 
-from __future__ import annotations
-
 import struct
 from collections.abc import Sequence
 

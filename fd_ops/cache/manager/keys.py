@@ -4,8 +4,6 @@ Stored blocks are found by these keys, so the encoding is a stored format. Every
 one-byte tag, a little-endian 64-bit length and the bytes; no two inputs share an encoding.
 """
 
-from __future__ import annotations
-
 import struct
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """One request's hold on the cache."""
 
-from __future__ import annotations
-
 from collections.abc import Collection
 from functools import partial
 

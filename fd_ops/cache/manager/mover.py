@@ -1,7 +1,5 @@
 """The line between bookkeeping and data: what a pool asks of the tiers below the device."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import NamedTuple
 

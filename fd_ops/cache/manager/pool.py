@@ -1,7 +1,5 @@
 """The blocks of one memory: who holds them, and under which key they can be found."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 

@@ -1,7 +1,5 @@
 """What the cache manager answers with."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum

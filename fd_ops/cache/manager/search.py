@@ -1,7 +1,5 @@
 """Finding the longest length at which a sequence can be resumed. Nothing here holds a block."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """The blocks of one group: a pool on the device, with the tiers below it."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Callable, Sequence
 from itertools import takewhile

@@ -1,7 +1,5 @@
 """The disk tier: one file per block, in a folder that several processes may share."""
 
-from __future__ import annotations
-
 import contextlib
 import errno
 import os

@@ -1,7 +1,5 @@
 """Writes published blocks to the stores, in the background."""
 
-from __future__ import annotations
-
 import logging
 import os
 import threading

@@ -1,7 +1,5 @@
 """The interface of the tiers below the host."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Literal, Protocol
 

@@ -1,7 +1,5 @@
 """The movers that really copy: between the device, pinned host memory and the stores."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from hashlib import sha256
 from itertools import groupby

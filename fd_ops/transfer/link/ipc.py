@@ -1,7 +1,5 @@
 """The transport on one host: the sender maps the receiver's cache and writes a layer a launch."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import secrets

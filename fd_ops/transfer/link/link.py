@@ -1,7 +1,5 @@
 """What a sender and a receiver share: the handshake, the threads, and the end of the link."""
 
-from __future__ import annotations
-
 import atexit
 import queue
 import threading

@@ -1,7 +1,5 @@
 """What a sender and a receiver say to each other: typed MessagePack, and never code."""
 
-from __future__ import annotations
-
 from typing import Annotated
 
 import msgspec

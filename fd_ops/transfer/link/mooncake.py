@@ -5,8 +5,6 @@ into a staging buffer of its own, and scatters from there. So Mooncake, which au
 never sees the caches, and a read that ends late cannot reach a block that has been reused.
 """
 
-from __future__ import annotations
-
 import importlib
 import os
 import queue

@@ -1,7 +1,5 @@
 """The decode side of a transfer: asks for prompts' blocks, and knows when each block is safe."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 from collections.abc import Sequence

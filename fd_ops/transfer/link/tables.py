@@ -1,7 +1,5 @@
 """Block tables as the callers of a link give them: one list, or one for each group by name."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 
 from fd_ops.cache.layout import CacheLayout

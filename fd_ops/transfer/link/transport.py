@@ -1,7 +1,5 @@
 """How blocks get from a sender's cache to a receiver's: what the transports have in common."""
 
-from __future__ import annotations
-
 import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable

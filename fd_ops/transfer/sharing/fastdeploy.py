@@ -1,7 +1,5 @@
 """FastDeploy's functions for sharing caches and for writing into a peer's."""
 
-from __future__ import annotations
-
 import contextlib
 import operator
 from collections.abc import Sequence

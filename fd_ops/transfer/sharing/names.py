@@ -1,7 +1,5 @@
 """Named records in /dev/shm. Each has a format version and an owner, and one user can read it."""
 
-from __future__ import annotations
-
 import contextlib
 import fcntl
 import json

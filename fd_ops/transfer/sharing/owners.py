@@ -8,8 +8,6 @@ nothing relies on process ids or on a clean exit. Files of the user UID are name
     fd_ops.UID.n.NAMESPACE.NAME   a record (names.py)
 """
 
-from __future__ import annotations
-
 import contextlib
 import fcntl
 import functools

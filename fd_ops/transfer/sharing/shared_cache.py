@@ -1,7 +1,5 @@
 """A rank's whole cache, shared between processes under FastDeploy's names."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from contextlib import ExitStack
 

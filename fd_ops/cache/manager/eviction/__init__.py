@@ -1,7 +1,5 @@
 """Eviction policies, by name."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 from fd_ops.cache.manager.eviction.adaptive import AdaptivePolicy

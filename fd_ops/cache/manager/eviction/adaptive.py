@@ -1,7 +1,5 @@
 """Evicts the blocks that promise the fewest hits for the room they take."""
 
-from __future__ import annotations
-
 import heapq
 from collections.abc import Sequence
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """What was used when, and how soon it was used again, whether or not it stayed cached."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from itertools import pairwise
 

@@ -1,7 +1,5 @@
 """Least recently used, tails first."""
 
-from __future__ import annotations
-
 from collections import OrderedDict
 from collections.abc import Sequence
 

@@ -1,7 +1,5 @@
 """The interface between a block pool and its eviction policy."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Protocol
 

@@ -5,8 +5,6 @@ one factor per feature. Each factor is shrunk towards 1 by how much of its sprea
 feature that predicts nothing in this traffic drops out, and with none left the order is by age.
 """
 
-from __future__ import annotations
-
 import math
 from typing import NamedTuple
 
