@@ -16,7 +16,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from runner.config import CONF_DIR
 from runner.config.errors import hydra_errors
-from runner.config.overrides import for_hydra, list_keys
+from runner.config.overrides import for_hydra
 from runner.config.own_files import check_own_files
 from runner.config.schema import VARIANTS, Config, ModelShape, NgramSpeculative, check_ranges
 from runner.errors import RunnerError, warn
@@ -77,10 +77,9 @@ def _typed(composed: DictConfig) -> Config:
             schema[group] = OmegaConf.structured(variants[name])
         values = OmegaConf.to_container(composed, resolve=True)
         assert isinstance(values, dict)
-        for group in VARIANTS:
-            for key in list_keys(OmegaConf.get_type(schema[group])):
-                if type(number := values[group].get(key)) in (int, float):
-                    values[group][key] = [number]  # one number needs no brackets
+        for key in ("num_blocks", "gib"):  # the lists of task=capacity
+            if type(number := values["task"].get(key)) in (int, float):
+                values["task"][key] = [number]  # one number needs no brackets
         config = OmegaConf.to_object(OmegaConf.merge(schema, values))
     assert isinstance(config, Config)
     check_ranges(config)

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import is_dataclass
-from typing import Any, get_args, get_origin, get_type_hints
+from typing import Any, get_type_hints
 
 from runner.config import CONF_DIR
 from runner.config.schema import VARIANTS
@@ -19,13 +19,6 @@ def keys_of(section: Any, prefix: str = "") -> Iterable[str]:
         yield prefix + name
         if is_dataclass(kind):
             yield from keys_of(kind, f"{prefix}{name}.")
-
-
-def list_keys(section: Any) -> Iterable[str]:
-    """The section's own keys that hold a list, or a list or null."""
-    for name, kind in get_type_hints(section).items():
-        if any(get_origin(option) is list for option in (kind, *get_args(kind))):
-            yield name
 
 
 # The keys that depend on their group's choice, each with the first choice that has it.

@@ -21,6 +21,7 @@ from runner.workload.request import Request
 TOKEN_VARIABLE = "FD_OPS_TOKEN"  # not a key, because Hydra saves those and `ps` shows them
 
 T = TypeVar("T")
+encode = msgspec.msgpack.encode
 
 
 class Prompt(msgspec.Struct):
@@ -55,10 +56,6 @@ class PrefillTotals(msgspec.Struct):
 
     tokens: int = 0
     seconds: float = 0.0
-
-
-def encode(value: object) -> bytes:
-    return msgspec.msgpack.encode(value)
 
 
 def decode(data: bytes, kind: type[T]) -> T:

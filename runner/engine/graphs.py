@@ -2,8 +2,7 @@
 
 import importlib
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -45,8 +44,7 @@ def cuda_capture(device: Device) -> Capture:
     return capture
 
 
-@dataclass(frozen=True)
-class _Graph:
+class _Graph(NamedTuple):
     buffer: Any  # int32: the graph's indices, one after the other
     replay: Callable[[], Any]
     plan: Any  # kept alive, because the graph holds its addresses

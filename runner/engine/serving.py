@@ -62,8 +62,10 @@ def build_engine(
         engine.hooks.append(functools.partial(check_server, cache))
     engine.warm_up()
     if job.cuda_graphs:
+        limits = config.scheduler
+        num_seqs = min(limits.max_num_seqs, limits.max_num_batched_tokens, job.survey.num_requests)
         engine.graphs = DecodeGraphs(
-            setup, computation.forward, job.max_num_seqs, job.table_width, cuda_capture(job.device)
+            setup, computation.forward, num_seqs, job.table_width, cuda_capture(job.device)
         )
     return engine
 

@@ -42,11 +42,6 @@ class Job(Placement):
         return self.model.shape
 
     @property
-    def max_num_seqs(self) -> int:
-        limits = self.config.scheduler
-        return min(limits.max_num_seqs, limits.max_num_batched_tokens, self.survey.num_requests)
-
-    @property
     def table_width(self) -> int:
         return -(-self.survey.longest // self.layout.block_size)
 

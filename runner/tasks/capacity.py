@@ -1,5 +1,6 @@
 """task=capacity: the hit ratio at each cache size, from the real manager without tensors."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -70,7 +71,7 @@ def _warn_of_unused_device(device: DeviceConfig) -> None:
         warn(f"device.cuda_graphs={str(device.cuda_graphs).lower()} {unused}")
 
 
-def _given_sizes(config: Config, layout: CacheLayout) -> list[int]:
+def _given_sizes(config: Config, layout: CacheLayout) -> Sequence[int | None]:
     task = config.task
     assert isinstance(task, CapacityTask)
     single = config.cache.num_blocks

@@ -45,11 +45,6 @@ def survey_workload(config: Config, tokenizer: Tokenizer, decoder: DecoderConfig
 
 def request_problem(config: Config, decoder: DecoderConfig | None, request: Request) -> str | None:
     """Why the request cannot run, if it cannot."""
-    problem = _scheduling_problem(config, request)
-    return _model_problem(decoder, request) if problem is None and decoder else problem
-
-
-def _scheduling_problem(config: Config, request: Request) -> str | None:
     budget, length = config.scheduler.max_num_batched_tokens, len(request.token_ids)
     too_long = f"tokens exceeds scheduler.max_num_batched_tokens={budget}"
     if request.images and not config.model.enable_mm:
@@ -59,10 +54,8 @@ def _scheduling_problem(config: Config, request: Request) -> str | None:
     widest = max((image.length for image in request.images), default=0)
     if config.cache.disable_chunked_mm_input and widest > budget:
         return f"an image of {widest} {too_long}, and cache.disable_chunked_mm_input is true"
-    return None
-
-
-def _model_problem(decoder: DecoderConfig, request: Request) -> str | None:
+    if decoder is None:
+        return None
     if request.source == "hash_ids":
         return "a trace row has no text to give a real model; use task=replay"
     if request.images:
