@@ -24,7 +24,7 @@ DECODE_LOST = "the decode role is lost"
 def run_prefill(
     channel: Channel, job: Job, task: DisaggregateTask, computation: Computation
 ) -> ServingResult:
-    engine = build_engine(job, computation, requests=())
+    engine = build_engine(job, computation)
     with wire.open_link(CacheSender, engine, channel, job, task) as sender:
         prefill = _Prefill(job, engine, sender)
         result = serve(job, engine, step=prefill.step)

@@ -1,7 +1,7 @@
 """What replay and generate share: building the engine for a job, and running it to a result."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import replace
 
 from fd_ops.cache import CacheManager, CacheTiers, KVCache
@@ -19,7 +19,7 @@ from runner.report.result import Status
 from runner.report.serving import RequestResult, ServingResult
 from runner.setup.job import Job
 from runner.setup.tiers import build_tiers
-from runner.workload.request import Request
+from runner.workload.reader import read_requests
 
 
 def build_cache(job: Job) -> tuple[KVCache, CacheManager, CacheTiers | None]:
@@ -41,18 +41,17 @@ def build_cache(job: Job) -> tuple[KVCache, CacheManager, CacheTiers | None]:
 
 
 def build_engine(
-    job: Job,
-    computation: Computation,
-    scheduler_type: type[Scheduler] = Scheduler,
-    requests: Iterable[Request] | None = None,
+    job: Job, computation: Computation, scheduler_type: type[Scheduler] = Scheduler
 ) -> Engine:
     config = job.config
     cache, manager, tiers = build_cache(job)
     setup = AttentionSetup(cache, job.shape, job.upload(job.cos_sin), config.deterministic)
+    # The prefill role has no workload of its own: it takes orders from decode.
+    orders = isinstance(config.task, DisaggregateTask) and config.task.role == "prefill"
     scheduler = scheduler_type(
         config.scheduler,
         manager,
-        job.requests() if requests is None else requests,
+        () if orders else read_requests(config.workload, job.tokenizer, quiet=True),
         shares_prefixes=config.cache.enable_prefix_caching,
         stop_tokens=computation.stop_tokens,
         drafter=computation.drafter,

@@ -23,8 +23,6 @@ from runner.setup.identity import model_identity
 from runner.setup.placement import Placement, place
 from runner.setup.sizing import cache_layout, room_for_cache, size_cache
 from runner.setup.tiers import check_tiers
-from runner.workload.reader import read_requests
-from runner.workload.request import Request
 from runner.workload.survey import Survey, survey_workload
 from runner.workload.tokenizer import Tokenizer, tokenizer_for
 
@@ -52,9 +50,6 @@ class Job(Placement):
     @cached_property
     def identity(self) -> str:
         return model_identity(self.model, self.dtype, self.config.deterministic)
-
-    def requests(self) -> Iterator[Request]:
-        return read_requests(self.config.workload, self.tokenizer, quiet=True)
 
     def upload(self, array: NDArray[Any], dtype: str | None = None) -> Any:
         return self.framework.from_numpy(array, self.device, dtype)
