@@ -15,6 +15,12 @@ from runner.errors import printable, require
 from runner.report.display import Displayed, render
 
 FORMAT_VERSION = 1
+# Of `CacheStats`, which may gain fields that are no business of result.json.
+_PREFIX_CACHE_KEYS = (
+    *("device_tokens", "host_tokens", "disk_tokens", "remote_tokens"),
+    *("lookups", "prompt_tokens", "stops", "evicted_blocks"),
+    *("swapped_out_blocks", "swapped_in_blocks", "load_errors", "save_errors"),
+)
 Rows = Iterator[tuple[str, str]]  # of the summary: a label and its text
 Status = Literal["ok", "failed", "interrupted"]
 
@@ -62,7 +68,10 @@ class Result(Displayed):
 
 
 def _stored(items: list[tuple[str, Any]]) -> dict[str, Any]:
-    return {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in items}
+    values = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in items}
+    if stats := values.get("prefix_cache"):
+        values["prefix_cache"] = {key: stats[key] for key in _PREFIX_CACHE_KEYS}
+    return values
 
 
 @dataclass(frozen=True, kw_only=True)
