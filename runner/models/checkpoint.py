@@ -51,6 +51,7 @@ class Checkpoint:
                 return frozenset(found if isinstance(found, list) else [found])
         return frozenset()
 
+    @cached_property
     def tokenizer_folder(self) -> Path:
         return self._fetch(_TOKENIZER)
 

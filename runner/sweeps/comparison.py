@@ -18,17 +18,13 @@ class Metric:
     show: Callable[[float], str]
 
 
-def _count(value: float) -> str:
-    return f"{value:,.0f}"
-
-
 METRICS = (
-    Metric("prefill_tokens_per_s", "prefill", "tokens/s", "higher", _count),
-    Metric("decode_tokens_per_s", "decode", "tokens/s", "higher", _count),
+    Metric("prefill_tokens_per_s", "prefill", "tokens/s", "higher", "{:,.0f}".format),
+    Metric("decode_tokens_per_s", "decode", "tokens/s", "higher", "{:,.0f}".format),
     Metric("cache_bytes", "cache", "memory", "lower", format_bytes),
     Metric("max_error", "max", "error", "lower", "{:.2g}".format),
     Metric("hit_token_ratio", "hit", "ratio", "higher", "{:.1%}".format),
-    Metric("accepted_draft_tokens", "accepted", "drafts", "higher", _count),
+    Metric("accepted_draft_tokens", "accepted", "drafts", "higher", "{:,.0f}".format),
 )
 
 

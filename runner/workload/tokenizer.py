@@ -3,7 +3,6 @@
 import re
 import zlib
 from functools import cached_property
-from pathlib import Path
 from typing import Any, Final
 
 from runner.errors import RunnerError, require
@@ -40,22 +39,18 @@ class CheckpointTokenizer:
 
     @cached_property
     def available(self) -> bool:
-        return any((self._folder / name).is_file() for name in _TOKENIZER_FILES)
-
-    @cached_property
-    def _folder(self) -> Path:
-        return self._checkpoint.tokenizer_folder()
+        return any(
+            (self._checkpoint.tokenizer_folder / name).is_file() for name in _TOKENIZER_FILES
+        )
 
     def encode(self, text: str) -> list[int]:
         return list(self._tokenizer.encode(text, verbose=False))
 
     def encode_chat(self, messages: Messages) -> list[int]:
         """The conversation, followed by what opens the assistant's reply."""
-        tokenizer = self._tokenizer
+        tokenizer, folder = self._tokenizer, self._checkpoint.tokenizer_folder
         if not tokenizer.chat_template:
-            raise RunnerError(
-                f"{self._folder} has no chat template; use workload=file with prompt rows"
-            )
+            raise RunnerError(f"{folder} has no chat template; use workload=file with prompt rows")
         try:
             text = tokenizer.apply_chat_template(
                 messages, tokenize=False, add_generation_prompt=True
@@ -69,15 +64,16 @@ class CheckpointTokenizer:
 
     @cached_property
     def _tokenizer(self) -> Any:
+        folder = self._checkpoint.tokenizer_folder
         if not self.available:
             raise RunnerError(
-                f"{self._folder} has no tokenizer; use workload=file with prompt_token_ids rows"
+                f"{folder} has no tokenizer; use workload=file with prompt_token_ids rows"
             )
         auto = require("transformers").AutoTokenizer
         try:
-            return auto.from_pretrained(self._folder, trust_remote_code=False)
+            return auto.from_pretrained(folder, trust_remote_code=False)
         except Exception as error:  # the tokenizers library raises plain Exception
-            raise RunnerError(f"{self._folder}: cannot load the tokenizer: {error}") from error
+            raise RunnerError(f"{folder}: cannot load the tokenizer: {error}") from error
 
 
 Tokenizer = WordTokenizer | CheckpointTokenizer
