@@ -6,7 +6,7 @@ import pytest
 import fd_ops
 
 from .batches import random_batch
-from .cases import BATCHES, BF16, FP8, bf16_and_fp8, decode, each
+from .cases import BATCHES, BF16, FP8, MLA_DIM, bf16_and_fp8, decode, each
 from .checks import assert_matches
 from .steps import STEPS, same_shapes
 from .writes import Write
@@ -117,6 +117,24 @@ def test_streams_run_side_by_side(backend, torch):
     torch.cuda.synchronize()
     for batch, out in results:
         assert_matches(batch, backend.get(out))
+
+
+@each("head_dim", {"gqa": 128, "mla": MLA_DIM})
+def test_attention_does_not_wait_for_a_busy_sm(backend, torch, head_dim):
+    """One sequence is cut over every SM, and another stream's kernel holds one of them."""
+    case = BF16.but(seqs=decode(70_000), num_heads=32, num_kv_heads=1, head_dim=head_dim)
+    batch = random_batch(case)
+    tensors, other = backend.upload(batch), torch.cuda.Stream()
+    torch.cuda._sleep(1)  # loading a kernel may wait, so both run beforehand
+    fd_ops.attention(**tensors)
+    torch.cuda.synchronize()
+
+    with torch.cuda.stream(other):
+        torch.cuda._sleep(10 * DELAY_CYCLES)
+    out = fd_ops.attention(**tensors)
+    torch.cuda.current_stream().synchronize()
+    assert not other.query(), "attention waited for the other kernel"
+    assert_matches(batch, backend.get(out))
 
 
 def test_planned_step_allocates_nothing(backend, torch):

@@ -14,6 +14,7 @@ MODELS = {
     "dim64_group3": BF16.but(head_dim=64, num_heads=3, num_kv_heads=1, block_size=16),
     "dim96_fp8": FP8.but(head_dim=96, num_heads=2),
     "dim256": BF16.but(head_dim=256, num_heads=2, num_kv_heads=1),
+    "group24_fp8": FP8.but(num_heads=24, num_kv_heads=1),
     "window": BF16.but(window_left=300, block_size=32),
     "window_fp8": FP8.but(window_left=300, softcap=2.0, alibi="linear"),
     "wide_scales": FP8.but(v_gains=(1e-6, 1e6)),

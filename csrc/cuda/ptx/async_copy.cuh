@@ -35,8 +35,7 @@ __device__ inline void copy_async(uint32_t target, const void* source, uint32_t 
   if constexpr (kReuse == Reuse::kOnce) {
     asm volatile(
         "{ .reg .pred absent; setp.eq.u32 absent, %2, 0;\n"
-        "cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, absent, %3; }" ::"r"(
-            target),
+        "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, absent, %3; }" ::"r"(target),
         "l"(source), "r"(present), "l"(evict_first())
         : "memory");
   } else {
@@ -66,6 +65,15 @@ __device__ inline void wait_for_copies() {
 __device__ inline void prefetch_to_l2(const void* source, uint32_t bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(source),
                "r"(bytes), "l"(evict_first()));
+}
+
+// Leaves L1, of which the Hopper kernel has little, to the spilled registers.
+__device__ inline uint4 load_once(const uint4* source) {
+  uint4 v;
+  asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+               : "l"(source));
+  return v;
 }
 
 __device__ inline void prefetch_line_to_l2(const void* source) {

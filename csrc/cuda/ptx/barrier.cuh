@@ -74,6 +74,10 @@ class Barrier {
   uint64_t state_;
 };
 
+__device__ inline void prefetch_map(const CUtensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
+}
+
 // Copies the box of a cache's `map` that starts at this element.
 __device__ inline void copy_box(uint32_t target, const CUtensorMap& map, int block, int head,
                                 int token, int column, Barrier& barrier, uint64_t policy) {

@@ -12,6 +12,14 @@ class Descriptor {
   __device__ Descriptor(uint32_t address, uint32_t panel_bytes)
       : low_((address & 0x3ffff) >> 4 | panel_bytes >> 4 << 16), panel_bytes_(panel_bytes) {}
 
+  // The same for `slice`, which ignores the bit that `turn` sets. The compiler then works the
+  // slices out in each turn of a loop, where it would keep them all and spill them.
+  __device__ Descriptor anew(uint32_t turn) const {
+    Descriptor copy = *this;
+    copy.low_ += turn % 2 << 16;
+    return copy;
+  }
+
   // The i-th 16 columns of every row.
   __device__ uint64_t slice(int i) const { return at(i / 4 * panel_bytes_ + i % 4 * 32); }
   // The i-th 16 rows, from `panel` on.

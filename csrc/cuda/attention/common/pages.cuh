@@ -61,12 +61,12 @@ class PageWalk {
     Run runs[kRuns];
   };
 
-  __device__ PageWalk(const AttentionArgs& a, const Piece& piece, int warp)
+  __device__ PageWalk(const AttentionArgs& a, const Piece& piece, int first_key, int warp)
       : seq_(piece.seq),
         kv_head_(piece.kv_head),
         begin_(piece.kv_begin),
         end_(piece.kv_end),
-        key_(Steps<kStep>(piece).key(lane_id() / kRuns) + warp * kSlabKeys +
+        key_(first_key + lane_id() / kRuns * kStep + warp * kSlabKeys +
              lane_id() % kRuns * kRunKeys) {
     look_up(a);
   }

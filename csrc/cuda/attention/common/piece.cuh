@@ -61,13 +61,14 @@ __device__ inline bool accept_plan(const AttentionArgs& a, const PlanHeader& hea
   return true;
 }
 
-// The steps of kStep keys, at multiples of kStep, that cover a piece. One without keys takes one.
+// The steps of kStep keys, from a multiple of `alignment` on, that cover a piece. One without keys
+// takes one.
 template <int kStep>
 struct Steps {
   int first_key, count;
 
-  __device__ explicit Steps(const Piece& piece)
-      : first_key(piece.kv_begin & -kStep),
+  __device__ explicit Steps(const Piece& piece, int alignment = kStep)
+      : first_key(piece.kv_begin & -alignment),
         count(max(1u, ceil_div(uint32_t(piece.kv_end - first_key), kStep))) {}
 
   __device__ int key(int step) const { return first_key + step * kStep; }

@@ -17,7 +17,8 @@ constexpr int kWarpgroupRows = 64;
 constexpr int kMmaWideRows = 64;
 constexpr int kSegmentTokens = 1024;  // deterministic attention cuts at multiples of this
 constexpr int kMaxMmaPieces = 32;     // of one wide tile, whose parts the mma kernel merges
-constexpr int kCountersPerTile = 8;   // one for each warp that holds a part of the result
+constexpr int kCountersPerTile =
+    8;  // the mma kernel has one for each warp, and the Hopper kernel three
 
 struct alignas(16) Piece {
   int seq;  // the row of block_table
@@ -30,7 +31,7 @@ struct alignas(16) Piece {
   int kv_begin, kv_end;
   int next;  // the narrow piece that the same block runs next, or -1
   // This is piece `index` of its tile's `count`. Piece i leaves its result in the scratch rows from
-  // partial + i * partial_stride on, and the last one to finish merges them.
+  // partial + i * partial_stride on, where they are merged (result.cuh, sm90/merge.cuh).
   int index, count;
   int partial, partial_stride;
   // Results over a shared prefix that this piece merges in, PlanHeader::prefix_stride rows apart.
@@ -44,7 +45,7 @@ struct alignas(16) PlanHeader {
   int num_shared, num_wide;  // the queue: pieces of shared prefixes, then of wide tiles
   int prefix_stride;
   // Counters that every launch leaves at 0.
-  uint32_t mma_cursor, hopper_cursor;
+  uint32_t mma_cursor, hopper_cursor, share_cursor;
   uint32_t shared_done, blocks_done;
 };
 
@@ -75,7 +76,7 @@ struct PlanView {
   int* seq_lens;  // as planned, to notice a stale plan
   int* q_offsets;
   int* first_blocks;   // checked only if the plan has shared prefixes, which depend on the table
-  uint32_t* counters;  // [scratch row][kCountersPerTile], used at a tile's first row
+  uint32_t* counters;  // [scratch row][kCountersPerTile], used at the first row of a part
   float* partial_lse;  // [scratch row], base 2
   float* partial_out;  // [scratch row][v_head_dim]
   // The planner's own.

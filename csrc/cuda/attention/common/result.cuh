@@ -1,5 +1,6 @@
 // What becomes of a piece's result: it is stored, or merged with the other pieces of its tile.
-// A warp holds the same rows and columns in every piece, so warps merge without each other.
+// A warp holds the same rows and columns in every piece, so the mma kernel's warps merge
+// without each other. The Hopper kernel has its own way (sm90/merge.cuh).
 #pragma once
 
 #include "cuda/attention/common/softmax.cuh"

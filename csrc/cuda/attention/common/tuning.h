@@ -38,6 +38,12 @@ constexpr int kWideCutCost = 2;      // to store a cut wide piece's result; merg
 constexpr int kHopperMergeCost = 2;  // of a tile, and 1 more for each kNarrowMergesPerStep parts
 constexpr int kMinShareSteps = 4;    // a shorter share saves less than its merge costs
 
+// What a cut piece of the Hopper kernel adds, to store its result and merge its share of the tile.
+constexpr float hopper_cut_cost(int v_head_dim) { return 2.f + 1.5f * v_head_dim / 128; }
+
+static_assert(kQuantizedPieceCost < kMinShareSteps && kPieceCost + kWideCutCost < kMinShareSteps,
+              "no share of the line may fall wholly on a piece's set-up");
+
 // Beyond this many, a second launch takes less time than one SM needs to write the pieces.
 constexpr int kManyNarrowPieces = 1536;
 
@@ -47,5 +53,7 @@ constexpr int kCutWaves = 3;
 // A prefix is attended to once if it is this long, and if the batch then reads this much less.
 constexpr int kMinSharedTokens = 256;
 constexpr int kMinSharedSavingBytes = 8 << 20;
+// Beside wide tiles it also costs a second launch, which is taken only for this many sequences.
+constexpr int kMinSharingSeqs = 5;
 
 }  // namespace fd::cuda

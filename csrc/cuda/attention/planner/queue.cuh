@@ -25,7 +25,8 @@ class Queue {
     const float merge = count == 1 ? 0.f
                         : hopper   ? kHopperMergeCost + float(count) / kNarrowMergesPerStep
                                    : count;
-    const float time = count <= max_count ? estimate(blocks, max_cut) + merge : INFINITY;
+    const float cut_cost = hopper ? hopper_cut_cost(a.v_head_dim) : kWideCutCost;
+    const float time = count <= max_count ? estimate(blocks, max_cut, cut_cost) + merge : INFINITY;
     // Positive floats order as their bits do; the lowest five give way to the warp.
     const int best = block_min((__float_as_uint(time) & ~31u) | warp) % 32;
     piece_steps_ = ceil_div(most, count_of(best));
@@ -49,8 +50,9 @@ class Queue {
     for (int unit = threadIdx.x; unit < num_tiles_ * heads; unit += kPlannerThreads) {
       const Tile tile = tiles_[unit / heads];
       const int kv_head = unit % heads, count = count_for(tile), steps = steps_of(tile, shift_);
+      const auto cut = [&](int i) { return steps / count * i + steps % count * i / count; };
       for (int i = 0; i < count; ++i) {
-        Piece piece = piece_of(tile, kv_head, shift_, steps * i / count, steps * (i + 1) / count);
+        Piece piece = piece_of(tile, kv_head, shift_, cut(i), cut(i + 1));
         piece.index = i;
         piece.count = count;
         place(piece, int(tile.start >> 32) * heads + kv_head * count);
@@ -64,7 +66,7 @@ class Queue {
 
  private:
   // The queue's time, in steps, with pieces of at most piece_steps_.
-  __device__ float estimate(int blocks, int max_cut) const {
+  __device__ float estimate(int blocks, int max_cut, float cut_cost) const {
     int pieces = 0, cut = 0;
     float steps = 0.f;
     for (int i = lane_id(); i < num_tiles_; i += 32) {
@@ -79,7 +81,7 @@ class Queue {
     cut = __reduce_add_sync(kAllLanes, cut);
     if (cut * heads > max_cut) return INFINITY;
     const float waves = ceil_div(pieces * heads, blocks);
-    const float mean = (steps + float(cut) * kWideCutCost) / pieces + kPieceCost;
+    const float mean = (steps + cut * cut_cost) / pieces + kPieceCost;
     return fmaxf(piece_steps_ + kPieceCost, waves * mean);
   }
 

@@ -50,9 +50,17 @@ void choose_kernels(AttentionArgs& a, const Bounds& most, const DeviceInfo& devi
   const bool quantized = a.quantized, mla = head_dim == kMlaHeadDim;
   Schedule& s = a.schedule;
   s.hopper = use_hopper_kernels(device);
-  // Deterministic decode must multiply as prefill does, and for 16-bit MLA a Hopper tile that is
-  // mostly empty beats the mma kernel. With few rows of codes, the mma kernel widens faster.
-  s.only_hopper = s.hopper && (a.group > kNarrowRows || (!quantized && (a.deterministic || mla)));
+  // Over a shared prefix all queries must see the same keys with the same bias.
+  const bool may_share = !a.deterministic && !mla && a.window_left < 0 && !a.alibi_slopes &&
+                         a.sequences.num_seqs > 1 && most.keys > kMinSharedTokens;
+  // The mma kernel is needed for shared prefixes, and widens few rows of codes faster. Otherwise
+  // one launch beats two. Deterministic decode must multiply as prefill does, and for 16-bit MLA
+  // even a Hopper tile that is mostly empty is faster.
+  const bool surely_wide = most.rows > int64_t{kNarrowRows} * a.sequences.num_seqs;
+  const bool one_launch = surely_wide && !(may_share && a.sequences.num_seqs >= kMinSharingSeqs);
+  s.only_hopper =
+      s.hopper && (a.group > kNarrowRows || (!quantized && (one_launch || a.deterministic || mla)));
+  s.find_shared = may_share && a.group <= kNarrowRows && !s.only_hopper;
   if (s.only_hopper) {
     s.narrow_rows = kWarpgroupRows;
     s.narrow_blocks = device.num_sms;
@@ -88,10 +96,6 @@ void choose_kernels(AttentionArgs& a, const Bounds& most, const DeviceInfo& devi
   s.wide_blocks = s.hopper ? device.num_sms : s.narrow_blocks;
   s.wide_step = s.hopper ? hopper_step_keys(head_dim) : s.narrow_step;
   s.max_tile_pieces = a.deterministic ? 1 : s.hopper ? s.wide_blocks : kMaxMmaPieces;
-  // Over a shared prefix all queries must see the same keys with the same bias.
-  s.find_shared = !a.deterministic && !mla && a.window_left < 0 && !a.alibi_slopes &&
-                  a.group <= kNarrowRows && a.sequences.num_seqs > 1 &&
-                  most.keys > kMinSharedTokens;
   s.key_bytes = 2 * a.cache.num_kv_heads * row_bytes(a.cache);
 }
 

@@ -19,11 +19,12 @@ class Ring {
       : a_(a),
         memory_(memory),
         warp_(warp),
-        walk_(a, first, warp),
+        walk_(a, first, Steps<Stage::kKeys>(first).first_key, warp),
         loader_(a, first.kv_head),
         steps_(Steps<Stage::kKeys>(first).count),
         coming_(a.view.narrow, first.next),
-        paced_(kReaders == Readers::kOwnWarp && (Stage::kQuantized || first.next >= 0)) {
+        paced_(kReaders == Readers::kOwnWarp &&
+               (first.next >= 0 || (Stage::kQuantized && !a.deterministic))) {
 #pragma unroll 1
     for (int i = paced_; i < kStages - 1; ++i) fill();
   }
@@ -69,7 +70,7 @@ class Ring {
 
   __device__ bool turn_to(const Piece& piece) {
     if (piece.num_rows <= 0) return false;
-    walk_ = Walk(a_, piece, warp_);
+    walk_ = Walk(a_, piece, Steps<Stage::kKeys>(piece).first_key, warp_);
     steps_ = Steps<Stage::kKeys>(piece).count;
     coming_ = Coming<Piece>(a_.view.narrow, piece.next);
     return true;
@@ -84,7 +85,7 @@ class Ring {
   int steps_;  // left to copy
   Coming<Piece> coming_;
   // FP8, and any share of several pieces, keeps a stage less under way. That still fills the memory
-  // system, and other loads wait less.
+  // system, and other loads wait less. Segments may be too few for that.
   bool paced_;
 };
 

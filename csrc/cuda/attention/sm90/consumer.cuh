@@ -44,6 +44,7 @@ class Consumer {
   static constexpr int kOwnTiles = kValueDim / (Shared::kMla ? 16 : 8);
   // Where there are registers to spare, Q stays in them, which spares shared memory its reads.
   static constexpr bool kHoldsQueries =
+
       !Shared::kQuantized && (Shared::kHeadDim == 96 || Shared::kHeadDim == 128);
   using Scores = float[kStep / 8][4];
   using Probabilities = uint4[kStep / 16];
@@ -53,7 +54,7 @@ class Consumer {
   // segment of a deterministic piece.
   template <typename Sum>
   __device__ void for_segments(const Piece& piece, int first_row, int first_tile, Sum sum) {
-    auto left = uniform(Steps<kStep>(piece));
+    auto left = uniform(Shared::steps_of(a_, piece));
     Fold folds[2];
     for (int segment = 0; left.count > 0; ++segment) {
       const int key = left.first_key,
@@ -154,7 +155,7 @@ class Consumer {
   // A piece of up to 64 rows needs one consumer. The others only hand the buffers back.
   __device__ void sit_out(const Piece& piece) {
     shared_.q_pipe.release(piece_use_);
-    for (int steps = uniform(Steps<kStep>(piece).count); steps > 0; --steps, ++kv_use_) {
+    for (int steps = uniform(Shared::steps_of(a_, piece).count); steps > 0; --steps, ++kv_use_) {
       for (auto& pipe : shared_.kv_pipes) {
         pipe.wait(kv_use_);
         pipe.release(kv_use_);
@@ -292,7 +293,8 @@ class Consumer {
   }
 
   __device__ void issue_scores(Scores& scores, int first_row) {
-    const Descriptor q(shared_address(shared_.q) + first_row * 128, QLayout::kPanelBytes);
+    const auto q =
+        Descriptor(shared_address(shared_.q) + first_row * 128, QLayout::kPanelBytes).anew(kv_use_);
     const Descriptor k(shared_.tile(0, kv_use_), KvLayout::kPanelBytes);
     begin_wgmma();
     const auto multiply = [&](int i, auto add) {

@@ -25,16 +25,24 @@ __global__ void __launch_bounds__(Shared::kThreads, 1)
     }
     fence_async_proxy();
   }
+  if (threadIdx.x == 32) {
+    prefetch_map(maps.k);
+    if (!Shared::kMla) prefetch_map(maps.v);
+  }
   __syncthreads();
   if (a.schedule.only_hopper && warp_id() == kLoadingWarps) {
-    prefetch_share<Shared::kHeadDim, typename Shared::Format,
-                   Shared::kStep / (Shared::kQuantized ? 1 : 2), 32>(a);
+    prefetch_share<Shared::kHeadDim, typename Shared::Format, 2 * Shared::kStep, 32>(a);
   }
   if (a.schedule.only_hopper) wait_for_predecessor();
   let_successor_start();
 
+  // Asked for before the header, so that the two answers come together.
+  int share = a.schedule.only_hopper && threadIdx.x == 0 ? take_share(a) : gridDim.x;
   const PlanHeader header = Coming(a.view.header, 0).get();
-  if (accept_plan(a, header) && (a.schedule.only_hopper || header.num_wide > 0)) {
+  if (threadIdx.x == 0) shared.share = share;
+  if (!accept_plan(a, header)) {
+    while (uint32_t(share) < gridDim.x) share = take_share(a);
+  } else if (a.schedule.only_hopper || header.num_wide > 0) {
     if (warp_id() < kLoadingWarps) {
       shrink_registers<Shared::kProducerRegisters>();
       Producer<Shared>(a, maps, shared).run(header.num_shared, header.num_wide);

@@ -5,6 +5,13 @@
 
 namespace fd::cuda {
 
+// The next share of the line, or at least the grid's size once all are taken. Shares go to
+// whichever blocks are running, which may not be all of them (merge.cuh). Every block asks until it
+// gets none, and that leaves the cursor at 0.
+__device__ inline int take_share(const AttentionArgs& a) {
+  return atomicInc(&a.view.header->share_cursor, 2 * gridDim.x - 1);
+}
+
 template <typename Shared>
 class Producer {
  public:
@@ -35,14 +42,24 @@ class Producer {
   using KvLayout = typename Shared::KvLayout;
   static constexpr int kRowBytes = Shared::kHeadDim * 2;
 
-  // The block's share of the narrow pieces comes first, then whatever the queue still holds.
+  __device__ int next_share() {
+    const int share = shared_.share < 0 ? take_share(a_) : shared_.share;
+    shared_.share = share < gridDim.x ? -1 : share;
+    return share;
+  }
+
+  // Shares of the narrow pieces come first, then whatever the queue still holds.
   __device__ void take_piece(int first_piece, int num_pieces) {
     Piece& piece = shared_.piece(piece_use_);
     int& id = shared_.piece_ids[piece_use_ % 4];
-    id = piece_use_ > 0            ? shared_.piece(piece_use_ - 1).next
-         : a_.schedule.only_hopper ? int(blockIdx.x)
-                                   : -1;
-    if (id >= 0 && (piece = a_.view.narrow[id]).num_rows > 0) return;
+    id = piece_use_ > 0 ? shared_.piece(piece_use_ - 1).next : -1;
+    if (id >= 0) {
+      piece = a_.view.narrow[id];
+      return;
+    }
+    while ((id = next_share()) < gridDim.x) {
+      if ((piece = a_.view.narrow[id]).num_rows > 0) return;
+    }
     piece.num_rows = 0;
     if (num_pieces == 0) return;
     const int taken = atomicInc(&a_.view.header->hopper_cursor, num_pieces + gridDim.x - 1);
@@ -86,8 +103,8 @@ class Producer {
 
   __device__ void copy_steps(const Piece& piece) {
     const uint64_t policy = policy_for(piece);
-    Walk walk(a_, piece, warp_);
-    const int steps = Steps<Shared::kStep>(piece).count;
+    Walk walk(a_, piece, Shared::steps_of(a_, piece).first_key, warp_);
+    const int steps = Shared::steps_of(a_, piece).count;
     for (int step = 0; step < steps; ++step, ++kv_use_) {
       const typename Walk::Slab slab = walk.next(a_);
       copy_slab(0, slab, policy);
@@ -129,11 +146,11 @@ class Producer {
   }
 
   // The fence behind a widened tile waits for every load, so loads cannot run ahead of it. TMA
-  // can: it is asked for each half one step before that is due.
+  // can: it is asked for each half as soon as the one before has been widened.
   __device__ void convert_steps(const Piece& piece) {
-    Walk walk(a_, piece, warp_);
+    Walk walk(a_, piece, Shared::steps_of(a_, piece).first_key, warp_);
     Widener<Shared> widener(a_, maps_, shared_, warp_, thread_ % 32, policy_for(piece));
-    const int steps = Steps<Shared::kStep>(piece).count;
+    const int steps = Shared::steps_of(a_, piece).count;
     typename Walk::Slab slab = walk.next(a_);
     widener.template request<0>(slab);
     widener.template request<1>(slab);
@@ -142,13 +159,13 @@ class Producer {
       const bool more = step + 1 < steps;
       widener.template fetch<0>(slab, kv_use_);
       const typename Walk::Slab next = walk.next(a_);
-      if (more) widener.template request<0>(next);
       widener.template widen<0>(kv_use_);
+      if (more) widener.template request<0>(next);
       if (step == 0) send_queries();
       widener.template fetch<1>(slab, kv_use_);
-      if (more) widener.template request<1>(next);
       widener.fetch_scales(next);
       widener.template widen<1>(kv_use_);
+      if (more) widener.template request<1>(next);
       slab = next;
     }
   }

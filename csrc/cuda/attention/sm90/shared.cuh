@@ -117,10 +117,7 @@ struct HopperShared {
   // Whether the consumers issue in turn. Two fall into step anyway, and lose by waiting.
   static constexpr bool kTakesTurns = kConsumers == 3;
   // The consumers get the rest of what the block starts with.
-  static constexpr int kProducerRegisters = kQuantized        ? 72
-                                            : kConsumers == 3 ? 32
-                                            : kHeadDim == 256 ? 24
-                                                              : 40;
+  static constexpr int kProducerRegisters = kQuantized ? 72 : kConsumers == 3 ? 32 : 40;
   static constexpr int kConsumerRegisters =
       (65536 / kThreads / 8 * 8 * (1 + kConsumers) - kProducerRegisters) / kConsumers / 8 * 8;
   using QLayout = Swizzled<kRows, 128 * kPanels>;
@@ -149,8 +146,14 @@ struct HopperShared {
 
   Piece pieces[4];   // the producer is at most two pieces ahead
   int piece_ids[4];  // where they lie in the plan, in pieces from PlanView::narrow
+  int share;         // the answer of take_share that the producer has yet to use, or -1
   Pipe<1> q_pipe;
   Pipe<kSlots> kv_pipes[2];
+
+  // A window takes fewest steps if they start at its first run. Segments need them in fixed places.
+  __device__ static Steps<kStep> steps_of(const AttentionArgs& a, const Piece& piece) {
+    return Steps<kStep>(piece, a.deterministic ? kStep : PageWalk<kStep>::kRunKeys);
+  }
 
   __device__ auto& scales(uint32_t use) { return tables[use % kTables]; }
   __device__ Piece& piece(uint32_t use) { return pieces[use % 4]; }

@@ -21,7 +21,6 @@ class Widener {
   template <int kHalf>
   __device__ void request(const Slab& slab) const {
     if (kMla && kHalf) return;
-    if constexpr (Shared::kStaged) fence_async_proxy(), __syncwarp();
     const CUtensorMap& map = kHalf ? maps_.v : maps_.k;
     if (elect()) {
 #pragma unroll
@@ -40,10 +39,6 @@ class Widener {
         shared_.staging[warp_].landed[kHalf].arrive_expecting(Walk::kSlabKeys * Shared::kHeadDim);
       }
     }
-    const Run run = own_run(slab);
-    if (kHalf || !(run.bits >> lane_ % 16 & 1)) return;
-    prefetch_line_to_l2(run.in(a_.cache.k_scale, lane_ % 16));
-    if (!kMla) prefetch_line_to_l2(run.in(a_.cache.v_scale, lane_ % 16));
   }
 
   // Starts a half's loads. Keys outside the piece become zeros.
@@ -65,10 +60,10 @@ class Widener {
           codes = *reinterpret_cast<const uint4*>(
               shared_.staging[warp_].codes[kHalf][8 * i + lane_ / 4] + column);
         } else {
-          codes =
-              __ldcg(reinterpret_cast<const uint4*>(
-                         run.in(kHalf && !kMla ? a_.cache.v : a_.cache.k, key) + 16 * (lane_ % 4)) +
-                     4 * n);
+          codes = load_once(
+              reinterpret_cast<const uint4*>(run.in(kHalf && !kMla ? a_.cache.v : a_.cache.k, key) +
+                                             16 * (lane_ % 4)) +
+              4 * n);
         }
       }
     }
