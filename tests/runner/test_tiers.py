@@ -135,7 +135,8 @@ def test_the_host_tier_must_fit_in_what_the_process_may_take(run, small, monkeyp
 
 
 def test_a_master_that_does_not_answer_is_refused_early(run, small, monkeypatch):
-    pytest.importorskip("mooncake.store")
+    needs = "pip install 'fd-ops[mooncake]', and apt-get install libcurl4 libibverbs1 libnuma1"
+    pytest.importorskip("mooncake.store", reason=needs, exc_type=ImportError)
     monkeypatch.setattr(KVCache, "allocate", lambda cache: pytest.fail("refused too late"))
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
