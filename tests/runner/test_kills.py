@@ -6,6 +6,7 @@ import signal
 import sys
 import threading
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,7 +17,7 @@ from fd_ops.transfer.link import link
 from runner.config.load import load_config
 from runner.engine import serving
 from runner.tasks import run_task
-from tests.transfer.helpers import Children
+from tests.transfer.helpers import Children, eventually
 
 SETTINGS = ["task=disaggregate", "device=cpu", "framework=numpy", "cache.block_size=16"]
 SETTINGS += ["model.num_layers=2", "model.num_heads=2", "model.head_dim=64", "task.check_layers=2"]
@@ -28,17 +29,18 @@ SETTINGS += [
 ROWS = [{"prompt_token_ids": [1] * 16 + list(range(n, 2 * n))} for n in (30, 9, 20)]
 
 
-def victims(overrides):
+def victims(overrides, greeted):
     """Given (address, n), runs the role in a fork that dies at the n-th call or return in the
     transfer code, on any thread, once the two roles have met. Yields whether it died, and if not,
-    how many such points there were."""
+    how many such points there were. The survivor makes the file `greeted` after its handshake."""
     config, report = load_config(overrides), None
     while True:
         address, fatal = yield report
         read, write = os.pipe()
         if (pid := os.fork()) == 0:
             try:
-                count = _run_until(replace(config, task=replace(config.task, peer=address)), fatal)
+                own = replace(config, task=replace(config.task, peer=address))
+                count = _run_until(own, fatal, Path(greeted))
                 os.write(write, str(count).encode())
             finally:
                 os._exit(0)
@@ -47,12 +49,13 @@ def victims(overrides):
         os.close(read)
 
 
-def _run_until(config, fatal):
+def _run_until(config, fatal, greeted):
     points, met = itertools.count(1), threading.Event()
 
     def watch(frame, event, _):
         code = frame.f_code
         if event == "return" and code is link.Link._connect.__code__:
+            eventually(greeted.exists)  # or our last message of the handshake may die with us
             met.set()
         relevant = "fd_ops/transfer" in code.co_filename or "disaggregation" in code.co_filename
         if relevant and met.is_set() and event in ("call", "return") and next(points) == fatal:
@@ -72,10 +75,15 @@ def _run_until(config, fatal):
         pytest.param("decode", "prefill", 50, marks=pytest.mark.slow),
     ],
 )
-def test_killing_one_role(workload, monkeypatch, victim, survivor, kills):
+def test_killing_one_role(workload, monkeypatch, tmp_path, victim, survivor, kills):
     settings = [*SETTINGS, *workload(ROWS, 2)]
     config = load_config([*settings, f"task.role={survivor}", "task.listen=0"])
     listen, build_cache, managers = Channel.listen, serving.build_cache, []
+    connect, greeted = link.Link._connect, tmp_path / "greeted"
+
+    def connect_and_tell(*arguments):
+        connect(*arguments)
+        greeted.touch()
 
     def keep_manager(job):
         built = build_cache(job)
@@ -89,13 +97,15 @@ def test_killing_one_role(workload, monkeypatch, victim, survivor, kills):
             return channel
 
         monkeypatch.setattr(Channel, "listen", listen_and_start_victim)
+        greeted.unlink(missing_ok=True)
         result = run_task(config)
         assert managers.pop().usage().held == 0
         return result, *other.read()
 
     monkeypatch.setattr(serving, "build_cache", keep_manager)
+    monkeypatch.setattr(link.Link, "_connect", connect_and_tell)
     with Children() as children:
-        other = children.spawn(victims, [*settings, f"task.role={victim}"])
+        other = children.spawn(victims, [*settings, f"task.role={victim}"], str(greeted))
         other.read()
         result, killed, num_points = run_with_kill_at(0)
         assert (result.status, result.transfer.requests, killed) == ("ok", 3, False)
