@@ -50,11 +50,15 @@ inline void require_addressable(const FdCache& cache) {
   require_scales("v_scale", cache.v_scale);
 }
 
-inline void require_supported(FdDtype dtype, const FdCache& cache) {
+inline void require_dtypes(FdDtype dtype, const FdCache& cache) {
   require(dtype != FD_FLOAT32, "the model dtype must be bfloat16 or float16 on a GPU, got float32");
   const FormatInfo& format = kFormats[cache.format];
   require(format.scaled || format.dtype == dtype,
           "k_cache must have the model dtype or be quantised on a GPU, got ", format.name);
+}
+
+inline void require_supported(FdDtype dtype, const FdCache& cache) {
+  require_dtypes(dtype, cache);
   require_addressable(cache);
 }
 

@@ -6,6 +6,7 @@
 #include "common/formats.h"
 #include "cuda/fault.cuh"
 #include "cuda/portable.cuh"
+#include "cuda/requirements.h"
 #include "cuda/runtime.h"
 
 namespace fd::iluvatar {
@@ -14,6 +15,7 @@ using cuda::check;
 using cuda::DeviceGuard;
 using cuda::Fault;
 using cuda::FaultKind;
+using cuda::require_aligned;
 using cuda::stream_of;
 
 constexpr int kLanes = cuda::kWarpLanes;
@@ -34,23 +36,11 @@ void launch(void (*kernel)(Args), Args args, int64_t groups, int depth = 1) {
 }
 
 // Kernels move a chunk of up to 16 bytes at a time. The strides of a cache always allow that.
-inline void require_aligned(const char* name, const FdHeads& heads) {
-  const int64_t excess = reinterpret_cast<uintptr_t>(heads.data) % 16;
-  require(excess == 0, name, " must start at a multiple of 16 bytes on a GPU, but is ", excess,
-          " bytes past one");
-  require((heads.token_stride | heads.head_stride) % 8 == 0, name,
-          " must have token and head strides that are multiples of 8 on a GPU, got ",
-          heads.token_stride, " and ", heads.head_stride);
-}
-
 inline void require_supported(FdDtype dtype, const FdCache& cache) {
   require(cache.v.data, "v_cache must be given on an Iluvatar device, which has no MLA");
-  require(dtype != FD_FLOAT32, "the model dtype must be bfloat16 or float16 on a GPU, got float32");
-  const FormatInfo& format = kFormats[cache.format];
-  require(format.scaled || format.dtype == dtype,
-          "k_cache must have the model dtype or be quantised on a GPU, got ", format.name);
-  require_aligned("k_cache", {cache.k.data, 0, 0});
-  require_aligned("v_cache", {cache.v.data, 0, 0});
+  cuda::require_dtypes(dtype, cache);
+  require_aligned("k_cache", cache.k.data);
+  require_aligned("v_cache", cache.v.data);
 }
 
 }  // namespace fd::iluvatar

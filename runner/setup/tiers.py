@@ -36,7 +36,7 @@ def _blocks_within(key: str, gib: float, layout: CacheLayout, minimum: int = 1) 
 
 
 def _block_bytes(layout: CacheLayout) -> int:
-    return sum(group.block_bytes for group in layout.groups)
+    return layout.block_bytes + layout.draft_block_bytes
 
 
 def check_tiers(options: CacheConfig, layout: CacheLayout, device: Device) -> None:

@@ -55,7 +55,7 @@ class StoreMover(HostMover):
         stores: Sequence[BlockStore],
         description: str,
     ) -> None:
-        fitting = _STAGING_BYTES // sum(each.block_bytes for each in cache.layout.groups)
+        fitting = _STAGING_BYTES // (cache.layout.block_bytes + cache.layout.draft_block_bytes)
         staging = max(2, min(fitting, group.num_blocks))
         super().__init__(cache, group, num_host_blocks, staging)
         # Saves have a swapper of their own, so that `wait` never waits for one.

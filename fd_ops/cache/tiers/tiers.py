@@ -142,7 +142,7 @@ def _host_blocks(layout: CacheLayout, count: int, budget: int | None) -> int:
         return count
     if count:
         raise ValueError("give num_host_blocks or host_bytes, not both")
-    block_bytes = sum(group.block_bytes for group in layout.groups)
+    block_bytes = layout.block_bytes + layout.draft_block_bytes
     check_integer(budget, f"host_bytes, for blocks of {block_bytes} bytes,", block_bytes)
     return budget // block_bytes
 

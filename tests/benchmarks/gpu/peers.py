@@ -12,9 +12,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from .data import DEVICE, int32, offsets
 from .timing import Graph
+from .workloads import MOST_DRAFT_TOKENS
 
 WORKSPACE_BYTES = 512 << 20
-MOST_DRAFT_TOKENS = 16  # up to here the decode kernels compete, and beyond it fa3
 
 
 def best_peer(flashinfer, step):

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 MLA_DIM, MLA_V_DIM = 576, 512
+MOST_DRAFT_TOKENS = 16  # up to so many new tokens, the peers' ways to decode may win
 
 
 @dataclass(frozen=True)

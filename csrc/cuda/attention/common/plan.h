@@ -17,8 +17,8 @@ constexpr int kWarpgroupRows = 64;
 constexpr int kMmaWideRows = 64;
 constexpr int kSegmentTokens = 1024;  // deterministic attention cuts at multiples of this
 constexpr int kMaxMmaPieces = 32;     // of one wide tile, whose parts the mma kernel merges
-constexpr int kCountersPerTile =
-    8;  // the mma kernel has one for each warp, and the Hopper kernel three
+// The mma kernel has one for each warp, and the Hopper kernel three.
+constexpr int kCountersPerTile = 8;
 
 struct alignas(16) Piece {
   int seq;  // the row of block_table

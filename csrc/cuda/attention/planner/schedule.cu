@@ -96,7 +96,7 @@ void choose_kernels(AttentionArgs& a, const Bounds& most, const DeviceInfo& devi
   s.wide_blocks = s.hopper ? device.num_sms : s.narrow_blocks;
   s.wide_step = s.hopper ? hopper_step_keys(head_dim) : s.narrow_step;
   s.max_tile_pieces = a.deterministic ? 1 : s.hopper ? s.wide_blocks : kMaxMmaPieces;
-  s.key_bytes = 2 * a.cache.num_kv_heads * row_bytes(a.cache);
+  s.key_bytes = 2 * a.cache.num_kv_heads * row;
 }
 
 // Divides the scratch rows, and returns how many there are.

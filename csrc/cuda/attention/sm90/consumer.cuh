@@ -44,7 +44,6 @@ class Consumer {
   static constexpr int kOwnTiles = kValueDim / (Shared::kMla ? 16 : 8);
   // Where there are registers to spare, Q stays in them, which spares shared memory its reads.
   static constexpr bool kHoldsQueries =
-
       !Shared::kQuantized && (Shared::kHeadDim == 96 || Shared::kHeadDim == 128);
   using Scores = float[kStep / 8][4];
   using Probabilities = uint4[kStep / 16];
