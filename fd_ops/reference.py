@@ -261,21 +261,27 @@ def dequantize(codes: ArrayLike, scales: ArrayLike) -> NDArray[np.float64]:
 
 
 def quantize_integers(
-    x: ArrayLike, bits: int, scale_dtype: DTypeLike
+    x: ArrayLike, bits: int, scale_dtype: DTypeLike, *, values: bool = False
 ) -> tuple[NDArray[np.uint8], NDArray[Any]]:
     """The bytes and the scales that `write_cache` stores for finite rows of 8 or 4 `bits`.
 
     "int8" has 8 bits in K and V, "k8v4" has 8 in K and 4 in V, and "int4" has 4 in both. `x` is
     `[..., head_dim]`, the bytes are `[..., head_dim * bits // 8]`, and the scales `[...]`.
+    The rows are keys unless `values` is set: with 4 bits the two are rounded differently.
     """
     x = np.asarray(x, np.float32)
     run = _run_length(x.shape[-1], bits)
-    z = _hadamard(x * (_signs(x.shape[-1]) / run).astype(np.float32), run)
+    z, root = _spread(x, run), np.float32(run**0.5)
     absmax = np.abs(z).max(axis=-1, keepdims=True)
     empty = absmax < 2.0**-110
-    encode = _encode_8_bits if bits == 8 else _encode_4_bits
+    absmax = np.where(empty, 1, absmax)
     with np.errstate(over="ignore"):
-        codes, scales = encode(z, np.where(empty, 1, absmax), np.float32(run**0.5), scale_dtype)
+        if bits == 8:
+            codes, scales = _encode_8_bits(z, absmax, root, scale_dtype)
+        else:
+            low, high = np.split(x, 2, axis=-1)
+            tangent = None if values else _spread(np.concatenate([-high, low], axis=-1), run)
+            codes, scales = _encode_4_bits(z, tangent, absmax, root, scale_dtype)
     scales[empty] = 0
     codes = np.where(empty, 2 ** (bits - 1), codes).astype(np.uint8)
     return codes if bits == 8 else codes[..., 0::2] | codes[..., 1::2] << 4, scales[..., 0]
@@ -286,18 +292,41 @@ def _encode_8_bits(z: Any, absmax: Any, root: Any, dtype: DTypeLike) -> tuple[An
     return np.rint(z * (root / scales.astype(np.float32))) + 128, scales
 
 
-def _encode_4_bits(z: Any, absmax: Any, root: Any, dtype: DTypeLike) -> tuple[Any, Any]:
+def _encode_4_bits(
+    z: Any, tangent: Any, absmax: Any, root: Any, dtype: DTypeLike
+) -> tuple[Any, Any]:
     """Of four step sizes the one that fits best, with the scale that does not shrink the row."""
 
-    def dot(a: Any, b: Any) -> Any:
-        return (a * b).sum(axis=-1, keepdims=True).astype(np.float32)
+    def in_fixed_point(rows: Any) -> Any:
+        return 2 * np.floor(rows * (512 / absmax)).astype(np.int32) + 1
 
-    fixed = 2 * np.floor(z * (512 / absmax)).astype(np.int32) + 1
-    tried = np.stack([(fixed * reach >> 10 | 1).clip(-15, 15) for reach in range(15, 19)])
-    best = np.argmax(np.square(dot(fixed, tried)) / dot(tried, tried), axis=0, keepdims=True)
-    levels = np.take_along_axis(tried, best, axis=0)[0]
-    scales = absmax / 512 * (dot(fixed, fixed) / dot(fixed, levels)) * root
+    fixed = in_fixed_point(z)
+    tried = np.stack([_levels(fixed, reach) for reach in range(15, 19)])
+    reach = 15 + np.argmax(np.square(_dot(fixed, tried)) / _dot(tried, tried), axis=0)
+    if tangent is None:
+        levels = _levels(fixed, reach)
+    else:
+        levels = _untwisted_levels(fixed, in_fixed_point(tangent), reach)
+    scales = absmax / 512 * (_dot(fixed, fixed) / _dot(fixed, levels)) * root
     return (levels + 15) // 2, np.minimum(scales, _largest(dtype)).astype(dtype)
+
+
+def _untwisted_levels(fixed: Any, tangent: Any, reach: Any) -> Any:
+    """A key's levels after the small turn that leaves them most nearly across its tangent."""
+    turn, tried = 0, [_levels(fixed, reach)]
+    for stride in (8, 4, 2, 1):
+        turn += np.where(_dot(tangent, tried[-1]) > 0, -stride, stride)
+        tried.append(_levels(fixed + (tangent * turn >> 9), reach))
+    best = np.argmin(np.abs(_dot(tangent, np.stack(tried))), axis=0, keepdims=True)
+    return np.take_along_axis(np.stack(tried), best, axis=0)[0]
+
+
+def _levels(fixed: Any, reach: Any) -> Any:
+    return (fixed * reach >> 10 | 1).clip(-15, 15)
+
+
+def _dot(a: Any, b: Any) -> Any:
+    return (a * b).sum(axis=-1, keepdims=True).astype(np.float32)
 
 
 def dequantize_integers(data: ArrayLike, scales: ArrayLike, bits: int) -> NDArray[np.float64]:
@@ -321,6 +350,10 @@ def _run_length(head_dim: int, bits: int) -> int:
 
 def _signs(head_dim: int) -> NDArray[np.int64]:
     return np.array([-1 if _NEGATED_CHANNELS >> c % 64 & 1 else 1 for c in range(head_dim)])
+
+
+def _spread(x: NDArray[np.float32], run: int) -> NDArray[np.float32]:
+    return _hadamard(x * (_signs(x.shape[-1]) / run).astype(np.float32), run)
 
 
 def _hadamard(x: NDArray[Any], run: int) -> NDArray[Any]:

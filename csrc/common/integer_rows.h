@@ -52,6 +52,12 @@ struct Int8Row {
 //
 // Sixteen levels are so few that it pays to try several step sizes and keep the closest fit. The
 // search is in integers, so its sums have the same bits in any order.
+//
+// A key then gets a second search. RoPE turns channels c and c + size / 2 together, so rounding
+// that turns a key looks like a change of its position, and costs far more than other errors. The
+// key's tangent, (-x[size / 2:], x[:size / 2]), points that way. It is spread as in step 1, and put
+// in fixed point with the key's factor. The key is turned a little before it is rounded, so that
+// its levels come out at right angles to the tangent. A reader need not know.
 struct Int4Row {
   static constexpr int kBits = 4;
   static constexpr float kMiddle = 7.5f;
@@ -73,9 +79,42 @@ struct Int4Row {
     return (level + 15) >> 1;
   }
 
-  // From a row's sums of u * level and level * level. The first reach with the best fit wins.
+  // From a row's sums of u * level and level * level.
   FD_RULE float fit(int32_t u_level, int32_t level_level) {
     return float(u_level) * float(u_level) / float(level_level);
+  }
+
+  // The first reach with the best fit.
+  template <typename Fit>
+  FD_RULE int best_reach(Fit fit_at) {
+    int best = 0;
+    float closest = 0;
+    for (int reach = kFirstReach; reach <= kLastReach; ++reach) {
+      const float fit = fit_at(reach);
+      if (fit > closest) best = reach, closest = fit;
+    }
+    return best;
+  }
+
+  // The row, turned by about `turn` / 512 radians.
+  template <typename Ints>
+  FD_RULE Ints turned(Ints u, Ints tangent, int turn) {
+    return u + ((tangent * turn) >> 9);
+  }
+
+  // Bisects for the turn whose twist, the row's sum of tangent * level at the best reach, is
+  // nearest to 0. Of equals the first wins.
+  template <typename Twist>
+  FD_RULE int best_turn(Twist twist_at) {
+    int best = 0;
+    int32_t least = INT32_MAX;
+    for (int turn = 0, stride = 16; stride > 0;) {
+      const int32_t twist = twist_at(turn), size = twist < 0 ? -twist : twist;
+      if (size < least) best = turn, least = size;
+      stride /= 2;
+      turn += twist > 0 ? -stride : stride;
+    }
+    return best;
   }
 
   // The scale with which the error is at right angles to the row. Least squares would shrink every

@@ -60,7 +60,7 @@ class IntegerRow {
     for_each_value([&](int p, int i) { absmax_ = max_or_nan(absmax_, fabsf(z_[p].x[i])); });
     absmax_ = over_row(absmax_, [](float a, float b) { return max_or_nan(a, b); });
     const bool narrow = Format::bits(of_v) == 4;
-    if (Format::Value::kBits == 4) encode(Int4Row{}, scale_dtype);
+    if (Format::Value::kBits == 4) encode(Int4Row{}, row, of_v, scale_dtype);
     if (!narrow) encode(Int8Row{}, scale_dtype);
     if (absmax_ >= kSmallestAbsmax && absmax_ < INFINITY) return;
     scale = absmax_ < kSmallestAbsmax ? 0.f : NAN;
@@ -88,10 +88,10 @@ class IntegerRow {
     return own;
   }
 
-  template <typename Term>
-  __device__ int sum(Term term) const {
+  template <typename Left, typename Right>
+  __device__ int dot(Left left, Right right) const {
     int own = 0;
-    for_each_value([&](int p, int i) { own += term(p, i); });
+    for_each_value([&](int p, int i) { own += left(p, i) * right(p, i); });
     return over_row(own, [](int a, int b) { return a + b; });
   }
 
@@ -113,24 +113,54 @@ class IntegerRow {
     });
   }
 
-  __device__ void encode(Int4Row rule, FdDtype scale_dtype) {
-    const float factor = rule.fixed_point_factor(absmax_);
-    int u[kPasses][kChunk] = {};
-    for_each_value([&](int p, int i) { u[p][i] = 2 * __float2int_rd(z_[p].x[i] * factor) + 1; });
-    float best_fit = 0.f;
-    int best_reach = 0, best_u_level = 0;
-#pragma unroll 1
-    for (int reach = Int4Row::kFirstReach; reach <= Int4Row::kLastReach; ++reach) {
-      const auto level = [&](int p, int i) { return rule.level(u[p][i], reach); };
-      const int u_level = sum([&](int p, int i) { return u[p][i] * level(p, i); });
-      const float fit =
-          rule.fit(u_level, sum([&](int p, int i) { return level(p, i) * level(p, i); }));
-      if (fit > best_fit) best_fit = fit, best_reach = reach, best_u_level = u_level;
+  // The key's tangent, spread. Each chunk comes from the other half of the row.
+  __device__ Chunk tangent(const Chunk (&row)[kPasses], int pass) const {
+    const int own = pass * kLanes + threadIdx.x % kLanes, half = columns_ / kChunk / 2;
+    const unsigned other = own < half ? own + half : own - half;
+    Chunk c = {};
+#pragma unroll
+    for (int p = 0; p < kPasses; ++p) {
+#pragma unroll
+      for (int i = 0; i < kChunk; ++i) {
+        const float x = __shfl_sync(kAllLanes, row[p].x[i], other % kLanes, kLanes);
+        if (other / kLanes == p) c.x[i] = own < half ? -x : x;
+      }
     }
-    const int u_u = sum([&](int p, int i) { return u[p][i] * u[p][i]; });
-    scale = fminf(rule.scale(absmax_, run_length(columns_), u_u, best_u_level),
+    Hadamard<kLongestRun / kChunk, kChunk>(columns_).spread(c.x);
+    return c;
+  }
+
+  __device__ void encode(Int4Row rule, const Chunk (&row)[kPasses], bool of_v,
+                         FdDtype scale_dtype) {
+    const float factor = rule.fixed_point_factor(absmax_);
+    const auto fixed = [&](float z) { return 2 * __float2int_rd(z * factor) + 1; };
+    int u[kPasses][kChunk] = {}, along[kPasses][kChunk] = {};
+    for_each_value([&](int p, int i) { u[p][i] = fixed(z_[p].x[i]); });
+    const auto levels = [&](int reach, int turn) {
+      return [&, reach, turn](int p, int i) {
+        return rule.level(rule.turned(u[p][i], along[p][i], turn), reach);
+      };
+    };
+    const auto u_at = [&](int p, int i) { return u[p][i]; };
+    const int reach = rule.best_reach([&](int tried) {
+      const auto level = levels(tried, 0);
+      return rule.fit(dot(u_at, level), dot(level, level));
+    });
+    int turn = 0;
+    if (Format::Key::kBits == 4 && __any_sync(kAllLanes, !of_v)) {
+#pragma unroll
+      for (int p = 0; p < kPasses; ++p) {
+        const Chunk c = tangent(row, p);
+#pragma unroll
+        for (int i = 0; i < kChunk; ++i) along[p][i] = of_v ? 0 : fixed(c.x[i]);
+      }
+      const auto along_at = [&](int p, int i) { return along[p][i]; };
+      turn = rule.best_turn([&](int tried) { return dot(along_at, levels(reach, tried)); });
+    }
+    const auto level = levels(reach, turn);
+    scale = fminf(rule.scale(absmax_, run_length(columns_), dot(u_at, u_at), dot(u_at, level)),
                   scale_dtype == FD_FLOAT32 ? FLT_MAX : kLargestOf<T>);
-    put_codes<4>([&](int p, int i) { return rule.code(rule.level(u[p][i], best_reach)); });
+    put_codes<4>([&](int p, int i) { return rule.code(level(p, i)); });
   }
 
   int columns_;

@@ -44,7 +44,8 @@ class Rows:
 def encode(x, case, side=K):
     x = np.asarray(x, np.float32)
     if bits := case.bits[side]:
-        return Rows(*reference.quantize_integers(x, bits, case.scale_dtype or case.dtype), bits)
+        scale_dtype = case.scale_dtype or case.dtype
+        return Rows(*reference.quantize_integers(x, bits, scale_dtype, values=side == V), bits)
     if case.fp8:
         return Rows(*reference.quantize(x, case.scale_dtype or case.dtype, case.dtype))
     return Rows(x.astype(case.cache_dtype), None)

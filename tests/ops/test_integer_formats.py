@@ -93,6 +93,19 @@ def test_rows_read_back_close_and_no_shorter(bits, head_dim):
     assert (back * x).sum() / (x * x).sum() == pytest.approx(1, abs=1e-3)
 
 
+@pytest.mark.parametrize("head_dim", [32, 96, 128])
+def test_rounding_to_4_bits_hardly_turns_a_key(head_dim):
+    """The error along the way that RoPE would move it, against that of a value."""
+    x = np.random.default_rng(0).standard_normal((200, head_dim))
+    tangent = np.roll(x, head_dim // 2, axis=1) * np.repeat([-1, 1], head_dim // 2)
+    key, value = (
+        reference.dequantize_integers(*reference.quantize_integers(x, 4, "float32", values=v), 4)
+        for v in (False, True)
+    )
+    assert (key * tangent).sum(axis=1).std() < 0.5 * (value * tangent).sum(axis=1).std()
+    assert reference.relative_error(key, x) < 1.03 * reference.relative_error(value, x)
+
+
 def test_the_stored_form_never_changes():
     """Stores hold these bytes. A row with one value in channel 0 spreads evenly, and is negated."""
     x = np.zeros((2, 64), np.float32)
@@ -100,8 +113,10 @@ def test_the_stored_form_never_changes():
     codes, scales = reference.quantize_integers(x, 8, "float32")
     assert (codes[0].tolist(), scales[0]) == ([1] * 64, 1)
     assert codes[1, :8].tobytes().hex() == "f0753bb6bea89975"
-    codes, scales = reference.quantize_integers(x, 4, "bfloat16")
+    codes, scales = reference.quantize_integers(x, 4, "bfloat16", values=True)
     assert (codes[1, :8].tobytes().hex(), float(scales[1])) == ("7fb3ac798a8a7d0e", 0.51171875)
+    key, _ = reference.quantize_integers(x, 4, "bfloat16")
+    assert (key[1] ^ codes[1]).tolist() == [0] * 31 + [1]
 
 
 @pytest.mark.sanitize

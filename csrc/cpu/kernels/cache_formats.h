@@ -88,7 +88,7 @@ FD_INLINE void with_row_formats(const FdCache& cache, Body body) {
     case FD_FORMAT_K8V4:
       return body(IntegerCache<Int8Row>{}, IntegerCache<Int4Row>{});
     case FD_FORMAT_INT4:
-      return body(IntegerCache<Int4Row>{}, IntegerCache<Int4Row>{});
+      return body(IntegerCache<Int4Row, /*kTurns=*/true>{}, IntegerCache<Int4Row>{});
     default:
       return with_cache_format(cache, [&](auto format) { body(format, format); });
   }

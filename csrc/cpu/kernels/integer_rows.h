@@ -39,11 +39,27 @@ inline void transform_runs(float* row, int count, int run) {
   }
 }
 
+inline void spread(float* row, int count) {
+  const int run = run_length(count);
+  apply_signs(row, count, 1.f / run);
+  transform_runs(row, count, run);
+}
+
+inline void spread_tangent(const float* key, int count, float* tangent) {
+  for (int i = 0, half = count / 2; i < half; i += kLanes) {
+    store(tangent + i, -load(key + half + i));
+    store(tangent + half + i, load(key + i));
+  }
+  spread(tangent, count);
+}
+
 FD_INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
 
-FD_INLINE int32_t sum_of(Ints x) {
+FD_INLINE int32_t dot(const Ints* a, const Ints* b, int vectors) {
+  Ints sums{};
+  for (int i = 0; i < vectors; ++i) sums += a[i] * b[i];
   int32_t sum = 0;
-  for (int lane = 0; lane < kLanes; ++lane) sum += x[lane];
+  for (int lane = 0; lane < kLanes; ++lane) sum += sums[lane];
   return sum;
 }
 
@@ -52,8 +68,9 @@ FD_INLINE Ints floor_of(Floats x) {
   return to_floats(truncated) > x ? truncated - 1 : truncated;
 }
 
-// A struct as cache_formats.h describes them. `Rule` is Int8Row or Int4Row.
-template <typename Rule>
+// A struct as cache_formats.h describes them. `Rule` is Int8Row or Int4Row. kTurns: whether a row
+// is turned before it is rounded, as a 4-bit key is.
+template <typename Rule, bool kTurns = false>
 struct IntegerCache {
   static constexpr int kBits = Rule::kBits;
   static constexpr bool kRotated = true;
@@ -102,20 +119,20 @@ struct IntegerCache {
 
   static void write_row(const FdWriteCacheParams& p, float* row, int count, char* to,
                         char* scale_to) {
-    const int run = run_length(count);
-    apply_signs(row, count, 1.f / run);
-    transform_runs(row, count, run);
+    alignas(64) float tangent[kMaxHeadDim];
+    if (kTurns) spread_tangent(row, count, tangent);
+    spread(row, count);
     const float largest = absmax(row, count);
     if (largest >= kSmallestAbsmax && largest < kInfinity) {
-      return encode(Rule{}, row, count, largest, p.cache.scale_dtype, to, scale_to);
+      return encode(Rule{}, row, tangent, count, largest, p.cache.scale_dtype, to, scale_to);
     }
     write_scale(p.cache.scale_dtype, largest < kSmallestAbsmax ? 0 : __builtin_nanf(""), scale_to);
     __builtin_memset(to, kBits == 8 ? 0x80 : 0x88, count * kBits / 8);
   }
 
  private:
-  static void encode(Int8Row rule, const float* z, int count, float absmax, FdDtype scale_dtype,
-                     char* to, char* scale_to) {
+  static void encode(Int8Row rule, const float* z, const float*, int count, float absmax,
+                     FdDtype scale_dtype, char* to, char* scale_to) {
     constexpr float kRounder = 0x1.8p23f + Int8Row::kMiddle;  // leaves the code in the low bits
     const int run = run_length(count);
     const float scale = round_up(scale_dtype, rule.scale(absmax, run));
@@ -126,47 +143,38 @@ struct IntegerCache {
     }
   }
 
-  static void encode(Int4Row rule, const float* z, int count, float absmax, FdDtype scale_dtype,
-                     char* to, char* scale_to) {
-    Ints u[kMaxHeadDim / kLanes], u_u{};
+  static void encode(Int4Row rule, const float* z, const float* tangent, int count, float absmax,
+                     FdDtype scale_dtype, char* to, char* scale_to) {
+    Ints u[kMaxHeadDim / kLanes], along[kMaxHeadDim / kLanes], levels[kMaxHeadDim / kLanes];
     const int vectors = count / kLanes;
     const float factor = rule.fixed_point_factor(absmax);
     for (int i = 0; i < vectors; ++i) {
       u[i] = 2 * floor_of(load(z + i * kLanes) * factor) + 1;
-      u_u += u[i] * u[i];
+      along[i] = kTurns ? 2 * floor_of(load(tangent + i * kLanes) * factor) + 1 : Ints{};
     }
-    const Fit best = best_fit(u, vectors);
-    const float scale = rule.scale(absmax, run_length(count), sum_of(u_u), best.u_level);
+    const auto round = [&](int reach, int turn) {
+      for (int i = 0; i < vectors; ++i) {
+        levels[i] = rule.level(rule.turned(u[i], along[i], turn), reach);
+      }
+    };
+    const int reach = rule.best_reach([&](int tried) {
+      round(tried, 0);
+      return rule.fit(dot(u, levels, vectors), dot(levels, levels, vectors));
+    });
+    const auto twist = [&](int turn) {
+      round(reach, turn);
+      return dot(along, levels, vectors);
+    };
+    round(reach, kTurns ? rule.best_turn(twist) : 0);
+    const float scale =
+        rule.scale(absmax, run_length(count), dot(u, u, vectors), dot(u, levels, vectors));
     write_scale(scale_dtype, lesser(scale, largest_of(scale_dtype)), scale_to);
     for (int i = 0; i < vectors; i += 2, to += kLanes) {
-      const auto codes = [&](Ints x) {
-        return narrow(Words(rule.code(rule.level(x, best.reach))));
-      };
-      const Shorts strip[] = {codes(u[i]), codes(u[i + 1])};
+      const Shorts strip[] = {narrow(Words(rule.code(levels[i]))),
+                              narrow(Words(rule.code(levels[i + 1])))};
       const Words pairs = load<Words>(strip);
       store(to, narrow(narrow((pairs | pairs >> 12) & 0xff)));
     }
-  }
-
-  struct Fit {
-    int reach;
-    int32_t u_level;
-    float quality;
-  };
-
-  static Fit best_fit(const Ints* u, int vectors) {
-    Fit best{};
-    for (int reach = Int4Row::kFirstReach; reach <= Int4Row::kLastReach; ++reach) {
-      Ints u_level{}, level_level{};
-      for (int i = 0; i < vectors; ++i) {
-        const Ints level = Int4Row::level(u[i], reach);
-        u_level += u[i] * level;
-        level_level += level * level;
-      }
-      const float quality = Int4Row::fit(sum_of(u_level), sum_of(level_level));
-      if (quality > best.quality) best = {reach, sum_of(u_level), quality};
-    }
-    return best;
   }
 };
 

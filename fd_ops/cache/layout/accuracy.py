@@ -32,7 +32,7 @@ def as_stored(rows: NDArray[Any], group: LayerGroup, *, values: bool = False) ->
     if not stored.rotated:
         return reference.dequantize(*reference.quantize(rows, group.scale_dtype))
     bits = 8 // (stored.v_packing if values else stored.k_packing)
-    data, scales = reference.quantize_integers(rows, bits, group.scale_dtype)
+    data, scales = reference.quantize_integers(rows, bits, group.scale_dtype, values=values)
     return reference.dequantize_integers(data, scales, bits)
 
 
