@@ -343,6 +343,7 @@ def test_mla(tmp_path, device, cache_dtype):
         (layer(), {"attention_backend": "FD_OPS_MLA"}, "non-MLA not supported"),
         (Mla, {}, "select FD_OPS_MLA"),
         (partial(Mla, sinks=torch.ones(HEADS)), {"attention_backend": "FD_OPS_MLA"}, "no .* sinks"),
+        (partial(Mla, use_sparse=True), {"attention_backend": "FD_OPS_MLA"}, "sparse not supp"),
     ],
 )
 def test_what_is_not_served_is_refused(tmp_path, device, maker, options, reason):
