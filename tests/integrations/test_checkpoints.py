@@ -1,5 +1,8 @@
 """Real checkpoints from the hub."""
 
+import re
+from pathlib import Path
+
 import pytest
 
 from fd_ops.integrations.transformers import enable
@@ -11,6 +14,13 @@ SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 EAGER = dict(dtype=torch.float32, attn_implementation="eager")
 TOLERANCE = 2e-3
+
+
+def test_the_example_of_the_docs():
+    page = (Path(__file__).parents[2] / "docs/transformers.md").read_text(encoding="utf-8")
+    exec(re.search(r"^```python\n(.*?)^```", page, re.M | re.S)[1], names := {})
+    assert "Rome" in names["answer"]
+    assert names["handle"].stats().cached_tokens >= 32
 
 
 def test_smollm2_chats_as_with_eager_attention():
