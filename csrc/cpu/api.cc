@@ -24,7 +24,7 @@ std::vector<const KernelSet*> supported_sets() {
     sets.push_back(&avx512::kKernels);
 #ifdef FD_BF16_KERNELS
     // Intel's CPUs form fewer products a cycle in bfloat16 than in float32.
-    if (__builtin_cpu_supports("avx512bf16")) {
+    if (__builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vnni")) {
       sets.insert(__builtin_cpu_is("amd") ? sets.begin() : sets.end(), &avx512::kBf16Kernels);
     }
 #endif

@@ -48,6 +48,7 @@ def test_stored_bytes(backend, case):
     Write(case, rotary_dim=32).run(backend)
 
 
+@pytest.mark.bf16_products
 @pytest.mark.sanitize
 @each("case", SHAPES)
 def test_attention(backend, case):
@@ -61,6 +62,7 @@ def test_every_kind_of_batch(backend, base, seqs):
     backend.check(base.but(seqs=seqs))
 
 
+@pytest.mark.bf16_products
 @each("options", OPTIONS)
 @every_integer_format
 def test_masks_and_logits(backend, base, options):
@@ -147,6 +149,7 @@ def test_a_row_that_is_not_finite_gets_the_scale_nan(backend, base, poison):
     assert np.isnan(backend.get(tensors["k_scale"])[0, :, 0].astype(float)).tolist() == [1, 0]
 
 
+@pytest.mark.bf16_products
 @pytest.mark.parametrize("num_heads", [1, 32])
 @every_integer_format
 def test_a_value_that_is_not_finite_reaches_the_output(backend, base, num_heads):
@@ -177,6 +180,7 @@ def test_a_tokens_bytes_depend_on_it_alone(backend, base):
         assert_same_bits(backend.get(alone[name]), backend.get(together[name]), name)
 
 
+@pytest.mark.bf16_products
 @every_integer_format
 def test_a_hit_and_a_recompute_give_the_same_bits(backend, base):
     Prompt(backend, base.but(num_heads=4), 100, 700).check_chunks(
@@ -184,6 +188,7 @@ def test_a_hit_and_a_recompute_give_the_same_bits(backend, base):
     )
 
 
+@pytest.mark.bf16_products
 @pytest.mark.parametrize("new", [1, 40])
 @every_integer_format
 def test_128k_tokens(backend, base, new):

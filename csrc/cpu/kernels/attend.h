@@ -31,18 +31,18 @@ template <typename Operands, typename Keys>
 Matrix read_queries(const FdAttentionParams& p, const Tile& tile, float* buffer) {
   const int head_dim = p.cache.head_dim;
   const int stride = in_whole_strips(head_dim) / Operands::kPerLane + kLineFloats;
-  Matrix q = Matrix::of_heads(buffer, tile.num_rows, head_dim, stride);
+  const Matrix q = Matrix::of_heads(buffer, tile.num_rows, head_dim, stride);
   prefetch_rows(p, tile, p.q, head_dim);
-  // Twins would round a scaled query, so their logits are scaled instead.
-  const float factor = Operands::kPerLane == 1 ? query_factor(p) : 1;
-  q.factor = Operands::kPerLane == 1 ? 1 : query_factor(p);
+  const float factor = query_factor(p);
   for (int r = 0; r < q.rows; ++r) {
     const RowIndex index(p, tile, r);
-    read_floats(p.dtype, head_address(p.q, p.dtype, index.token, index.head), head_dim, factor,
+    read_floats(p.dtype, head_address(p.q, p.dtype, index.token, index.head), head_dim, 1,
                 q.row(r));
     if constexpr (Keys::kRotated) Keys::rotate_query(q.row(r), head_dim);
+    const float pending = Operands::scale_query(q.row(r), head_dim, factor);
     to_strip_order<typename Keys::Element>(q.row(r), head_dim);
     to_operands<Operands>(q.row(r), q.columns);
+    q.factor(r) = pending;
   }
   return q;
 }
@@ -74,8 +74,9 @@ template <typename Operands, typename Keys, typename Values>
 void attend_as(const FdAttentionParams& p, const Tile& tile, Range keys, Workspace& workspace,
                const Matrix& out, Softmax& softmax) {
   using Format = typename Keys::Element;
+  using KeyOperands = typename ForKeys<Operands, Keys::kRotated>::Type;
   const FdCache& cache = p.cache;
-  const Matrix q = read_queries<Operands, Keys>(p, tile, workspace.queries);
+  const Matrix q = read_queries<KeyOperands, Keys>(p, tile, workspace.queries);
   const int64_t row_bytes = cache.head_dim * Keys::kBits / 8;
   const int64_t v_row_bytes = cache.v_head_dim * Values::kBits / 8;
   // Panels add a logit's terms in another order than dots do. Nothing else depends on the tile.
@@ -95,10 +96,10 @@ void attend_as(const FdAttentionParams& p, const Tile& tile, Range keys, Workspa
       k = Keys::readable(step.in(cache.k, head), cache.head_dim, workspace);
       float* logits = workspace.weights + row * kStepKeys;
       if (panels) {
-        logits_by_panels<Operands, Format>(q.part(row, rows), k, step, workspace.unpacked, logits,
-                                           ahead);
+        logits_by_panels<KeyOperands, Format>(q.part(row, rows), k, step, workspace.unpacked,
+                                              logits, ahead);
       } else {
-        logits_by_dots<Operands, Format>(q.part(row, rows), k, step, logits, ahead);
+        logits_by_dots<KeyOperands, Format>(q.part(row, rows), k, step, logits, ahead);
       }
     });
     const float* decay = softmax.advance(step, Keys::kScaleFactor);

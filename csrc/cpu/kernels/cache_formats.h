@@ -2,7 +2,7 @@
 //
 //   kBits         of one stored value
 //   kRotated      whether it has rotate_query() and restore_output()
-//   kAllowsTwins  whether bfloat16 holds its elements, and a bfloat16 model's queries, exactly
+//   kAllowsTwins  whether bfloat16 holds its elements exactly
 //   Element       what attention's products read
 //   kScaleFactor  what a stored scale is multiplied by, for those elements; 0 without scales
 //   readable()    a step's stored rows as rows of Element

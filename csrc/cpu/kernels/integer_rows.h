@@ -6,13 +6,11 @@
 
 namespace fd::cpu::FD_ISA {
 
-// Multiplies a row by `factor` and by the signs of its channels.
-inline void apply_signs(float* row, int count, float factor) {
+// `factor` with the signs of the channels from this one on.
+FD_INLINE Floats with_signs(float factor, int channel) {
   const Ints lane_bits = (Ints{} + 1) << lane_numbers();
-  for (int i = 0; i < count; i += kLanes) {
-    const Ints negated = lane_bits & static_cast<int32_t>(kNegatedChannels >> i % kLongestRun);
-    store(row + i, load(row + i) * (negated != 0 ? splat(-factor) : splat(factor)));
-  }
+  const Ints negated = lane_bits & static_cast<int32_t>(kNegatedChannels >> channel % kLongestRun);
+  return negated != 0 ? splat(-factor) : splat(factor);
 }
 
 // The butterflies whose two ends are in one vector.
@@ -21,29 +19,47 @@ FD_INLINE Floats transform_lanes(Floats x) {
   Floats other;
   FD_UNROLL
   for (int lane = 0; lane < kLanes; ++lane) other[lane] = x[lane ^ kStride];
-  x = other + ((lane_numbers() & kStride) != 0 ? -x : x);
+  x = fma(x, (lane_numbers() & kStride) != 0 ? splat(-1) : splat(1), other);
   if constexpr (2 * kStride < kLanes) return transform_lanes<2 * kStride>(x);
   return x;
 }
 
-// The Walsh-Hadamard transform of each run, not normalised.
-inline void transform_runs(float* row, int count, int run) {
-  for (int i = 0; i < count; i += kLanes) store(row + i, transform_lanes(load(row + i)));
-  for (int stride = kLanes; stride < run; stride *= 2) {
-    for (int i = 0; i < count; i += kLanes) {
-      if (i & stride) continue;
-      const Floats a = load(row + i), b = load(row + i + stride);
-      store(row + i, a + b);
-      store(row + i + stride, a - b);
+// The Walsh-Hadamard transform of each run, not normalised. Each vector goes through
+// before(vector, its first channel) on the way in, and likewise `after` on the way out.
+template <int kRun = kLongestRun, typename Before, typename After>
+FD_INLINE void transform_runs(float* row, int count, Before before, After after) {
+  if constexpr (kRun > 16) {
+    if (run_length(count) < kRun) return transform_runs<kRun / 2>(row, count, before, after);
+  }
+  constexpr int kVectors = kRun / kLanes;
+  for (int first = 0; first < count; first += kRun) {
+    Floats x[kVectors];
+    FD_UNROLL
+    for (int i = 0, at = first; i < kVectors; ++i, at += kLanes) {
+      x[i] = transform_lanes(before(load(row + at), at));
     }
+    FD_UNROLL
+    for (int stride = 1; stride < kVectors; stride *= 2) {
+      FD_UNROLL
+      for (int i = 0; i < kVectors; ++i) {
+        if (i & stride) continue;
+        const Floats a = x[i], b = x[i + stride];
+        x[i] = a + b, x[i + stride] = a - b;
+      }
+    }
+    FD_UNROLL
+    for (int i = 0, at = first; i < kVectors; ++i, at += kLanes) store(row + at, after(x[i], at));
   }
 }
 
-inline void spread(float* row, int count) {
-  const int run = run_length(count);
-  apply_signs(row, count, 1.f / run);
-  transform_runs(row, count, run);
+// H(sign * row * factor)
+inline void rotate(float* row, int count, float factor) {
+  transform_runs(
+      row, count, [=](Floats x, int channel) { return x * with_signs(factor, channel); },
+      [](Floats x, int) { return x; });
 }
+
+inline void spread(float* row, int count) { rotate(row, count, 1.f / run_length(count)); }
 
 inline void spread_tangent(const float* key, int count, float* tangent) {
   for (int i = 0, half = count / 2; i < half; i += kLanes) {
@@ -74,8 +90,8 @@ template <typename Rule, bool kTurns = false>
 struct IntegerCache {
   static constexpr int kBits = Rule::kBits;
   static constexpr bool kRotated = true;
-  static constexpr bool kAllowsTwins = false;  // a rotated query needs float32
-  using Element = BFloat16;                    // holds every code exactly
+  static constexpr bool kAllowsTwins = true;
+  using Element = BFloat16;  // holds every code exactly
   // A rotated value can be 8 times the model's largest, so attention sees rows 16 times smaller.
   static constexpr float kScaleFactor = 1.f / 16;
 
@@ -98,21 +114,18 @@ struct IntegerCache {
   }
 
   static void rotate_query(float* row, int count) {
-    const int run = run_length(count);
-    apply_signs(row, count, 1 / (root_of_run(run) * kScaleFactor));
-    transform_runs(row, count, run);
+    rotate(row, count, 1 / (root_of_run(run_length(count)) * kScaleFactor));
   }
 
   // MLA's 512 values are whole runs of its 576.
   static void restore_output(float* row, int count, FdDtype dtype) {
-    const int run = run_length(count);
-    update_vectors(row, count, [=](Floats x, int) { return x * (1 / root_of_run(run)); });
-    transform_runs(row, count, run);
-    apply_signs(row, count, 1 / kScaleFactor);
+    const float factor = 1 / root_of_run(run_length(count));
     const Floats largest = splat(largest_of(dtype));
-    update_vectors(row, count, [=](Floats x, int) {
+    const auto restore = [=](Floats x, int channel) {
+      x *= with_signs(1 / kScaleFactor, channel);
       return (x > largest ? largest : x < -largest ? -largest : x) + 0.0f;
-    });
+    };
+    transform_runs(row, count, [=](Floats x, int) { return x * factor; }, restore);
   }
 
   static bool copies(FdDtype) { return false; }

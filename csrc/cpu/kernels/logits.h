@@ -33,7 +33,7 @@ FD_INLINE void dot_block(const Matrix& q, const char* keys, int64_t key_stride,
   FD_UNROLL
   for (int r = 0; r < kRows; ++r) {
     FD_UNROLL
-    for (int k = 0; k < kDotKeys; ++k) partial[r][first_key + k] = sums[r][k];
+    for (int k = 0; k < kDotKeys; ++k) partial[r][first_key + k] = Operands::total(sums[r][k]);
   }
 }
 
@@ -47,7 +47,7 @@ void dot_run(const Matrix q, const char* keys, int64_t key_stride, float* logits
   }
   for (int r = 0; r < kRows; ++r) {
     for (int key = 0; key < kRunKeys; key += kLanes) {
-      store(logits + r * kStepKeys + key, sum_each(partial[r] + key) * q.factor);
+      store(logits + r * kStepKeys + key, sum_each(partial[r] + key) * q.factor(r));
     }
   }
 }
@@ -96,8 +96,10 @@ void multiply_panel(const Matrix q, const float* panel, const Step& step, int ke
                          sizeof(Pair), q.columns / Operands::kPerLane);
     FD_UNROLL
     for (int r = 0; r < rows.value; ++r) {
-      store(logits + (first + r) * kStepKeys + key, sums[r].first * q.factor);
-      store(logits + (first + r) * kStepKeys + key + kLanes, sums[r].second * q.factor);
+      const float factor = q.factor(first + r);
+      float* to = logits + (first + r) * kStepKeys + key;
+      store(to, Operands::total(sums[r].first) * factor);
+      store(to + kLanes, Operands::total(sums[r].second) * factor);
     }
   });
 }

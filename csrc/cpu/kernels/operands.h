@@ -1,11 +1,15 @@
 // What a lane holds in the matrix products. One struct for each choice:
 //
 //   kPerLane        how many elements
+//   scale_query()   readies a row of float32 for read(), and returns what its products are yet to
+//   be
+//                   multiplied by, so that they come out `factor` times as large
 //   multiply_add()  c plus the products of a's and b's elements, lane by lane
+//   total()         such a sum as float32
 //   read()          the vector of a stored strip that starts at this column, in strip order
 #pragma once
 
-#include "cpu/kernels/formats.h"
+#include "cpu/kernels/scaled_rows.h"
 
 namespace fd::cpu::FD_ISA {
 
@@ -13,7 +17,13 @@ namespace fd::cpu::FD_ISA {
 struct Singles {
   static constexpr int kPerLane = 1;
 
+  static float scale_query(float* row, int count, float factor) {
+    update_vectors(row, count, [=](Floats x, int) { return x * factor; });
+    return 1;
+  }
+
   static FD_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return fma(a, b, c); }
+  static FD_INLINE Floats total(Floats sum) { return sum; }
 
   template <typename Format>
   static FD_INLINE Floats read(const char* strip, int column) {
@@ -22,10 +32,46 @@ struct Singles {
   }
 };
 
+// The operands of queries and keys, where weights and values have these.
+template <typename Operands, bool kRotated>
+struct ForKeys {
+  using Type = Operands;
+};
+
 #ifdef FD_BF16_KERNELS
+// Two int16, at the rate of two bfloat16. A rotated query would lose too much in bfloat16, and
+// keeps 15 bits here. Each counts halves, since the values of 4-bit codes lie between the integers.
+struct IntegerTwins {
+  static constexpr int kPerLane = 2;
+
+  static float scale_query(float* row, int count, float factor) {
+    // Sums with 8-bit codes, which reach 256 halves, must fit in 32 bits.
+    const float halves = lesser(INT16_MAX, INT32_MAX / 256 / count - 1);
+    const float unit = greater(absmax(row, count) / halves, __FLT_MIN__);
+    update_vectors(row, count, [=](Floats x, int) { return x * (0.5f / unit); });
+    return factor * (0.5f * unit);
+  }
+
+  static FD_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
+    return dot_integer_twins(a, b, c);
+  }
+  static FD_INLINE Floats total(Floats sum) { return __builtin_convertvector(Ints(sum), Floats); }
+
+  template <typename Format>
+  static FD_INLINE Floats read(const char* strip, int) {
+    // 0x1.8p23 leaves the nearest integer in the low bits.
+    const auto halves = [](Floats x) { return bits_of(fma(x, splat(2), splat(0x1.8p23f))); };
+    const Pair both = Format::read_strip(strip);
+    return from_bits((halves(both.first) & 0xffff) | halves(both.second) << 16);
+  }
+};
+
 // Two bfloat16, so that an instruction forms twice the products. Subnormals count as zero.
 struct Twins {
   static constexpr int kPerLane = 2;
+
+  // Scaling would round the query.
+  static float scale_query(float*, int, float factor) { return factor; }
 
   // Both must be exact in bfloat16.
   static FD_INLINE Floats join(Floats low, Floats high) {
@@ -38,6 +84,7 @@ struct Twins {
   }
 
   static FD_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return dot_twins(a, b, c); }
+  static FD_INLINE Floats total(Floats sum) { return sum; }
 
   template <typename Format>
   static FD_INLINE Floats read(const char* strip, int) {
@@ -45,6 +92,11 @@ struct Twins {
     const Pair both = Format::read_strip(strip);
     return join(both.first, both.second);
   }
+};
+
+template <>
+struct ForKeys<Twins, true> {
+  using Type = IntegerTwins;
 };
 #endif
 

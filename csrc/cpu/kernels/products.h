@@ -10,8 +10,7 @@ struct Matrix {
   float* data;
   int rows, columns;  // whole strips of columns
   int64_t stride;
-  int last_strip;    // the column of a stored row at which its last strip starts
-  float factor = 1;  // what products with its rows are yet to be multiplied by
+  int last_strip;  // the column of a stored row at which its last strip starts
 
   static Matrix of_heads(float* data, int rows, int head_dim, int64_t stride) {
     return {data, rows, in_whole_strips(head_dim), stride, head_dim - kStrip};
@@ -19,8 +18,10 @@ struct Matrix {
 
   float* row(int i) const { return data + i * stride; }
   Matrix part(int first, int count) const {
-    return {row(first), count, columns, stride, last_strip, factor};
+    return {row(first), count, columns, stride, last_strip};
   }
+  // What the products with a row of queries are yet to be multiplied by. It lies in the padding.
+  float& factor(int i) const { return row(i)[stride - 1]; }
   // Where the strip that goes with this column starts in a stored row.
   int stored(int column) const { return lesser(column, last_strip); }
 };

@@ -43,9 +43,16 @@ FD_INLINE ManyShorts sign_extend(ManyBytes x) {
 }
 
 #ifdef FD_BF16_KERNELS
-// AVX-512 BF16. Intrinsics would need a flag that lets the compiler use it anywhere in the set.
+// AVX-512 BF16 and VNNI. Intrinsics would need flags that let the compiler use them anywhere in the
+// set.
 FD_INLINE Floats dot_twins(Floats a, Floats b, Floats c) {
   asm("vdpbf16ps %2, %1, %0" : "+v"(c) : "v"(a), "v"(b));
+  return c;
+}
+
+// The lanes hold integers. Casting them to Ints would make GCC copy every sum.
+FD_INLINE Floats dot_integer_twins(Floats a, Floats b, Floats c) {
+  asm("vpdpwssd %2, %1, %0" : "+v"(c) : "v"(a), "v"(b));
   return c;
 }
 
