@@ -262,11 +262,12 @@ def dequantize(codes: ArrayLike, scales: ArrayLike) -> NDArray[np.float64]:
 
 def quantize_integers(
     x: ArrayLike, bits: int, scale_dtype: DTypeLike, *, values: bool = False
-) -> tuple[NDArray[np.uint8], NDArray[Any]]:
+) -> tuple[NDArray[np.int8], NDArray[Any]]:
     """The bytes and the scales that `write_cache` stores for finite rows of 8 or 4 `bits`.
 
     "int8" has 8 bits in K and V, "k8v4" has 8 in K and 4 in V, and "int4" has 4 in both. `x` is
     `[..., head_dim]`, the bytes are `[..., head_dim * bits // 8]`, and the scales `[...]`.
+    The bytes are int8, like the cache's tensors, but the codes in them are unsigned.
     The rows are keys unless `values` is set: with 4 bits the two are rounded differently.
     """
     x = np.asarray(x, np.float32)
@@ -284,7 +285,8 @@ def quantize_integers(
             codes, scales = _encode_4_bits(z, tangent, absmax, root, scale_dtype)
     scales[empty] = 0
     codes = np.where(empty, 2 ** (bits - 1), codes).astype(np.uint8)
-    return codes if bits == 8 else codes[..., 0::2] | codes[..., 1::2] << 4, scales[..., 0]
+    data = codes if bits == 8 else codes[..., 0::2] | codes[..., 1::2] << 4
+    return data.view(np.int8), scales[..., 0]
 
 
 def _encode_8_bits(z: Any, absmax: Any, root: Any, dtype: DTypeLike) -> tuple[Any, Any]:
@@ -331,7 +333,7 @@ def _dot(a: Any, b: Any) -> Any:
 
 def dequantize_integers(data: ArrayLike, scales: ArrayLike, bits: int) -> NDArray[np.float64]:
     """The rows that the results of `quantize_integers` stand for, rotated back."""
-    codes = np.asarray(data, np.uint8)
+    codes = np.asarray(data).astype(np.uint8)
     head_dim = codes.shape[-1] * 8 // bits
     run = _run_length(head_dim, bits)
     if bits == 4:

@@ -15,16 +15,16 @@ struct FormatInfo {
   FdDtype alias = dtype;  // another dtype that its tensors may have
 };
 
-// In the order of FdCacheFormat, as in fd_ops/runtime/formats.py. A dtype alone means its first
-// row.
+// In the order of FdCacheFormat, as in fd_ops/runtime/formats.py. A dtype alone means its row,
+// unless that is rotated: those share theirs.
 constexpr FormatInfo kFormats[] = {
     {"fp32", FD_FLOAT32, 32, 32, false, false},
     {"fp16", FD_FLOAT16, 16, 16, false, false},
     {"bf16", FD_BFLOAT16, 16, 16, false, false},
     {"block_wise_fp8", FD_UINT8, 8, 8, true, false, FD_FLOAT8_E4M3},
-    {"int8", FD_UINT8, 8, 8, true, true},
-    {"k8v4", FD_UINT8, 8, 4, true, true},
-    {"int4", FD_UINT8, 4, 4, true, true},
+    {"int8", FD_INT8, 8, 8, true, true},
+    {"k8v4", FD_INT8, 8, 4, true, true},
+    {"int4", FD_INT8, 4, 4, true, true},
 };
 
 // Of K, and of V.

@@ -64,6 +64,8 @@ FdCacheFormat checked_format(const Tensor& k, int32_t named) {
   const int32_t count = std::size(kFormats);
   require(named >= 0 && named <= count,
           "cache_format must be one that this release knows, got number ", named);
+  require(named || k.dtype != FD_INT8, "cache_format is required because ", k.name,
+          " has dtype int8, which may hold int8, k8v4 or int4");
   const int32_t first = named ? named - 1 : 0, end = named ? named : count;
   for (int32_t i = first; i < end; ++i) {
     if (k.dtype == kFormats[i].dtype || k.dtype == kFormats[i].alias) return FdCacheFormat(i);

@@ -17,12 +17,13 @@ void require_like(const Tensor& tensor, const Tensor& first) {
   require_place(first, {&tensor});
 }
 
-// Rows move as bytes, so the caller names no format. Only rows of 16 bytes would not pass for FP8.
+// Rows move as bytes, so the caller names no format. Of the integer formats, only rows of 16 bytes
+// would not pass for int8.
 CacheArgs with_some_format(CacheArgs layer) {
-  const auto is_short = [](const Tensor& rows) {
-    return rows && rows.dtype == FD_UINT8 && rows.rank == 4 && rows.shape[3] == 16;
-  };
-  if (is_short(layer.v)) layer.format = 1 + (is_short(layer.k) ? FD_FORMAT_INT4 : FD_FORMAT_K8V4);
+  if (layer.k.dtype != FD_INT8) return layer;
+  const auto is_short = [](const Tensor& rows) { return rows.rank == 4 && rows.shape[3] == 16; };
+  const FdCacheFormat packed = is_short(layer.k) ? FD_FORMAT_INT4 : FD_FORMAT_K8V4;
+  layer.format = 1 + (layer.v && is_short(layer.v) ? packed : FD_FORMAT_INT8);
   return layer;
 }
 

@@ -17,11 +17,11 @@ struct DtypeInfo {
 };
 
 // In the order of FdDtype.
-constexpr DtypeInfo kDtypes[] = {{"float32", 4}, {"float16", 2}, {"bfloat16", 2},     {"uint8", 1},
-                                 {"int32", 4},   {"int64", 8},   {"float8_e4m3fn", 1}};
+constexpr DtypeInfo kDtypes[] = {{"float32", 4}, {"float16", 2}, {"bfloat16", 2},      {"uint8", 1},
+                                 {"int32", 4},   {"int64", 8},   {"float8_e4m3fn", 1}, {"int8", 1}};
 
 std::string dtype_text(const Tensor& tensor) {
-  return tensor.dtype == kOtherDtype ? tensor.other_dtype : name_of(tensor.dtype);
+  return tensor.dtype == FD_OTHER_DTYPE ? tensor.other_dtype : name_of(tensor.dtype);
 }
 
 std::string list_text(const int64_t* values, int count) {
@@ -74,10 +74,10 @@ FdDtype dtype_named(std::string_view name) {
   for (size_t i = 0; i < std::size(kDtypes); ++i) {
     if (name == kDtypes[i].name) return static_cast<FdDtype>(i);
   }
-  return kOtherDtype;
+  return FD_OTHER_DTYPE;
 }
 
-int64_t size_of(FdDtype dtype) { return dtype == kOtherDtype ? 1 : kDtypes[dtype].size; }
+int64_t size_of(FdDtype dtype) { return dtype == FD_OTHER_DTYPE ? 1 : kDtypes[dtype].size; }
 
 bool Tensor::empty() const { return std::find(shape, shape + rank, 0) != shape + rank; }
 

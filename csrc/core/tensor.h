@@ -14,8 +14,6 @@
 namespace fd::core {
 
 constexpr int kMaxRank = 4;
-// Stands for every dtype that no op takes.
-constexpr FdDtype kOtherDtype = static_cast<FdDtype>(7);
 
 const char* name_of(FdDtype dtype);
 FdDtype dtype_named(std::string_view name);
@@ -28,8 +26,8 @@ struct Tensor {
   bool read_only = false;
   void* data = nullptr;
   Place place;
-  FdDtype dtype = kOtherDtype;
-  std::string other_dtype;  // the framework's name for it, if dtype is kOtherDtype
+  FdDtype dtype = FD_OTHER_DTYPE;
+  std::string other_dtype;  // the framework's name for it, if dtype is FD_OTHER_DTYPE
   int rank = 0;
   int64_t shape[kMaxRank] = {};
   int64_t strides[kMaxRank] = {};  // in elements

@@ -28,9 +28,9 @@ using paddle::DataType;
 using paddle::Tensor;
 
 // In the order of FdDtype.
-constexpr DataType kDataTypes[] = {DataType::FLOAT32,      DataType::FLOAT16, DataType::BFLOAT16,
-                                   DataType::UINT8,        DataType::INT32,   DataType::INT64,
-                                   DataType::FLOAT8_E4M3FN};
+constexpr DataType kDataTypes[] = {DataType::FLOAT32,       DataType::FLOAT16, DataType::BFLOAT16,
+                                   DataType::UINT8,         DataType::INT32,   DataType::INT64,
+                                   DataType::FLOAT8_E4M3FN, DataType::INT8};
 
 inline bool is_pinned(const phi::Place& place) {
   return place.GetType() == phi::AllocationType::GPUPINNED ||

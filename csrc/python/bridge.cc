@@ -15,7 +15,7 @@ namespace {
 constexpr dlpack::Dtype kDlpackDtypes[] = {{dlpack::kFloat, 32, 1},  {dlpack::kFloat, 16, 1},
                                            {dlpack::kBfloat, 16, 1}, {dlpack::kUInt, 8, 1},
                                            {dlpack::kInt, 32, 1},    {dlpack::kInt, 64, 1},
-                                           {dlpack::kE4M3, 8, 1}};
+                                           {dlpack::kE4M3, 8, 1},    {dlpack::kInt, 8, 1}};
 
 FdDtype dtype_of(dlpack::Dtype dtype) {
   for (size_t i = 0; i < std::size(kDlpackDtypes); ++i) {
@@ -24,7 +24,7 @@ FdDtype dtype_of(dlpack::Dtype dtype) {
       return static_cast<FdDtype>(i);
     }
   }
-  return core::kOtherDtype;
+  return FD_OTHER_DTYPE;
 }
 
 std::vector<int64_t> integers(py::handle sequence) {
@@ -120,7 +120,7 @@ bool Bridge::borrow(py::handle object, core::Tensor& tensor) const {
   tensor.data = static_cast<char*>(view.data) + view.byte_offset;
   tensor.dtype = dtype_of(view.dtype);
   tensor.set_layout(view.rank, view.shape, view.strides);
-  return tensor.dtype != core::kOtherDtype;
+  return tensor.dtype != FD_OTHER_DTYPE;
 }
 
 void Bridge::describe(py::handle object, core::Tensor& tensor) const {
@@ -168,7 +168,7 @@ py::object to_dlpack(uintptr_t address, const py::sequence& shape, const std::st
                      const std::string& kind, int32_t index, const py::object& owner) {
   release_dropped_exports();
   const FdDtype known = core::dtype_named(dtype);
-  require(known != core::kOtherDtype, "cannot wrap memory of dtype ", dtype);
+  require(known != FD_OTHER_DTYPE, "cannot wrap memory of dtype ", dtype);
   require(kind == "cpu" || kind == "cuda", "cannot wrap memory of a ", kind, " device");
   auto result = std::make_unique<Export>(Export{{}, integers(shape), owner});
   dlpack::Tensor& tensor = result->managed.tensor;

@@ -68,7 +68,7 @@ class Swap {
   void add_tensor(const std::string& name, py::handle object) {
     const core::Tensor tensor = bridge_.required(name.c_str(), object);
     require(tensor.rank > 0 && !tensor.empty(), name, " must have an axis and an element");
-    require(tensor.dtype != core::kOtherDtype, name, " must have a dtype that the ops take, got ",
+    require(tensor.dtype != FD_OTHER_DTYPE, name, " must have a dtype that the ops take, got ",
             tensor.other_dtype);
     core::require_place(tensor, {&tensor});
     require(!tensor.read_only, name, " must be writable");

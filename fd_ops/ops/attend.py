@@ -81,9 +81,9 @@ def attention(
         plan: from `plan_attention` with the same arguments. Its scratch is overwritten.
         out: receives the output.
         cache_format: how the cache stores a row: a `CacheFormat` or its name. None goes by the
-            dtype of `k_cache`, where uint8 and float8_e4m3fn mean "block_wise_fp8". So
-            "int8", "k8v4" and "int4" must be named in every call. A cache of 4-bit rows has a last
-            axis of `head_dim // 2`.
+            dtype of `k_cache`, where uint8 and float8_e4m3fn mean "block_wise_fp8". "int8",
+            "k8v4" and "int4" share the dtype int8, and must be named in every call. A cache of
+            4-bit rows has a last axis of `head_dim // 2`.
         sinks: float32 `[num_heads]`, one more logit in each softmax, which has no value. It is not
             scaled or capped, -inf is no sink, and the LSE includes it.
         chunk_size: position p sees only positions with the same `p // chunk_size`. The causal mask

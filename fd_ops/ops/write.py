@@ -42,9 +42,9 @@ def write_cache(
             `head_dim`, or a multiple of 16 below it. The first columns turn, for MLA the last.
         rope_style: "neox" pairs column i with i + rotary_dim / 2, "interleaved" 2i with 2i + 1.
         cache_format: how the cache stores a row: a `CacheFormat` or its name. None goes by the
-            dtype of `k_cache`, where uint8 and float8_e4m3fn mean "block_wise_fp8". So
-            "int8", "k8v4" and "int4" must be named in every call. A cache of 4-bit rows has a last
-            axis of `head_dim // 2`.
+            dtype of `k_cache`, where uint8 and float8_e4m3fn mean "block_wise_fp8". "int8",
+            "k8v4" and "int4" share the dtype int8, and must be named in every call. A cache of
+            4-bit rows has a last axis of `head_dim // 2`.
 
     Raises:
         TypeError: an argument has the wrong type, or the tensors are of different frameworks.

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+MLA_HEAD_DIM = 576  # a key of this size is MLA's latent, which holds the value too
+MLA_VALUE_DIM = 512
+
 
 @dataclass(frozen=True)
 class CacheFormat:
@@ -23,8 +26,8 @@ class CacheFormat:
         dtype: the dtype of the cache's tensors.
         scaled: each row has a scale, in `k_scale` and `v_scale`.
         alias: another dtype that the tensors may have, with the same bits.
-        rotated: it is one of the integer formats. Its dtype does not tell it from FP8, so every
-            call must name it.
+        rotated: it is one of the integer formats. They all keep their bytes in int8 tensors, so
+            a call that names no format is refused.
         k_packing: the values in one element of `k_cache`: 2 for 4 bits. The tensor's last axis is
             `head_dim // k_packing`.
         v_packing: the same for `v_cache`.
@@ -52,24 +55,25 @@ class CacheFormat:
         """The format that a cache of this dtype has when none is named.
 
         Raises:
-            ValueError: no format has this dtype.
+            ValueError: no format has this dtype to itself.
         """
-        for known in FORMATS:
+        unnamed = [known for known in FORMATS if not known.rotated]
+        for known in unnamed:
             if dtype in (known.dtype, known.alias or known.dtype):
                 return known
-        dtypes = ", ".join(dict.fromkeys(known.dtype for known in FORMATS))
+        dtypes = ", ".join(known.dtype for known in unnamed)
         raise ValueError(f"dtype must be one of {dtypes}, got {dtype!r}")
 
 
-# In the order of FdCacheFormat (csrc/include/fd_ops/types.h). A dtype alone means its first row.
+# In the order of FdCacheFormat (csrc/include/fd_ops/types.h).
 FORMATS = (
     CacheFormat("fp32", "float32"),
     CacheFormat("fp16", "float16"),
     CacheFormat("bf16", "bfloat16"),
     CacheFormat("block_wise_fp8", "uint8", scaled=True, alias="float8_e4m3fn"),
-    CacheFormat("int8", "uint8", scaled=True, rotated=True),
-    CacheFormat("k8v4", "uint8", scaled=True, rotated=True, v_packing=2),
-    CacheFormat("int4", "uint8", scaled=True, rotated=True, k_packing=2, v_packing=2),
+    CacheFormat("int8", "int8", scaled=True, rotated=True),
+    CacheFormat("k8v4", "int8", scaled=True, rotated=True, v_packing=2),
+    CacheFormat("int4", "int8", scaled=True, rotated=True, k_packing=2, v_packing=2),
 )
 
 

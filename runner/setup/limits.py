@@ -4,11 +4,11 @@ from typing import NoReturn
 
 from fd_ops import devices
 from fd_ops.cache import AttentionSpec
+from fd_ops.runtime.formats import MLA_HEAD_DIM, MLA_VALUE_DIM
 from runner.config.schema import Config, DisaggregateTask
 from runner.errors import RunnerError
 from runner.models.model import ROTARY_STEP, Model, can_turn
 
-_MLA_DIMS = (576, 512)
 _INDEX_DIM, _INDEX_HEADS = 128, 128
 
 
@@ -50,7 +50,8 @@ def _check_dtypes(config: Config, kind: str, dtype: str) -> None:
     limits, cache = devices.capabilities(kind), config.cache
     if dtype not in limits.model_dtypes:
         raise RunnerError(f"model.dtype={dtype}: {kind} takes {' or '.join(limits.model_dtypes)}")
-    if cache.cache_format.dtype not in limits.cache_dtypes(dtype):
+    stored = cache.cache_format
+    if not stored.rotated and stored.dtype not in limits.cache_dtypes(dtype):
         raise RunnerError(
             f"cache.dtype={cache.dtype}: {kind} cannot use such a cache with model.dtype={dtype}; "
             "choose another cache="
@@ -108,8 +109,8 @@ def _check_head(kind: str, model: Model, head: AttentionSpec) -> None:
     limits, values = devices.capabilities(kind), model.blame("v_head_dim", head.v_head_dim)
     if head.mla and not limits.mla:
         raise RunnerError(f"{model.setting}: {kind} has no kernels for MLA")
-    if head.mla and (head.head_dim, head.v_head_dim) != _MLA_DIMS:
-        raise RunnerError(f"{values}: MLA needs 512 of a head_dim of 576")
+    if head.mla and (head.head_dim, head.v_head_dim) != (MLA_HEAD_DIM, MLA_VALUE_DIM):
+        raise RunnerError(f"{values}: MLA needs {MLA_VALUE_DIM} of a head_dim of {MLA_HEAD_DIM}")
     for key in () if head.mla else ("head_dim", "v_head_dim"):
         if (size := getattr(head, key)) not in limits.head_dims:
             raise RunnerError(f"{model.blame(key, size)}: {kind} takes {_listed(limits.head_dims)}")

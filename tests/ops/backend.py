@@ -68,7 +68,7 @@ def missing_capability(capabilities, case):
     """What `case` needs that the table does not list, or None."""
     present = {
         f"{case.dtype} model over a {case.cache_dtype} cache": (
-            case.cache_dtype in capabilities.cache_dtypes(case.dtype)
+            ("uint8" if case.scaled else case.cache_dtype) in capabilities.cache_dtypes(case.dtype)
         ),
         f"format {case.cache_format}": capabilities.integer_formats or not case.cache_format,
         "deterministic attention": capabilities.deterministic or not case.deterministic,

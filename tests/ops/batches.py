@@ -59,7 +59,7 @@ def filled_cache(case, num_blocks, nan=True, head_dim=None, side=K):
     value, code = (np.nan, FP8_NAN) if nan else (0, 0)
     if case.scaled:
         scales = np.full(shape[:-1], value, case.scale_dtype or case.dtype)
-        return Rows(np.full(shape, code, np.uint8), scales, bits)
+        return Rows(np.full(shape, code, case.cache_dtype), scales, bits)
     return Rows(np.full(shape, np.array(value, case.cache_dtype)), None)
 
 

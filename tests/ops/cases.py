@@ -21,7 +21,7 @@ class Case:
     block_size: int = 64
     dtype: str = "bfloat16"
     cache_dtype: str = "bfloat16"
-    cache_format: str | None = None  # an integer format, whose cache_dtype is uint8
+    cache_format: str | None = None  # an integer format, whose cache_dtype is int8
     scale_dtype: str | None = None  # the model dtype
     scale: float | None = None
     causal: bool = True
@@ -59,11 +59,11 @@ class Case:
 
     @property
     def scaled(self):
-        return self.cache_dtype == "uint8"
+        return self.cache_dtype in ("uint8", "int8")
 
     @property
     def fp8(self):
-        return self.scaled and not self.cache_format
+        return self.cache_dtype == "uint8"
 
     @property
     def bits(self):
@@ -97,7 +97,9 @@ FORMATS = {
     "fp32": BF16.but(dtype="float32", cache_dtype="float32"),
 }
 FP8 = FORMATS["bf16_fp8"]
-INTEGER_FORMATS = {name: FP8.but(cache_format=name) for name in ("int8", "k8v4", "int4")}
+INTEGER_FORMATS = {
+    name: BF16.but(cache_dtype="int8", cache_format=name) for name in ("int8", "k8v4", "int4")
+}
 
 # The kinds of batch for which devices have different kernels, with lengths around tile edges.
 BATCHES = {

@@ -262,6 +262,18 @@ def test_sizes_that_a_format_cannot_serve_are_refused(name, k_bytes, v_bytes, me
         )
 
 
+@every_integer_format
+def test_a_call_that_names_no_format_is_refused(backend, base):
+    case = base.but(seqs=decode(5), block_size=16)
+    backend.require(case)
+    for op, arguments in (
+        (fd_ops.write_cache, Write(case, 1).expected()),
+        (fd_ops.attention, random_batch(case).arguments()),
+    ):
+        with pytest.raises(ValueError, match="cache_format is required because k_cache has dtype"):
+            op(**backend.put_all(arguments) | dict(cache_format=None))
+
+
 @pytest.mark.sanitize
 @every_integer_format
 def test_a_device_does_it_or_refuses_by_name(backend, base):

@@ -101,7 +101,7 @@ def packed_values(qkv, k_cache, v_cache, pages, table, lens, slots):
     q, k, v = split(qkv)
     if q.device.type not in INTEGER_PLACES:
         return (lens + 1,)
-    k_codes, v_codes = (k_cache.new_zeros(*k_cache.shape[:3], n).byte() for n in (DIM, DIM // 2))
+    k_codes, v_codes = (k_cache.new_zeros(*k_cache.shape[:3], n).char() for n in (DIM, DIM // 2))
     stored = dict(k_scale=k_cache[..., 0] * 0, v_scale=v_cache[..., 0] * 0, cache_format="k8v4")
     fd_ops.write_cache(k, v, k_codes, v_codes, slots, **stored)
     return (fd_ops.attention(q, k_codes, v_codes, table, lens, **stored) + q,)

@@ -1,4 +1,4 @@
-"""int8 has the very tensors of FP8, so only its name can keep the two apart."""
+"""int8 has the very shapes and sizes of FP8, and the two must be kept apart."""
 
 import json
 

@@ -20,6 +20,8 @@ typedef enum FdDtype {
   FD_INT32 = 4,
   FD_INT64 = 5,
   FD_FLOAT8_E4M3 = 6,
+  FD_INT8 = 7,
+  FD_OTHER_DTYPE = 8, /* any that no op takes, so a device never sees it */
 } FdDtype;
 
 /* Where an op runs. Work is queued on `stream` and the call returns without waiting for it; the

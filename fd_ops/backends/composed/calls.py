@@ -16,10 +16,12 @@ from fd_ops.backends.direct import (
     Tensors,
     WriteOptions,
 )
+from fd_ops.runtime.devices import capabilities
 from fd_ops.runtime.formats import numbered_format
 from fd_ops.runtime.frameworks import Framework
 
 _TABLE = 5  # among attention's tensors
+_LIMITS = capabilities("xpu")
 
 
 class ComposedCalls(DirectCalls):
@@ -84,14 +86,14 @@ class ComposedCalls(DirectCalls):
 def _require_composable(options: Options) -> None:
     *_, deterministic, named_format, _ = options[1]
     _require_composable_format(named_format)
-    if deterministic:
+    if deterministic and not _LIMITS.deterministic:
         raise ValueError(
             "deterministic must be False on an XPU: Paddle's sums depend on the batch's shape"
         )
 
 
 def _require_composable_format(number: int) -> None:
-    if (named := numbered_format(number)) and named.rotated:
+    if (named := numbered_format(number)) and named.rotated and not _LIMITS.integer_formats:
         raise ValueError(f"cache_format {named.name} has no kernels on an XPU")
 
 

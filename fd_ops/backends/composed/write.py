@@ -7,9 +7,8 @@ from fd_ops.backends.composed.cache import Paged
 from fd_ops.backends.composed.sequences import first
 from fd_ops.backends.composed.tensors import Integers, download, overwrite, put, take
 from fd_ops.backends.direct import Tensors
+from fd_ops.runtime.formats import MLA_HEAD_DIM
 from fd_ops.runtime.frameworks import Tensor
-
-_MLA_HEAD_DIM = 576
 
 
 def _rotate(x: Tensor, cos_sin: Tensor, interleaved: bool, last: bool) -> Tensor:
@@ -37,7 +36,7 @@ def write_cache(tensors: Tensors, interleaved: bool, slots: Integers) -> None:
     keys = take(k.clone(), live)
     if cos_sin is not None:
         angles = take(cos_sin, _checked_positions(positions, live, cos_sin.shape[0])[:, None])
-        mla = k.shape[-1] == _MLA_HEAD_DIM
+        mla = k.shape[-1] == MLA_HEAD_DIM
         keys = _rotate(keys, angles, interleaved, last=mla)
         if q is not None:
             queries = q.clone()  # which is contiguous

@@ -65,9 +65,10 @@ def _unusual(group: LayerGroup) -> dict[str, str]:
 
 def _is_uniform(layout: CacheLayout) -> bool:
     """Whether `CacheLayout`'s constructor can describe it, block counts and names aside."""
-    if not layout.groups[0].num_kv_heads:
+    first = layout.groups[0]
+    if not first.num_kv_heads or CacheFormat.named(first.cache_format).rotated:
         return False
-    page = {name: getattr(layout.groups[0], name) for name in _PAGE}
+    page = {name: getattr(first, name) for name in _PAGE}
     uniform = CacheLayout(
         num_layers=layout.num_layers, num_draft_layers=layout.num_draft_layers, num_blocks=1, **page
     )

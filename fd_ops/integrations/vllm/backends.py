@@ -12,9 +12,9 @@ from fd_ops.integrations.vllm import pages
 from fd_ops.integrations.vllm.layers import Impl, MlaImpl
 from fd_ops.integrations.vllm.step import Builder, MlaBuilder
 from fd_ops.runtime.devices import Capabilities, capabilities, is_built
+from fd_ops.runtime.formats import MLA_HEAD_DIM
 
 _FP8 = "fp8_per_token_head"
-_MLA_HEAD_DIM = 576
 
 
 def _limits() -> Capabilities:
@@ -131,7 +131,7 @@ class MlaBackend(_Paged):
 
     @classmethod
     def get_supported_head_sizes(cls) -> list[int]:
-        return [_MLA_HEAD_DIM]
+        return [MLA_HEAD_DIM]
 
     @classmethod
     def is_mla(cls) -> bool:

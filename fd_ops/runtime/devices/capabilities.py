@@ -51,7 +51,10 @@ class Capabilities:
     chunked_prefill_with_images: bool = True
 
     def cache_dtypes(self, model_dtype: str) -> tuple[str, ...]:
-        """The cache dtypes that go with a model dtype; uint8 is block-wise FP8."""
+        """The cache dtypes that go with a model dtype; uint8 is block-wise FP8.
+
+        The integer formats go by name and not by dtype: see `integer_formats`.
+        """
         if model_dtype not in self.model_dtypes:
             return ()
         floats = self.model_dtypes if self.mixed_dtypes else (model_dtype,)

@@ -12,6 +12,7 @@ ITEM_SIZES = {
     "int32": 4,
     "int64": 8,
     "float8_e4m3fn": 1,
+    "int8": 1,
 }
 DTYPES = tuple(ITEM_SIZES)
 # NumPy has these only through ml_dtypes, so they cross to a framework as integers.

@@ -131,7 +131,7 @@ class AttachedCache(KVCache):
 
 
 def _integer_format(layout: CacheLayout, spec: TensorSpec) -> str | None:
-    """Its tensors may have the very shapes and dtypes of FP8's."""
+    """Its tensors may have the very shapes and dtypes of another integer format's."""
     if spec.kind not in ATTENTION_KINDS:
         return None
     stored = CacheFormat.named(layout.group_of(spec.layer).cache_format)

@@ -22,7 +22,8 @@ class Layer(NamedTuple):
     v_scale: torch.Tensor | None
 
     def arguments(self):
-        k, v = (x.view(torch.uint8) if x is not None and x.itemsize == 1 else x for x in self[:2])
+        is_fp8 = self.k.dtype == torch.float8_e4m3fn
+        k, v = (x.view(torch.uint8) if x is not None and is_fp8 else x for x in self[:2])
         return dict(k_cache=k, v_cache=v, k_scale=self.k_scale, v_scale=self.v_scale)
 
     def token_major(self):

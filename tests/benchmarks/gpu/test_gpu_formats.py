@@ -27,7 +27,7 @@ def quantized(layer, cache_format):
     """What `write_cache` makes of a bfloat16 layer."""
     blocks, heads, size, dim = layer.k.shape
     codes = [
-        torch.empty(blocks, heads, size, dim * bits // 8, dtype=torch.uint8, device=DEVICE)
+        torch.empty(blocks, heads, size, dim * bits // 8, dtype=torch.int8, device=DEVICE)
         for bits in BITS[cache_format]
     ]
     stored = Layer(*codes, *(layer.k.new_empty(blocks, heads, size) for _ in codes))
@@ -38,6 +38,7 @@ def quantized(layer, cache_format):
 
 
 def decoded(codes, scales, bits):
+    codes = codes.view(torch.uint8)
     if bits == 4:
         centred = torch.stack([codes & 15, codes >> 4], dim=-1).flatten(-2).float() - 7.5
     else:
