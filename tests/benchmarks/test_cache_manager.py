@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from fd_ops.cache import CacheLayout, CacheManager, EventFeed, LayerGroup, WindowRule
+from fd_ops.cache import CacheLayout, CacheManager, ChunkRule, EventFeed, LayerGroup, WindowRule
 from tests.cache.engine import compute, serve, state_group
 from tests.runner.tier_runs import from_each_tier, smollm2_prompts
 
@@ -99,13 +99,14 @@ def test_no_call_pauses_at_a_million_blocks(benchmark, eviction, events):
 def layout_of(kind, num_blocks, count):
     page = dict(num_kv_heads=1, head_dim=64, block_size=BLOCK_SIZE, num_blocks=num_blocks)
     full = LayerGroup(name="model", layers=[0], **page)
-    if kind == "full":
-        return CacheLayout.from_groups([full])
-    other = replace(full, name="window", layers=[1], rule=WindowRule(512), num_blocks=64 * count)
-    if kind == "state":
-        other = replace(state_group([1], num_blocks=8 * count), block_size=BLOCK_SIZE)
-    layout = CacheLayout.from_groups([full, other])
-    return layout.fit(layout.nbytes) if kind == "shared window" else layout
+    tail = replace(full, name="tail", layers=[1], num_blocks=64 * count)
+    others = {
+        "window": replace(tail, rule=WindowRule(512)),
+        "chunk": replace(tail, rule=ChunkRule(512)),
+        "state": replace(state_group([1], num_blocks=8 * count), block_size=BLOCK_SIZE),
+    }
+    layout = CacheLayout.from_groups([full, *(others[name] for name in others if name in kind)])
+    return layout.fit(layout.nbytes) if "one budget" in kind else layout
 
 
 class Decoding:
@@ -118,6 +119,8 @@ class Decoding:
         self.leases = []
         for number in range(count):
             tokens = np.full(context + number % BLOCK_SIZE, next(names), np.int32)
+            if "one prefix" in kind:
+                tokens[: context - 2 * BLOCK_SIZE] = 0
             self.leases.append(manager.match(tokens))
             compute(manager, self.leases[-1], len(tokens), step=4096)
         while free := manager.usage(group="model").free:
@@ -146,7 +149,10 @@ class Decoding:
         return 1e3 * (time.process_time() - started) / BLOCK_SIZE
 
 
-@pytest.mark.parametrize("kind", ["full", "window", "shared window", "state"])
+KINDS = ["full", "window", "chunk", "state", "window, one budget", "state, one budget"]
+
+
+@pytest.mark.parametrize("kind", [*KINDS, "window, one prefix", "state, one budget, one prefix"])
 def test_a_decode_step_costs_the_same_at_any_length(benchmark, kind):
     contexts, count, turns = ((64, 256), 4, 1) if benchmark.disabled else ((1024, 65536), 512, 9)
     runs = [Decoding(kind, context, count) for context in contexts]

@@ -1,33 +1,26 @@
 """One decode step for many sequences: what `append`, `commit`, `allocate` and `batch` would do.
 
-In most steps nothing happens to a sequence but that it grows by a token. The others are *due*:
-a block is full, a window leaves one behind, or the sequence has had a call of its own.
+Most sequences only grow by a token, which their `Pace` notes. The others are *due*: a block is
+full, a window leaves one behind, or a state has been copied. Those publish and take their blocks
+together. A sequence that has no pace, as after a call of its own, goes through the single calls.
 """
 
-from collections.abc import Collection, Mapping, Sequence
-from itertools import count, groupby
-from typing import NamedTuple
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from itertools import groupby
 
 import numpy as np
 
 from fd_ops.cache.batch import Batch
-from fd_ops.cache.layout.rules import DraftRule, FullRule
 from fd_ops.cache.manager.books import Books
-from fd_ops.cache.manager.keys import pack_each
+from fd_ops.cache.manager.keys import pack_tokens
 from fd_ops.cache.manager.leases.builder import Span, build_batch, checked_span
 from fd_ops.cache.manager.leases.holding import Holding
 from fd_ops.cache.manager.leases.lease import Lease, LeaseState
 from fd_ops.cache.manager.leases.tables import Tables
-from fd_ops.cache.manager.pools.budget import Arena
 from fd_ops.cache.manager.pools.tiered_pool import TieredPool
-from fd_ops.cache.manager.tenants import salted
 
-
-class _Due(NamedTuple):
-    row: int
-    state: LeaseState
-    end: int  # of the step that has run
-    paced: bool  # nothing but `Advance` has touched it, and it has no copy to make
+_Due = tuple[int, LeaseState, int]  # a row, its sequence, and the end of the step that has run
 
 
 class Advance:
@@ -46,134 +39,123 @@ class Advance:
             raise ValueError("a lease cannot be both in tokens and in prefills")
         if ahead and drafts:
             raise ValueError("draft layers need the sampled tokens, so drafts excludes ahead")
-        self._books, self._prefills = books, prefills
-        self._tables, self._pace = tables, tables.pace(bool(ahead), bool(drafts))
-        self._leases, self._tokens = list(tokens), pack_each(list(tokens.values()))
-        self._ends: list[int] = []
-        self._due: list[_Due] = []
-        rules = {type(pool.rule) for pool in books.pools.values()}
-        self._keeps_all = rules <= {FullRule, DraftRule}
-        # A checkpoint or a slab that changes hands depends on what the sequences before have done.
-        self._grows_together = not isinstance(books.memory.device, Arena) and not any(
-            rule.stateful for rule in rules
-        )
+        self._books, self._prefills, self._tables = books, prefills, tables
+        self._pace = tables.pace(books.block_size, bool(ahead), bool(drafts))
+        self._leases = list(tokens)
+        self._tokens = np.frombuffer(pack_tokens(list(tokens.values())), "<i4")
+        self._ends = None
 
     def run(self) -> tuple[Batch, list[Lease]]:
         books = self._books
         states = books.states(self._leases)
         spans = [checked_span(books.state(k), None, v, False) for k, v in self._prefills.items()]
-        if not self._ends:
-            self._check(states)
+        if first := self._ends is None:
             self._append(states)
-            self._commit()
-        starved = self._allocate()
-        return self._batch(states, spans, starved), [self._leases[row] for row in starved]
-
-    def _check(self, states: list[LeaseState]) -> None:
-        pace = self._pace
-        for state in [state for state in states if state.pace is not pace]:
-            state.pace, state.calm_until = None, 0
-            state.check_computed(self._end_of(state))
-
-    def _end_of(self, state: LeaseState) -> int:
-        return max(len(state.chain), state.length + self._pace.ahead)
+        try:
+            if first:
+                self._commit()
+            starved = self._allocate()
+            batch = self._batch(states, spans, starved)
+        except BaseException:
+            for _, state, _ in self._due:
+                state.leave_pace()
+            raise
+        return batch, [self._leases[row] for row in starved]
 
     def _append(self, states: list[LeaseState]) -> None:
-        """And commits those that are not due. This loop is most of a step's cost."""
-        self._ends = [state.batched for state in states]
-        for row, state, end, token in zip(count(), states, self._ends, self._tokens):
-            if end < state.calm_until:
-                state.chain.packed += token
-                state.batched = end + 1
-                for holding in state.moving:
-                    holding.length = end
-                continue
-            if state.pace is None:
-                end = self._ends[row] = self._end_of(state)
-            if not self._pace.ahead or len(state.chain) < end:
-                state.chain.packed += token
-            self._due.append(_Due(row, state, end, state.pace is not None))
-            state.pace = None
+        pace, seats = self._pace, self._pace.seats_of(states)
+        alone = {row: states[row].step_done(pace) for row in (seats == 0).nonzero()[0].tolist()}
+        self._ends, due, tokens = pace.step(seats, self._tokens)
+        for row, end in alone.items():
+            self._ends[row] = end
+        rows = due.tolist()
+        self._due = [(row, states[row], self._ends.item(row)) for row in rows]
+        for (row, state, end), lacked in zip(self._due, tokens, strict=True):
+            if state.pace:
+                state.catch_up(lacked, end)
+            elif not pace.ahead or len(state.chain) < end:
+                state.chain.packed += self._tokens[row : row + 1].tobytes()
 
     def _commit(self) -> None:
-        for together, run in groupby(self._due, lambda due: due.paced and self._keeps_all):
-            if together:
-                _commit_full_blocks(list(run), self._books.stored)
+        size, drafts = self._books.block_size, self._pace.drafts
+        for paced, run in _runs(self._due):
+            if not paced:
+                for _, state, end in run:
+                    if state.room:  # a fork has none, and nothing to commit
+                        state.commit(end, end if drafts else 0)
                 continue
-            for _, state, end, _ in run:
-                if state.room:  # a fork has none, and nothing to commit
-                    state.commit(end, end if self._pace.drafts else 0)
+            filled = [state.moving for _, state, end in run if not end % size and state.publishes]
+            for holdings in _by_pool(filled).values():
+                holdings[0].publish_each(holdings)
+            for _, state, end in run:
+                state.move_to(end)
 
     def _allocate(self) -> list[int]:
         """Returns the rows that got no room."""
-        short = [due for due in self._due if not due.paced or due.end >= due.state.room]
+        short = [due for due in self._due if due[2] >= due[1].room or not due[1].pace]
         starved = []
-        for together, group in groupby(short, lambda due: due.paced and self._grows_together):
-            run = list(group)
-            if not (together and _add_blocks([due.state for due in run])):
-                starved += [due.row for due in run if not self._allocate_alone(due)]
+        for paced, run in _runs(short):
+            if paced and self._add_blocks([state for _, state, _ in run]):
+                continue
+            for row, state, end in run:
+                state.leave_pace()
+                if self._books.allocate(state, end + 1, remote=False) is None:
+                    starved.append(row)
         return starved
 
-    def _allocate_alone(self, due: _Due) -> bool:
-        return self._books.allocate(due.state, due.end + 1, remote=False) is not None
+    def _add_blocks(self, states: list[LeaseState]) -> bool:
+        """Gives each its next block, unless one might lack room or have to wait for a store."""
+        pools = _by_pool([[h for h in state.holdings if h.is_full(state.room)] for state in states])
+        demands = {pool.device: len(holdings) for pool, holdings in pools.items()}
+        budget = self._books.memory.device
+        if not budget.fits(demands) or any(k.mover.may_lose(len(v)) for k, v in pools.items()):
+            return False
+        budget.provide(demands)
+        for holdings in pools.values():
+            holdings[0].grow_each(holdings)
+        for state in states:
+            state.note_room(state.room + self._books.block_size)
+        return True
 
     def _batch(
         self, states: list[LeaseState], prefills: list[Span], starved: Collection[int]
     ) -> Batch:
-        pace, starts, due, size = self._pace, self._ends, self._due, self._books.block_size
+        books, starts = self._books, self._ends.astype(np.int32)
+        due = [each for each in self._due if each[0] not in starved] if starved else self._due
+        rows: Sequence[int] = [row for row, _, _ in due]
         if starved:
             kept = sorted(set(range(len(states))).difference(starved))
-            states, starts = [states[row] for row in kept], [starts[row] for row in kept]
-            due = [_Due(row, states[row], end, False) for row, end in enumerate(starts)]
-        everyone = states + [span.state for span in prefills]
-        first = np.array(starts + [span.start for span in prefills], np.int32)
-        ends = first + 1
-        ends[len(states) :] = [span.end for span in prefills]
-        rows = [*(each.row for each in due), *range(len(states), len(everyone))]
-        batch = build_batch(self._tables, everyone, first, ends, rows, self._books.rules, size)
+            states, starts, rows = [states[row] for row in kept], starts[kept], range(len(kept))
+        ends = starts + 1
+        if prefills:
+            rows = [*rows, *range(len(states), len(states) + len(prefills))]
+            states = states + [span.state for span in prefills]
+            starts = np.append(starts, np.array([span.start for span in prefills], np.int32))
+            ends = np.append(ends, np.array([span.end for span in prefills], np.int32))
+        batch = build_batch(self._tables, states, starts, ends, rows, books.rules, books.block_size)
         for state, _, end in prefills:
             state.plan_step(end)
-        for _, state, end, paced in due:
-            state.plan_step(end + 1)
-            if paced and self._keeps_all and state.moving:
-                state.pace, state.calm_until = pace, end + size
-            else:
-                state.keep_pace(pace)
+        self._schedule(due)
         return batch
 
+    def _schedule(self, due: list[_Due]) -> None:
+        pace, paced = self._pace, []
+        for _, state, end in due:
+            state.plan_step(end + 1)
+            if state.pace or state.join(pace):
+                paced.append(state)
+        ends = [state.batched for state in paced]
+        pace.schedule(pace.seats_of(paced), ends, [state.due_at() for state in paced])
 
-def _by_pool(holdings: Sequence[Sequence[Holding]]) -> dict[TieredPool, list[Holding]]:
-    pools: dict[TieredPool, list[Holding]] = {}
+
+def _runs(due: list[_Due]) -> list[tuple[bool, list[_Due]]]:
+    """Neighbours that have a pace, or that have none."""
+    return [(bool(pace), list(run)) for pace, run in groupby(due, lambda each: each[1].pace)]
+
+
+def _by_pool(holdings: Iterable[Iterable[Holding]]) -> dict[TieredPool, list[Holding]]:
+    pools = defaultdict(list)
     for each in holdings:
         for holding in each:
-            pools.setdefault(holding.pool, []).append(holding)
+            pools[holding.pool].append(holding)
     return pools
-
-
-def _commit_full_blocks(run: list[_Due], stored: bool) -> None:
-    """Of sequences whose groups keep every block, and which have just filled one."""
-    for _, state, end, _ in run:
-        for holding in state.moving:
-            holding.length = end
-    publishing = [due.state.moving for due in run if due.state.publishes]
-    for pool, holdings in _by_pool(publishing).items():
-        keys = [holding.seal_block() for holding in holdings]
-        blocks = [holding.blocks[len(holding.written) - 1] for holding in holdings]
-        pool.publish(keys, blocks)
-        if stored:
-            salts = (holding.chain.tenant.salt_id for holding in holdings)
-            pool.mover.save(list(map(salted, keys, salts)), blocks)
-
-
-def _add_blocks(states: list[LeaseState]) -> bool:
-    """Gives each holding one more block, unless one might lack room or have to wait for a store."""
-    pools = _by_pool([state.holdings for state in states])
-    if any(len(v) > k.device.available or k.mover.may_lose(len(v)) for k, v in pools.items()):
-        return False
-    for pool, holdings in pools.items():
-        tenants = [holding.chain.tenant.number for holding in holdings]
-        for holding, block in zip(holdings, pool.take(len(holdings), tenants), strict=True):
-            holding.blocks.append(block)
-    for state in states:
-        state.void(state.room + state.chain.block_size)
-    return True

@@ -102,7 +102,7 @@ class Books:
             raise TypeError(f"lease must be a Lease from match(), got {lease!r}")
         if (state := self._leases.get(lease)) is None:
             raise ValueError("this lease was already released, or belongs to another manager")
-        state.pace = None  # the caller may change anything
+        state.leave_pace()  # the caller may change anything
         return state
 
     def states(self, leases: Sequence[Lease]) -> list[LeaseState]:

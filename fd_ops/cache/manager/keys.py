@@ -80,7 +80,8 @@ def fresh_root(root: bytes, previous: bytes) -> bytes:
     return sha256(field(b"R", root) + field(b"P", previous)).digest()
 
 
-def _pack_tokens(token_ids: TokenIds) -> bytes:
+def pack_tokens(token_ids: TokenIds) -> bytes:
+    """As little-endian int32."""
     if isinstance(token_ids, np.ndarray):
         if token_ids.ndim != 1 or token_ids.dtype.kind not in "iu":
             got = f"{token_ids.dtype}{list(token_ids.shape)}"
@@ -93,11 +94,6 @@ def _pack_tokens(token_ids: TokenIds) -> bytes:
         return struct.pack(f"<{len(token_ids)}i", *token_ids)
     except struct.error as error:
         raise ValueError(f"token_ids must be integers that fit in 32 bits: {error}") from None
-
-
-def pack_each(token_ids: Sequence[int]) -> tuple[bytes, ...]:
-    """Single tokens, to be added to `KeyChain.packed`."""
-    return tuple(np.frombuffer(_pack_tokens(token_ids), f"V{_TOKEN_BYTES}").tolist())
 
 
 class KeyChain:
@@ -143,7 +139,7 @@ class KeyChain:
         self._keys_by_lookahead: dict[int, list[bytes]] = {}
 
     def append(self, token_ids: TokenIds, images: Iterable[Image] = ()) -> None:
-        tokens, size = _pack_tokens(token_ids), self.block_size
+        tokens, size = pack_tokens(token_ids), self.block_size
         if images := list(images):
             for image in _checked(images, len(self), len(self) + len(tokens) // _TOKEN_BYTES):
                 self._images.append(image)

@@ -38,11 +38,11 @@ class Tenant:
         self.salt_id = salt_id
         self.number = 0 if salt_id is None else 1 + int(salt_id[:15], 16)
         self.purged = False
-        self._marks = stored and salt_id is not None
+        self.stored_salt_id = salt_id if stored else None
 
     def marked(self, keys: Sequence[bytes]) -> Sequence[bytes]:
         """Its keys as a mover must get them."""
-        return [salted(key, self.salt_id) for key in keys] if self._marks else keys
+        return [salted(key, self.salt_id) for key in keys] if self.stored_salt_id else keys
 
 
 NO_TENANT = Tenant()

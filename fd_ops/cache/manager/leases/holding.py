@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 from array import array
-from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from itertools import compress
 
@@ -14,6 +13,7 @@ from fd_ops.cache.manager.leases.search import Search
 from fd_ops.cache.manager.pools.budget import Use
 from fd_ops.cache.manager.pools.tiered_pool import TieredPool
 from fd_ops.cache.manager.results import NO_BLOCK, Tier
+from fd_ops.cache.manager.tenants import salted
 
 _HOST_SLACK = 1 / 32  # of the host's blocks, which may be dropped early to make a hit faster
 
@@ -222,6 +222,20 @@ class Holding:
         else:  # a chunk that another process computes to its end needs no block
             self.blocks += no_blocks(-(-num_tokens // self.pool.block_size) - len(self.blocks))
 
+    def is_full(self, num_tokens: int) -> bool:
+        """Whether a sequence that decodes needs a block for the token after these."""
+        return len(self.blocks) * self.pool.block_size <= num_tokens
+
+    @classmethod
+    def grow_each(cls, holdings: Sequence[Holding]) -> None:
+        """Gives a block to each of one group's holdings, which are full."""
+        for holding, block in zip(holdings, cls._take_each(holdings), strict=True):
+            holding.blocks.append(block)
+
+    @staticmethod
+    def _take_each(holdings: Sequence[Holding]) -> list[int]:
+        return holdings[0].pool.take(len(holdings), [h.chain.tenant.number for h in holdings])
+
     @property
     def copies(self) -> tuple[BlockCopy, ...]:
         """The copy that the engine has to make before the next step, if any."""
@@ -250,12 +264,27 @@ class Holding:
             self._describe(range(start, len(self.written)))
             self._publish(keys, blocks)
 
-    def seal_block(self) -> bytes:
-        """Notes that the next block is written, and returns the key to publish it under."""
-        position = len(self.written)
-        self.written.append(key := self.chain.key(position, self.pool.rule.lookahead))
-        self._describe((position,))
-        return key
+    @classmethod
+    def publish_each(cls, holdings: Sequence[Holding]) -> None:
+        """Publishes the next block of each of one group's holdings."""
+        pool, (keys, blocks) = holdings[0].pool, cls._seal_each(holdings)
+        pool.publish(keys, blocks)
+        salts = [holding.chain.tenant.stored_salt_id for holding in holdings]
+        pool.mover.save(list(map(salted, keys, salts)) if any(salts) else keys, blocks)
+
+    @staticmethod
+    def _seal_each(holdings: Sequence[Holding]) -> tuple[list[bytes], list[int]]:
+        """Notes that the next block of each is written, and returns their keys and ids."""
+        pool, keys, blocks = holdings[0].pool, [], []
+        lookahead, journal = pool.rule.lookahead, pool.journal
+        for holding in holdings:
+            position = len(holding.written)
+            holding.written.append(key := holding.chain.key(position, lookahead))
+            keys.append(key)
+            blocks.append(holding.blocks[position])
+            if journal:
+                journal.describe(holding.chain, (position,))
+        return keys, blocks
 
     def _describe(self, positions: Iterable[int]) -> None:
         """Comes before these blocks are published, whose events need their tokens."""
@@ -276,11 +305,12 @@ class Holding:
 
     def advance(self, num_tokens: int) -> bool:
         """Notes that so many tokens are written. Returns whether the table has changed."""
-        start = self.pool.needed(num_tokens).start
         self.length = num_tokens
-        self.drop_copy_source()
-        if start <= self.start:
+        if self._copy_source is not None:
+            self.drop_copy_source()
+        if num_tokens < self.pool.passed_at(self.start):
             return False
+        start = self.pool.needed(num_tokens).start
         behind = self.blocks[self.start : start]
         self.blocks[self.start : start] = no_blocks(len(behind))
         self.start = start
@@ -289,10 +319,7 @@ class Holding:
 
     def keeps_until(self, limit: int) -> int:
         """The first length, up to `limit`, at which `advance` would give a block back."""
-        first_needed, beyond = self.pool.rule.first_needed, (self.start + 1) * self.pool.block_size
-        if first_needed(limit - 1) < beyond:
-            return limit
-        return bisect_left(range(limit), beyond, self.length, key=first_needed)
+        return min(limit, self.pool.passed_at(self.start))
 
     def fork(self, length: int) -> Holding:
         """A second holding of the first `length` tokens, which are committed."""

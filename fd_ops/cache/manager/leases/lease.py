@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 
 from fd_ops.cache.manager.keys import KeyChain
 from fd_ops.cache.manager.leases.holding import Holding
+from fd_ops.cache.manager.leases.pace import Pace
 from fd_ops.cache.manager.leases.search import Match, Search, describe, longest_for_all
 from fd_ops.cache.manager.leases.tails import StateHolding, TailHolding, new_holding
 from fd_ops.cache.manager.pools.budget import Arena, Budget, Memory, Use
@@ -18,14 +18,6 @@ from fd_ops.runtime.scalars import check_integer
 
 # Chat templates open an answer with a few tokens, such as "<think>", which the next turn lacks.
 _OPENING_TOKENS = 8
-
-
-@dataclass(frozen=True, eq=False)
-class Pace:
-    """Marks the leases that only `advance` has moved since one set of tables showed them."""
-
-    ahead: bool  # they lack the token of their next step
-    drafts: bool  # the optional groups are committed too
 
 
 class LeaseState:
@@ -47,15 +39,12 @@ class LeaseState:
         self.publishes = retention.cache  # until a reset or a purge
         self.stale = False  # the manager was reset while it ran, or its salt was purged
         self.batched = 0  # the end of the last batch, which the states may have reached
-        # While it has a pace, a commit short of `calm_until` only sets the lengths of `moving`.
-        self.pace: Pace | None = None
-        self.calm_until = 0
-        self.moving: Sequence[Holding] = ()
+        self.pace: Pace | None = None  # with one, its tokens and lengths lag until `leave_pace`
+        self.moving: Sequence[Holding] = ()  # the holdings that its pace commits
         self._memory, self._retention = memory, retention
         self._branches: Sequence[int] = ()  # lengths at which other prompts have parted from this
         self._states: list[StateHolding] = []
         self._tails: list[TailHolding] = []  # states too
-        self._early: list[int] = []  # the lengths in the prompt at which it leaves tails
         self._latest: tuple[int, ...] = ()  # the last lengths so far at which it can be resumed
         self._drafted = 0  # the end of the allocation, if that has tokens which may be rejected
         self._regrouped = False  # `holdings` has changed since the last commit
@@ -68,7 +57,7 @@ class LeaseState:
         self._resume_at(found.length, found.searches, found.stop)
 
     def _hold(self, holdings: list[Holding]) -> None:
-        self.holdings, self.moving, self._regrouped = holdings, (), True
+        self.holdings, self._regrouped = holdings, True
         for holding in holdings:
             holding.chain = self.chain
         self._tails = [holding for holding in holdings if isinstance(holding, TailHolding)]
@@ -100,7 +89,8 @@ class LeaseState:
 
     @property
     def length(self) -> int:
-        return self.holdings[0].length
+        pace = self.pace
+        return self.holdings[0].length + (pace.steps_of(self) if pace else 0)
 
     def checkpoints(self) -> list[int]:
         """The lengths after the match at which other requests are likely to resume."""
@@ -161,14 +151,9 @@ class LeaseState:
 
     def _await_first_tails(self) -> None:
         if self._tails and self.publishes:
-            self._early = [self._aligned(self.lookup.cached_tokens), *self.checkpoints()]
+            lengths = [self._aligned(self.lookup.cached_tokens), *self.checkpoints()]
             for holding in self._tails:
-                holding.await_tails(())  # a reset may have changed the keys
-            self._await_tails()
-
-    def _await_tails(self) -> None:
-        for holding in self._tails:
-            holding.await_tails([*self._early, *self._latest])
+                holding.await_early_tails(lengths)
 
     def _reserve(self, num_tokens: int) -> bool:
         """Whether the required groups have room. Optional ones come last, and leave without."""
@@ -251,27 +236,69 @@ class LeaseState:
                 return holding
         raise ValueError(f"this sequence runs without the group {group!r}")
 
-    def check_computed(self, num_tokens: int) -> None:
-        """That a step can have written the tokens which `advance` is to commit."""
+    def step_done(self, pace: Pace) -> int:
+        """The length that `advance` is to commit, if a step can have written so many tokens."""
+        self.leave_pace()
+        end = max(len(self.chain), self.length + pace.ahead)
         reached = max(self.length, min(self.batched, self.room))
-        if num_tokens > reached:
+        if end > reached:
             raise ValueError(
-                f"advance would commit {num_tokens} tokens of a sequence, but its batches and "
+                f"advance would commit {end} tokens of a sequence, but its batches and "
                 f"commits reach only {reached}: allocate the rest, and give it in prefills"
             )
+        return end
 
-    def keep_pace(self, pace: Pace) -> None:
-        """Works out how far it can go, a token at a time, before there is more to do than count."""
-        size, length = self.chain.block_size, self.length
-        self.moving = [h for h in self.holdings if pace.drafts or not h.pool.rule.optional]
-        unpublished = self.publishes and any(len(h.written) < length // size for h in self.moving)
-        if not (unpublished or self._regrouped or any(h.copies for h in self.holdings)):
-            self.pace, self.calm_until = pace, length - length % size + size
-            for holding in self.moving:
-                self.calm_until = holding.keeps_until(self.calm_until)
+    def join(self, pace: Pace) -> bool:
+        """Takes a seat, unless its next commits have more to do than `advance` does for a pace."""
+        full = self.length // self.chain.block_size if self.publishes else 0
+        moving = [h for h in self.holdings if pace.drafts or not h.pool.rule.optional]
+        lookahead = 0 if pace.ahead else 1  # the tokens that are known beyond a commit
+        behind = any(len(h.written) < full or h.pool.rule.lookahead > lookahead for h in moving)
+        copying = any(h.copies and not h.pool.rule.stateful for h in self.holdings)
+        if behind or copying or self._regrouped:
+            return False
+        pace.join(self)
+        self.pace, self.moving = pace, moving
+        return True
+
+    def due_at(self) -> int:
+        """The first length whose commit, after steps of one token, does more than count."""
+        size = self.chain.block_size
+        length = self.batched + -self.batched % size
+        for holding in self.holdings:
+            length = holding.keeps_until(length)
+        return length
+
+    def catch_up(self, tokens: bytes, batched: int) -> None:
+        """With the steps that its pace has noted, the last of which is not committed."""
+        self.chain.packed += tokens
+        self.batched = batched
+        for holding in self.moving:
+            holding.length = batched - 1
+
+    def leave_pace(self) -> None:
+        if pace := self.pace:
+            batched = self.batched + pace.steps_of(self)
+            self.pace = None
+            if tokens := pace.leave(self):
+                self.catch_up(tokens, batched)
+
+    def move_to(self, num_tokens: int) -> None:
+        """What is left of a paced `commit` once its blocks are published."""
+        for holding in self.moving:
+            if holding.advance(num_tokens):
+                self._allocation = None
+        if self._tails and self.publishes:
+            self._keep_latest(num_tokens, stepped=True)
+
+    def note_room(self, room: int) -> None:
+        """What is left of a paced `allocate` once its blocks are taken."""
+        self.room, self._allocation = room, None
+        for holding in self._states:
+            holding.copy_reported = True
 
     def commit(self, num_tokens: int, num_optional_tokens: int) -> None:
-        size, stepped = self.chain.block_size, num_tokens > self.length
+        size, stepped = self.chain.block_size, num_tokens > self.holdings[0].length
         self.committed, self._regrouped = True, False
         for holding in self.holdings:
             rule = holding.pool.rule
@@ -284,24 +311,26 @@ class LeaseState:
             elif stepped:
                 holding.drop_copy_source()
         if self._tails and self.publishes:
-            self._keep_latest(stepped)
+            self._keep_latest(self.holdings[0].length, stepped)
 
-    def _keep_latest(self, stepped: bool) -> None:
+    def _keep_latest(self, length: int, stepped: bool) -> None:
         """Keeps the last length at which it can be resumed, and the last that has drafts too."""
-        size, length = self.chain.block_size, self.length
-        reached = min(len(holding.written) for holding in self.holdings) * size
-        latest = reached, length - length % size
+        size = self.chain.block_size
+        reached = min([len(holding.written) for holding in self.holdings]) * size
+        last = length - length % size
         if self._states:
             kept = [0, *self._latest]
-            if stepped and not length % size and length >= max(self._drafted, self.batched):
+            if stepped and last == length and length >= max(self._drafted, self.batched):
                 for state in self._states:
                     state.checkpoint()
                 self.void(room=length)
                 kept.append(length)
-            latest = max(n for n in kept if n <= reached), max(kept)
-        if latest != self._latest:
+            last = max(kept)
+            reached = last if last <= reached else max(n for n in kept if n <= reached)
+        if (latest := (last,) if reached == last else (last, reached)) != self._latest:
             self._latest = latest
-            self._await_tails()
+            for holding in self._tails:
+                holding.await_latest_tails(latest)
 
     def fork(self) -> LeaseState:
         self.void(room=0)

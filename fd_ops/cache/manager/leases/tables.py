@@ -8,7 +8,8 @@ from numpy.typing import NDArray
 from fd_ops.cache.batch import Batch
 from fd_ops.cache.layout.rules import KeepRule
 from fd_ops.cache.manager.leases.holding import Holding
-from fd_ops.cache.manager.leases.lease import LeaseState, Pace
+from fd_ops.cache.manager.leases.lease import LeaseState
+from fd_ops.cache.manager.leases.pace import Pace
 from fd_ops.cache.manager.results import NO_BLOCK
 
 
@@ -52,7 +53,7 @@ class Tables:
     """Every group's rows, and whose they are."""
 
     def __init__(self) -> None:
-        self._pace = Pace(ahead=False, drafts=False)
+        self._pace: Pace | None = None
         self._tables: dict[str, Table] = {}
         self._states: Sequence[LeaseState] = ()
 
@@ -60,11 +61,12 @@ class Tables:
         """A pickled or copied batch starts afresh, or it would take the whole manager along."""
         return Tables, ()
 
-    def pace(self, ahead: bool, drafts: bool) -> Pace:
+    def pace(self, block_size: int, ahead: bool, drafts: bool) -> Pace:
         """The same object for as long as these stay the same."""
-        if (ahead, drafts) != (self._pace.ahead, self._pace.drafts):
-            self._pace = Pace(ahead, drafts)
-        return self._pace
+        pace = self._pace
+        if not pace or (block_size, ahead, drafts) != (pace.block_size, pace.ahead, pace.drafts):
+            pace = self._pace = Pace(block_size, ahead, drafts)
+        return pace
 
     def _moved(self, states: Sequence[LeaseState]) -> list[int]:
         """The rows of these leases that were another's in the last update."""

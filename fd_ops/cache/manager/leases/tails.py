@@ -30,52 +30,70 @@ class TailHolding(Holding):
     def __init__(self, pool: TieredPool, keys: list[bytes]) -> None:
         super().__init__(pool, keys)
         self._device = cast(RankedPool, pool.device)
-        self._tails: list[range] = []  # the positions of those tails
-        self._awaited: dict[int, bytes] = {}  # their keys, by position
+        self._early: list[range] = []  # the positions of those tails in the prompt
+        self._latest: list[range] = []  # and of those that move on with the sequence
+        self._early_keys: list[bytes] = []  # a reset may change the chain's before it runs
 
-    def await_tails(self, lengths: Iterable[int]) -> None:
-        """From now on, these are the lengths whose tails it will leave.
+    def _tail(self, length: int) -> range:
+        needed, lookahead = self.pool.needed(length), self.pool.rule.lookahead
+        if not lookahead:
+            return needed
+        return needed[
+            : max(0, (len(self.chain) - lookahead) // self.pool.block_size - needed.start)
+        ]
 
-        It costs only as much as each tail has moved since the last call.
-        """
-        chain, lookahead, awaited = self.chain, self.pool.rule.lookahead, self._awaited
-        known = max(0, len(chain) - lookahead) // chain.block_size
-        tails = [range(r.start, min(r.stop, known)) for r in map(self.pool.needed, lengths)]
-        moved: set[int] = set()
-        for old, new in zip_longest(self._tails, tails, fillvalue=range(0)):
-            if old != new:
-                moved.update(*_outside(old, new), *_outside(new, old))
-        self._tails, leaving, entering = tails, [], []
-        for position in sorted(moved):
-            if not any(position in tail for tail in tails):
-                leaving.append(awaited.pop(position))
-            elif position not in awaited:
-                entering.append(awaited.setdefault(position, chain.key(position, lookahead)))
-        self._device.change_awaited(leaving, entering)
+    def _keys(self, tails: Iterable[range]) -> list[bytes]:
+        key, lookahead = self.chain.key, self.pool.rule.lookahead
+        return [key(position, lookahead) for tail in tails for position in tail]
+
+    def await_early_tails(self, lengths: Iterable[int]) -> None:
+        """From now on, these are the lengths in the prompt whose tails it will leave."""
+        self._early = list(map(self._tail, lengths))
+        old, self._early_keys = self._early_keys, self._keys(self._early)
+        self._device.change_awaited(old, self._early_keys)
+
+    def await_latest_tails(self, lengths: Iterable[int]) -> None:
+        """The same for the other lengths. It costs only as much as each tail has moved."""
+        tails, leaving, entering = list(map(self._tail, lengths)), [], []
+        for old, new in zip_longest(self._latest, tails, fillvalue=range(0)):
+            leaving += _outside(old, new)
+            entering += _outside(new, old)
+        self._latest = tails
+        self._device.change_awaited(self._keys(leaving), self._keys(entering))
+
+    def _await_nothing(self) -> None:
+        self._device.change_awaited(self._awaited(), ())
+        self._early, self._latest, self._early_keys = [], [], []
+
+    def _awaited(self) -> list[bytes]:
+        return self._early_keys + self._keys(self._latest)
+
+    @classmethod
+    def publish_each(cls, holdings: Sequence[Holding]) -> None:
+        holdings[0]._publish(*cls._seal_each(holdings))
 
     def _publish(self, keys: list[bytes], blocks: list[int]) -> None:
         self._device.publish_spare(keys, blocks)
         self.pool.host.discard(keys)
 
     def fork(self, length: int) -> Holding:
-        self._device.change_awaited((), list(self._awaited.values()))
-        child = cast(TailHolding, super().fork(length))
-        child._awaited = self._awaited.copy()
-        return child
+        self._device.change_awaited((), self._awaited())
+        return super().fork(length)
 
     def use(self) -> Use:
-        positions = sorted(position for position in self._awaited if position < len(self.written))
-        return Use(positions, [self._awaited[position] for position in positions])
+        awaited = {position for tail in (*self._early, *self._latest) for position in tail}
+        positions = sorted(position for position in awaited if position < len(self.written))
+        return Use(positions, [self.written[position] for position in positions])
 
     def finish(self) -> None:
         if kept := self._device.keep(self.use().keys):
             blocks = [self._device.index[key] for key in kept]
             self.pool.mover.save(self.chain.tenant.marked(kept), blocks)
-        self.await_tails(())
+        self._await_nothing()
         super().finish()
 
     def abandon(self) -> None:
-        self.await_tails(())
+        self._await_nothing()
         super().abandon()
 
 
@@ -125,12 +143,26 @@ class StateHolding(TailHolding):
             if not self.length:
                 self.pool.mover.wait()  # it will be zeroed in all layers at once
 
+    def is_full(self, num_tokens: int) -> bool:
+        return self._live == NO_BLOCK
+
+    @classmethod
+    def grow_each(cls, holdings: Sequence[Holding]) -> None:
+        for holding, block in zip(holdings, cls._take_each(holdings), strict=True):
+            cast(StateHolding, holding)._live, holding.copy_reported = block, False
+        holdings[0].pool.mover.wait()  # as for `new_copies`
+
     @property
     def copies(self) -> tuple[BlockCopy, ...]:
         return () if self._source == NO_BLOCK else (BlockCopy(self._source, self._live),)
 
     def publish(self, keys: list[bytes]) -> None:
         self.written += keys
+
+    @classmethod
+    def publish_each(cls, holdings: Sequence[Holding]) -> None:
+        for holding in holdings:
+            holding.written.append(holding.chain.key(len(holding.written)))
 
     def advance(self, num_tokens: int) -> bool:
         self.length = num_tokens
@@ -140,7 +172,7 @@ class StateHolding(TailHolding):
         return False
 
     def keeps_until(self, limit: int) -> int:
-        return limit
+        return 0 if self.blocks else limit
 
     def checkpoint(self) -> None:
         """Keeps the live block, which has reached a block boundary, unless a twin is kept."""

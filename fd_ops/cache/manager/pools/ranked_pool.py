@@ -1,6 +1,6 @@
 """A pool for windows and states, most of whose blocks nobody will resume from."""
 
-from collections import Counter, OrderedDict
+from collections import OrderedDict
 from collections.abc import Callable, Collection, Sequence
 
 from fd_ops.cache.manager.eviction import EvictionPolicy
@@ -21,7 +21,7 @@ class RankedPool(BlockPool):
     ) -> None:
         super().__init__(policy, on_failure, capacity)
         self._spare = key_map(capacity)
-        self._awaited: Counter[bytes] = Counter()  # whether they are here or not
+        self._awaited: dict[bytes, int] = {}  # by how many tails, whether they are here or not
         # The cached blocks that the policy does not have, oldest first.
         self._first = LruPolicy(capacity)
         self._last: OrderedDict[bytes, bool] = OrderedDict()
@@ -40,13 +40,25 @@ class RankedPool(BlockPool):
 
     def change_awaited(self, old: Collection[bytes], new: Collection[bytes]) -> None:
         """One sequence now awaits the blocks `new` instead of `old`."""
-        blocks = self.hold([key for key in dict.fromkeys([*old, *new]) if key in self.index])
-        self._awaited.update(new)
+        awaited, changed = self._awaited, []
+        for key in new:
+            awaited[key] = count = awaited.get(key, 0) + 1
+            if count == 1:
+                changed.append(key)
         for key in old:
-            self._awaited[key] -= 1
-            if not self._awaited[key]:
-                del self._awaited[key]
-        self.release(blocks)
+            awaited[key] -= 1
+            if not awaited[key]:
+                del awaited[key]
+                changed.append(key)
+        index, references = self.index, self._references
+        cached = [k for k in changed if (b := index.get(k)) is not None and not references[b]]
+        if cached:
+            self._reshelve(cached)
+
+    def _reshelve(self, keys: list[bytes]) -> None:
+        """These cached blocks have another rank now."""
+        self._unshelve(keys)
+        self._shelve(keys)
 
     def take(self, count: int) -> Taken:
         num_spare = self._first.size
@@ -71,13 +83,21 @@ class RankedPool(BlockPool):
                 spare.append(key)
             else:
                 ranked.append(key)
-        self._first.add(spare[::-1])  # it evicts the last of a call first
-        super()._shelve(ranked)
+        if spare:
+            self._first.add(spare[::-1])  # it evicts the last of a call first
+        if ranked:
+            super()._shelve(ranked)
 
     def _unshelve(self, keys: list[bytes]) -> None:
-        first, last = self._first, self._last
-        super()._unshelve([key for key in keys if not (key in first or last.pop(key, False))])
-        first.remove([key for key in keys if key in first])
+        ranked, spare = [], []
+        for key in keys:
+            if self._last.pop(key, False):
+                continue
+            (spare if key in self._first else ranked).append(key)
+        if spare:
+            self._first.remove(spare)
+        if ranked:
+            super()._unshelve(ranked)
 
     def _victims(self, count: int) -> list[bytes]:
         num_ranked = self._num_cached - self._first.size - len(self._last)

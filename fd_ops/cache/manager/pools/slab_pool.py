@@ -102,6 +102,10 @@ class SlabPool(RankedPool):
         super().release(blocks)
         self._weigh(blocks)
 
+    def _reshelve(self, keys: list[bytes]) -> None:
+        super()._reshelve(keys)
+        self._weigh(self.index.get_each(keys))
+
     def _blocks_of(self, slab: int) -> range:
         return range(slab * self.pages, (slab + 1) * self.pages)
 

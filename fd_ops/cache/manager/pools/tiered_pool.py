@@ -1,8 +1,10 @@
 """The blocks of one group: a pool on the device, with the tiers below it."""
 
 import math
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Sequence
+from functools import cache
 
 import numpy as np
 
@@ -16,6 +18,7 @@ from fd_ops.cache.manager.pools.pool import Taken
 from fd_ops.cache.manager.results import Tier, Usage
 
 _PURGE_STEP = 2048  # blocks, which take a few milliseconds to forget
+_LONGEST = 1 << 31  # no sequence has so many tokens
 
 
 class TieredPool:
@@ -40,6 +43,7 @@ class TieredPool:
         self.evicted = KeyTable(self.capacity + self.host.capacity)
         self._left_on_device, self._left_on_host = Leftovers(self.device), Leftovers(self.host)
         self.journal: Journal | None = None
+        self.passed_at = cache(self._passed_at)
         # The `Tenant.number` for which each block was last taken.
         self._device_tenants = np.zeros(self.capacity, np.int64)
         self._host_tenants = np.zeros(self.host.capacity, np.int64)
@@ -71,6 +75,12 @@ class TieredPool:
                 f"{num_tokens}, got {first}"
             )
         return range(first // self.block_size, -(-num_tokens // self.block_size))
+
+    def _passed_at(self, position: int) -> int:
+        """The first length at which a sequence no longer needs its block at this position."""
+        end = (position + 1) * self.block_size
+        longest = end + self.rule.span if self.rule.span else _LONGEST
+        return bisect_left(range(longest), end, end, key=self.rule.first_needed)
 
     def find(self, keys: Sequence[bytes], answers: Answers) -> list[Tier]:
         """The fastest tier of each key, up to the first that is nowhere."""
