@@ -58,14 +58,29 @@ def test_cost_per_block_is_flat(benchmark, eviction):
     assert benchmark.disabled or costs[10**6] < 1.5 * costs[10**4]
 
 
-@pytest.mark.parametrize(
-    ("eviction", "events"), [("lru", False), ("adaptive", False), ("lru", True)]
-)
-def test_no_call_pauses_at_a_million_blocks(benchmark, eviction, events):
+def layout_of(kind, num_blocks, num_tail_blocks):
+    page = dict(num_kv_heads=1, head_dim=64, block_size=BLOCK_SIZE, num_blocks=num_blocks)
+    full = LayerGroup(name="model", layers=[0], **page)
+    tail = replace(full, name="tail", layers=[1], num_blocks=num_tail_blocks)
+    state = state_group([1], rows=255, num_blocks=num_tail_blocks // 8)  # four blocks large
+    tails = {
+        "window": replace(tail, rule=WindowRule(512)),
+        "chunk": replace(tail, rule=ChunkRule(512)),
+        "state": replace(state, block_size=BLOCK_SIZE),
+    }
+    layout = CacheLayout.from_groups([full, *(tails[name] for name in tails if name in kind)])
+    return layout.fit(layout.nbytes) if "one budget" in kind else layout
+
+
+@pytest.mark.parametrize("kind", ["lru", "adaptive", "lru, events", "adaptive, state, one budget"])
+def test_no_call_pauses_at_a_million_blocks(benchmark, kind):
     """While the cache fills and turns over, and is then collected and reset."""
     capacity = 2000 if benchmark.disabled else 10**6
-    feed = EventFeed(len) if events else None
-    manager = CacheManager(capacity, BLOCK_SIZE, eviction=eviction, events=feed)
+    manager = CacheManager.from_layout(
+        layout_of(kind, capacity, capacity // 10),
+        eviction=kind.split(",")[0],
+        events=EventFeed(len) if "events" in kind else None,
+    )
     prompts, longest = conversations(capacity), Counter()
 
     def timed(call, *arguments, **options):
@@ -77,8 +92,9 @@ def test_no_call_pauses_at_a_million_blocks(benchmark, eviction, events):
     def serve_until(done):
         while not done():
             lease = timed(manager.match, tokens := next(prompts))
-            timed(manager.allocate, lease, len(tokens))
-            timed(manager.commit, lease, len(tokens))
+            while lease.computed_tokens < len(tokens):
+                timed(manager.allocate, lease, end := lease.step_end(len(tokens)))
+                timed(manager.commit, lease, end)
             timed(manager.release, lease)
 
     def measure():
@@ -88,44 +104,25 @@ def test_no_call_pauses_at_a_million_blocks(benchmark, eviction, events):
         timed(gc.collect)
         gc.unfreeze()
         timed(manager.reset, "new weights")
-        serve_until(lambda: manager.usage().cached > capacity // 10)
+        serve_until(lambda: manager.usage(group="model").cached > capacity // 10)
 
     benchmark.pedantic(measure, rounds=1)
     benchmark.extra_info["longest_ms"] = longest
-    print(f"\n{eviction}:", ", ".join(f"{call} {ms:.1f} ms" for call, ms in longest.items()))
+    print(f"\n{kind}:", ", ".join(f"{call} {ms:.1f} ms" for call, ms in longest.items()))
     assert benchmark.disabled or max(longest.values()) < 50
 
 
-def layout_of(kind, num_blocks, count):
-    page = dict(num_kv_heads=1, head_dim=64, block_size=BLOCK_SIZE, num_blocks=num_blocks)
-    full = LayerGroup(name="model", layers=[0], **page)
-    tail = replace(full, name="tail", layers=[1], num_blocks=64 * count)
-    others = {
-        "window": replace(tail, rule=WindowRule(512)),
-        "chunk": replace(tail, rule=ChunkRule(512)),
-        "state": replace(state_group([1], num_blocks=8 * count), block_size=BLOCK_SIZE),
-    }
-    layout = CacheLayout.from_groups([full, *(others[name] for name in others if name in kind)])
-    return layout.fit(layout.nbytes) if "one budget" in kind else layout
-
-
 class Decoding:
-    """Requests of different lengths near `context`, in a cache that has to evict for each block."""
+    """Requests of different lengths near `context`."""
 
-    def __init__(self, kind, context, count):
-        blocks = count * (context // BLOCK_SIZE + 64)
-        self.manager = manager = CacheManager.from_layout(layout_of(kind, blocks, count))
-        names = itertools.count(1)
-        self.leases = []
+    def __init__(self, manager, context, count, one_prefix):
+        self.manager, self.leases, self.batch = manager, [], None
         for number in range(count):
-            tokens = np.full(context + number % BLOCK_SIZE, next(names), np.int32)
-            if "one prefix" in kind:
-                tokens[: context - 2 * BLOCK_SIZE] = 0
+            tokens = np.full(context + number % BLOCK_SIZE, context + number, np.int32)
+            if one_prefix:
+                tokens[: context - 2 * BLOCK_SIZE] = context
             self.leases.append(manager.match(tokens))
             compute(manager, self.leases[-1], len(tokens), step=4096)
-        while free := manager.usage(group="model").free:
-            serve(manager, np.full(min(free, TURN_BLOCKS) * BLOCK_SIZE, next(names), np.int32))
-        self.batch = None
 
     def batched(self):
         self.batch, starved = self.manager.advance(dict.fromkeys(self.leases, 7), reuse=self.batch)
@@ -149,13 +146,25 @@ class Decoding:
         return 1e3 * (time.process_time() - started) / BLOCK_SIZE
 
 
+def decoding(kind, contexts, count):
+    """So many requests for each context, in one cache that has to evict for each new block."""
+    blocks = count * sum(context // BLOCK_SIZE + 64 for context in contexts)
+    manager = CacheManager.from_layout(layout_of(kind, blocks, 64 * count * len(contexts)))
+    runs = [Decoding(manager, context, count, "one prefix" in kind) for context in contexts]
+    names = itertools.count(-1, -1)
+    while free := manager.usage(group="model").free:
+        serve(manager, np.full(min(free, 4 * TURN_BLOCKS) * BLOCK_SIZE, next(names), np.int32))
+    return runs
+
+
 KINDS = ["full", "window", "chunk", "state", "window, one budget", "state, one budget"]
 
 
 @pytest.mark.parametrize("kind", [*KINDS, "window, one prefix", "state, one budget, one prefix"])
 def test_a_decode_step_costs_the_same_at_any_length(benchmark, kind):
+    """A larger cache costs more at any length, so the two lengths are compared in the same one."""
     contexts, count, turns = ((64, 256), 4, 1) if benchmark.disabled else ((1024, 65536), 512, 9)
-    runs = [Decoding(kind, context, count) for context in contexts]
+    runs = decoding(kind, contexts[:1], count) + decoding(kind, contexts, count)
 
     def measure():
         rounds = {
@@ -166,10 +175,11 @@ def test_a_decode_step_costs_the_same_at_any_length(benchmark, kind):
 
     costs = benchmark.pedantic(measure, rounds=1)
     benchmark.extra_info["milliseconds_per_step"] = costs
-    for calls, (short, long) in costs.items():
-        print(f"\n{kind}, {calls}: {short:.2f} ms at 1k tokens, {long:.2f} ms at 64k", end="")
+    for calls, (small, short, long) in costs.items():
+        times = f"{short:.2f} ms at 1k tokens, {long:.2f} at 64k; {small:.2f} in a cache for 1k"
+        print(f"\n{kind}, {calls}: {times}", end="")
     if not benchmark.disabled:
-        assert all(long < 1.3 * short for short, long in costs.values())
+        assert all(long < 1.3 * short for _, short, long in costs.values())
         assert kind != "full" or max(costs["batched"]) < 0.5
 
 

@@ -88,9 +88,13 @@ class Server:
             for pool in self.manager._pools.values()
         ]
         leases = [
-            (lease.computed_tokens, lease._state.room, lease._state._latest)
-            + tuple((h.table, h.written) for h in lease._state.holdings)
-            for lease in self.running
+            (
+                state.length,
+                state.room,
+                state._latest,
+                [(h.table, h.written) for h in state.holdings],
+            )
+            for state in (lease._state for lease in self.running)
         ]
         leases += [
             (

@@ -212,7 +212,8 @@ class Machine(RuleBasedStateMachine):
                 if self.engine.layout.shared:
                     owned = {block // pool.pages for block in blocks}
                     assert len(blocks) == len(owned) * pool.pages
-                    assert set(pool.unheld) == owned - {block // pool.pages for block in held}
+                    unheld = owned - {block // pool.pages for block in held}
+                    assert (set(pool.unheld()), pool.num_unheld) == (unheld, len(unheld))
                     slabs += owned
                 else:
                     assert blocks == list(range(pool.capacity))

@@ -25,6 +25,7 @@ class Books:
         self,
         groups: Iterable[PoolSpec],
         block_size: int,
+        *,
         caching: bool,
         identity: str,
         tiers: Tiers,
@@ -47,6 +48,7 @@ class Books:
         # The keys of past requests, to tell where prompts branch. Only tails need that.
         self._learns_branches = caching and any(group.rule.span for group in groups)
         self._seen = KeyTable(self._learns_branches * max(group.num_blocks for group in groups))
+        self._seen.touch_if_large()
         self.totals = Totals()
         self.tenants = Tenants(self.stored)
         self.pools = {

@@ -43,13 +43,8 @@ class EventFeed:
         return bool(wait([self._thread.submit(self._deliver)], seconds).done)
 
     def resend(self) -> None:
-        """Sends `BlocksCleared` and then every cached block, for a follower that has lost track.
-
-        The manager's calls wait while the blocks are listed.
-        """
+        """Sends `BlocksCleared` and then every cached block, for a follower that has lost track."""
         with self._lock:
-            for journal in self._journals:
-                journal.forget_told()
             self._cleared = True
             self._wake()
 
@@ -81,7 +76,9 @@ class EventFeed:
     def _take_events(self) -> list[CacheEvent]:
         with self._lock:
             cleared, self._cleared, self._due = self._cleared, False, False
-            changes = [(each, change) for each in self._journals for change in each.take_changes()]
+            news = {journal: journal.take_changes() for journal in self._journals}
+            sources = {journal: journal.all_told() for journal in news} if cleared else news
+        changes = [(journal, change) for journal, source in sources.items() for change in source]
         removed = [event for journal, change in changes for event in journal.removed(change)]
         stored = [event for journal, change in changes for event in journal.stored(change)]
         stored.sort(key=attrgetter("start"))  # parents first, even if they are in the other tier

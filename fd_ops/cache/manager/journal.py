@@ -55,10 +55,14 @@ class Journal:
     ) -> None:
         self._group, self._group_index, self._block_size = group, group_index, block_size
         self._indexes, self._capacity, self._wake = indexes, capacity, wake
-        self._root = b""
+        self._start(b"")
+
+    def _start(self, root: bytes) -> None:
+        self._root = root
         # Each `_Block` is pickled, so that the garbage collector has nothing to walk.
-        self._blocks = key_map(capacity)
-        self.forget_told()
+        self._blocks = key_map(self._capacity)
+        self._told = {tier: key_map(self._capacity) for tier in self._indexes}
+        self._touched: dict[bytes, None] = {}
 
     def clear(self, root: bytes) -> Sequence[MutableMapping[bytes, Any]]:
         """Forgets everything, and from now on heeds only the chains that hang from `root`.
@@ -66,13 +70,8 @@ class Journal:
         Returns its old tables, which take too long to free under the lock.
         """
         old = [self._blocks, *self._told.values()]
-        self._root, self._blocks = root, key_map(self._capacity)
-        self.forget_told()
+        self._start(root)
         return old
-
-    def forget_told(self) -> None:
-        self._told = {tier: key_map(self._capacity) for tier in self._indexes}
-        self._touched = dict.fromkeys(self._blocks)
 
     def describe(self, chain: KeyChain, positions: Iterable[int]) -> None:
         """Learns what these blocks of a sequence hold, just before they are published."""
@@ -110,6 +109,11 @@ class Journal:
             changes.append(Change(tier, removed, [self._blocks[key] for key in stored]))
         self._drop_gone(touched)
         return changes
+
+    def all_told(self) -> Iterator[Change]:
+        """What it has told so far. It can be iterated without the lock, until `take_changes`."""
+        blocks, tiers = self._blocks, self._told.items()
+        return (Change(tier, [], [blocks[key] for key in told]) for tier, told in tiers)
 
     def _drop_gone(self, keys: Iterable[bytes]) -> None:
         for place in (*self._indexes.values(), *self._told.values()):

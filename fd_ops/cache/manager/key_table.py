@@ -32,6 +32,11 @@ class KeyTable:
             self._slots[self._touched : end] += 0
             self._touched = end
 
+    def touch_if_large(self) -> None:
+        """For a table that the first request writes to, and would pause to map."""
+        if len(self._slots) >= 2 * _MIN_SLOTS:
+            self.touch(1)
+
     def _locate(self, keys: Sequence[bytes]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         words = np.frombuffer(b"".join(keys), "<i8")
         return words[::4] % len(self._slots), words[1::4]

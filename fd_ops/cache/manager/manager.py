@@ -80,12 +80,19 @@ class CacheManager:
         max_pinned: float = 0.5,
     ) -> None:
         groups = [PoolSpec("model", check_integer(num_blocks, "num_blocks", 1), FullRule())]
-        self.block_size = check_integer(block_size, "block_size", 1)
         if count := check_integer(num_draft_blocks, "num_draft_blocks"):
             groups.append(PoolSpec("draft", count, DraftRule()))
-        caching, whole_images = enable_prefix_caching, disable_chunked_mm_input
         self._open(
-            groups, caching, whole_images, eviction, identity, tiers, events, clock, max_pinned
+            groups,
+            check_integer(block_size, "block_size", 1),
+            caching=enable_prefix_caching,
+            whole_images=disable_chunked_mm_input,
+            eviction=eviction,
+            identity=identity,
+            tiers=tiers,
+            events=events,
+            clock=clock,
+            max_pinned=max_pinned,
         )
 
     @classmethod
@@ -112,16 +119,25 @@ class CacheManager:
             )
             for g in layout.groups
         ]
-        self.block_size = int(layout.block_size)
-        caching, whole_images = enable_prefix_caching, disable_chunked_mm_input
         self._open(
-            groups, caching, whole_images, eviction, identity, tiers, events, clock, max_pinned
+            groups,
+            int(layout.block_size),
+            caching=enable_prefix_caching,
+            whole_images=disable_chunked_mm_input,
+            eviction=eviction,
+            identity=identity,
+            tiers=tiers,
+            events=events,
+            clock=clock,
+            max_pinned=max_pinned,
         )
         return self
 
     def _open(
         self,
         groups: list[PoolSpec],
+        block_size: int,
+        *,
         caching: bool,
         whole_images: bool,
         eviction: str | PolicyFactory,
@@ -132,17 +148,21 @@ class CacheManager:
         max_pinned: float,
     ) -> None:
         check_feed(events)
-        self._clock = checked_clock(clock)
+        clock = checked_clock(clock)
         if tiers is not None and not isinstance(tiers, Tiers):
             raise TypeError(f"tiers must be a CacheTiers, got {tiers!r}")
         if tiers is not None and not caching:
             raise ValueError("tiers hold cached prefixes, so they need enable_prefix_caching=True")
-        self._whole_images = whole_images
+        self.block_size, self._whole_images = block_size, whole_images
         self._guard = Guard()
-        policy = pinning(policy_factory(eviction, self._clock), max_pinned, self._clock)
-        tiers = tiers or Tiers(0)
         self._books = Books(
-            groups, self.block_size, caching, identity, tiers, policy, self._guard.stop
+            groups,
+            block_size,
+            caching=caching,
+            identity=identity,
+            tiers=tiers or Tiers(0),
+            make_policy=pinning(policy_factory(eviction, clock), max_pinned, clock),
+            on_failure=self._guard.stop,
         )
         self._pools = self._books.pools
         self._rules = {name: pool.rule for name, pool in self._pools.items()}

@@ -60,8 +60,7 @@ class History:
         self._num_runs = 0
         self._rows = np.zeros(max(_MIN_RUNS, capacity), _ROW)
         self._latest_run = KeyTable(capacity)
-        if capacity >= _MIN_RUNS:  # the first request would pause to map so large a table
-            self._latest_run.touch(1)
+        self._latest_run.touch_if_large()
         self._last_keys: list[bytes] = []
         self._last_runs = np.zeros(0, np.int64)
 

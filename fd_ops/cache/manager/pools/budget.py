@@ -117,12 +117,12 @@ class Arena(Budget):
         return replace(own, capacity=own.capacity + unowned, free=own.free + unowned)
 
     def room(self, pool: BlockPool) -> int:
-        foreign = sum(len(other.unheld) for other in self._pools if other is not pool)
+        foreign = sum(other.num_unheld for other in self._pools if other is not pool)
         return pool.available + (foreign + len(self._unowned)) * cast(SlabPool, pool).pages
 
     def fits(self, demands: Demands) -> bool:
         needed = sum(pool.slabs_for(demands.get(pool, 0)) for pool in self._pools)
-        return needed <= len(self._unowned) + sum(len(pool.unheld) for pool in self._pools)
+        return needed <= len(self._unowned) + sum(pool.num_unheld for pool in self._pools)
 
     def could_hold(self, blocks: Demands) -> bool:
         return sum(-(-blocks.get(pool, 0) // pool.pages) for pool in self._pools) <= self._num_slabs
@@ -137,7 +137,7 @@ class Arena(Budget):
 
     def _help(self, pool: SlabPool, demands: Demands) -> bool:
         """One step towards more cheap blocks. False if it must evict blocks that it awaits."""
-        others = [other for other in self._pools if other is not pool and other.unheld]
+        others = [other for other in self._pools if other is not pool and other.num_unheld]
         for other in others:
             surplus = other.num_cheap - demands.get(other, 0)
             if surplus >= other.pages and (other.idle or surplus >= _SURPLUS * other.size):
@@ -156,11 +156,7 @@ class Arena(Budget):
 
     @staticmethod
     def _move(giver: SlabPool, taker: SlabPool) -> bool:
-        slab = (
-            next(iter(giver.idle))
-            if giver.idle
-            else min(giver.unheld, key=giver.unheld.__getitem__)
-        )
+        slab = next(giver.unheld())
         giver.surrender(slab)
         taker.gain(slab)
         return True
@@ -168,7 +164,7 @@ class Arena(Budget):
     def reclaim(self) -> None:
         """Evicts every slab without a held block."""
         for pool in self._pools:
-            for slab in sorted(pool.unheld, reverse=True):
+            for slab in sorted(pool.unheld(), reverse=True):
                 pool.surrender(slab)
                 self._unowned.append(slab)
 

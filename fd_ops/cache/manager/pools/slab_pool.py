@@ -2,8 +2,8 @@
 
 import heapq
 from array import array
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain
 
 from fd_ops.cache.manager.eviction.shared import SharedPolicy
 from fd_ops.cache.manager.pools.pool import Taken
@@ -48,12 +48,13 @@ class SlabPool(RankedPool):
         self.share = policy.new_share(lambda key: self._weigh([self.index[key]]))
         super().__init__(self.share, on_failure, capacity)
         self.pages = pages
-        self.unheld: dict[int, int] = {}  # the weight of each slab without a held block
-        self.idle: dict[int, None] = {}  # the slabs of weight 0, oldest first
+        self.num_unheld = 0  # of the slabs without a held block
+        self._unheld: list[dict[int, None]] = [{} for _ in range(pages + 1)]  # by weight
+        self.idle = self._unheld[0]
         self._free: LowestFirst = LowestFirst()
         self._vacate = vacate
         self._block_weights = array("i", [0]) * capacity
-        self._slab_weights: defaultdict[int, int] = defaultdict(int)
+        self._slab_weights = array("q", [0]) * -(-capacity // pages)
 
     @property
     def num_free(self) -> int:
@@ -63,14 +64,19 @@ class SlabPool(RankedPool):
     def num_cheap(self) -> int:
         return len(self._free) + self._first.size + len(self.share.doomed)
 
+    def unheld(self) -> Iterator[int]:
+        """The slabs without a held block: the lightest first, and among equals the oldest."""
+        return chain.from_iterable(self._unheld)
+
     def slabs_for(self, count: int) -> int:
         """The slabs that `count` more blocks need, besides those that have a held block."""
-        among_held = self.available - len(self.unheld) * self.pages
+        among_held = self.available - self.num_unheld * self.pages
         return max(0, -(-(count - among_held) // self.pages))
 
     def gain(self, slab: int) -> None:
         self.add_free(self._blocks_of(slab))
-        self.unheld[slab], self.idle[slab] = 0, None
+        self.idle[slab] = None
+        self.num_unheld += 1
 
     def surrender(self, slab: int) -> None:
         """Evicts what an unheld slab has cached, and lets go of it."""
@@ -86,7 +92,8 @@ class SlabPool(RankedPool):
         self._vacate(Taken(free + cached, keys, len(spare)))
         self._free.difference_update(blocks)
         self.size -= self.pages
-        del self.unheld[slab], self.idle[slab]
+        self.num_unheld -= 1
+        del self.idle[slab]
 
     def hold(self, keys: Sequence[bytes]) -> list[int]:
         blocks = super().hold(keys)
@@ -110,20 +117,19 @@ class SlabPool(RankedPool):
         return range(slab * self.pages, (slab + 1) * self.pages)
 
     def _weigh(self, blocks: Iterable[int]) -> None:
-        pages, weights, changed = self.pages, self._block_weights, {}
+        pages, weights, unheld = self.pages, self._slab_weights, self._unheld
         for block in blocks:
-            key = self._keys[block]
-            cheap = key is None or key in self._first or key in self.share.doomed
-            weight = pages + 1 if self._references[block] else 1 - cheap
+            if self._references[block]:
+                weight = pages + 1
+            else:
+                key = self._keys[block]
+                weight = not (key is None or key in self.share.doomed or key in self._first)
             slab = block // pages
-            changed[slab] = self._slab_weights[slab] = (
-                self._slab_weights[slab] + weight - weights[block]
-            )
-            weights[block] = weight
-        for slab, weight in changed.items():
-            self.unheld.pop(slab, None)
-            self.idle.pop(slab, None)
-            if weight <= pages:
-                self.unheld[slab] = weight
-            if not weight:
-                self.idle[slab] = None
+            if weights[slab] <= pages:
+                del unheld[weights[slab]][slab]
+                self.num_unheld -= 1
+            weights[slab] += weight - self._block_weights[block]
+            self._block_weights[block] = weight
+            if weights[slab] <= pages:
+                unheld[weights[slab]][slab] = None
+                self.num_unheld += 1
