@@ -288,7 +288,7 @@ class LeaseState:
         for holding in self.moving:
             if holding.advance(num_tokens):
                 self._allocation = None
-        if self._tails and self.publishes:
+        if self._tails and self.publishes and not num_tokens % self.chain.block_size:
             self._keep_latest(num_tokens, stepped=True)
 
     def note_room(self, room: int) -> None:

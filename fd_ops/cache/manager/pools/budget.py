@@ -51,6 +51,10 @@ class Budget:
     def usage(self, pool: BlockPool) -> Usage:
         return pool.usage()
 
+    def fullness(self, pool: BlockPool) -> float:
+        """From 0 to 1, at which the pool may begin to evict."""
+        return pool.num_used / pool.capacity
+
     def room(self, pool: BlockPool) -> int:
         """The most blocks that this pool alone could hand out now."""
         return pool.available
@@ -116,13 +120,16 @@ class Arena(Budget):
         own, unowned = pool.usage(), len(self._unowned) * cast(SlabPool, pool).pages
         return replace(own, capacity=own.capacity + unowned, free=own.free + unowned)
 
+    def fullness(self, pool: BlockPool) -> float:
+        return 1 - len(self._unowned) / self._num_slabs
+
     def room(self, pool: BlockPool) -> int:
-        foreign = sum(other.num_unheld for other in self._pools if other is not pool)
+        foreign = sum(other.unheld.size for other in self._pools if other is not pool)
         return pool.available + (foreign + len(self._unowned)) * cast(SlabPool, pool).pages
 
     def fits(self, demands: Demands) -> bool:
         needed = sum(pool.slabs_for(demands.get(pool, 0)) for pool in self._pools)
-        return needed <= len(self._unowned) + sum(pool.num_unheld for pool in self._pools)
+        return needed <= len(self._unowned) + sum(pool.unheld.size for pool in self._pools)
 
     def could_hold(self, blocks: Demands) -> bool:
         return sum(-(-blocks.get(pool, 0) // pool.pages) for pool in self._pools) <= self._num_slabs
@@ -137,35 +144,36 @@ class Arena(Budget):
 
     def _help(self, pool: SlabPool, demands: Demands) -> bool:
         """One step towards more cheap blocks. False if it must evict blocks that it awaits."""
-        others = [other for other in self._pools if other is not pool and other.num_unheld]
+        others = [other for other in self._pools if other is not pool and other.unheld.size]
         for other in others:
             surplus = other.num_cheap - demands.get(other, 0)
-            if surplus >= other.pages and (other.idle or surplus >= _SURPLUS * other.size):
-                return self._move(other, pool)
+            if surplus < other.pages:
+                continue
+            wanted = -((pool.num_cheap - demands[pool]) // pool.pages)
+            idle = other.idle(min(wanted, surplus // other.pages))
+            if idle or surplus >= _SURPLUS * other.size:
+                return self._move(other, pool, idle)
         if self._policy.ranked:
             pool.ask(self._policy.doom, 1)
             return True
         if pool.available >= demands[pool]:
             return False
-        return self._move(
-            next(
-                other for other in others if other.available - other.pages >= demands.get(other, 0)
-            ),
-            pool,
-        )
+        givers = (each for each in others if each.available - each.pages >= demands.get(each, 0))
+        return self._move(next(givers), pool)
 
     @staticmethod
-    def _move(giver: SlabPool, taker: SlabPool) -> bool:
-        slab = next(giver.unheld())
-        giver.surrender(slab)
-        taker.gain(slab)
+    def _move(giver: SlabPool, taker: SlabPool, slabs: Sequence[int] = ()) -> bool:
+        """These slabs, or else the lightest."""
+        giver.surrender(slabs := slabs or [next(iter(giver.unheld))])
+        for slab in slabs:
+            taker.gain(slab)
         return True
 
     def reclaim(self) -> None:
         """Evicts every slab without a held block."""
         for pool in self._pools:
-            for slab in sorted(pool.unheld(), reverse=True):
-                pool.surrender(slab)
+            for slab in sorted(pool.unheld, reverse=True):
+                pool.surrender([slab])
                 self._unowned.append(slab)
 
     def record(self, uses: Mapping[BlockPool, Use]) -> None:

@@ -2,12 +2,13 @@
 
 import heapq
 from array import array
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import chain
+from collections.abc import Callable, Iterable, Sequence
+from itertools import islice
 
 from fd_ops.cache.manager.eviction.shared import SharedPolicy
 from fd_ops.cache.manager.pools.pool import Taken
 from fd_ops.cache.manager.pools.ranked_pool import RankedPool
+from fd_ops.cache.manager.pools.slab_queues import SlabQueues
 
 
 class LowestFirst(set[int]):
@@ -34,7 +35,7 @@ class SlabPool(RankedPool):
     A block is *cheap* if it is free, spare or doomed. A slab's weight counts its other cached
     blocks, and one held block outweighs any number of them.
 
-    `vacate` is called with the blocks of a slab that leaves, and must finish their copies.
+    `vacate` is called with the blocks of slabs that leave, and must finish their copies.
     """
 
     def __init__(
@@ -48,13 +49,10 @@ class SlabPool(RankedPool):
         self.share = policy.new_share(lambda key: self._weigh([self.index[key]]))
         super().__init__(self.share, on_failure, capacity)
         self.pages = pages
-        self.num_unheld = 0  # of the slabs without a held block
-        self._unheld: list[dict[int, None]] = [{} for _ in range(pages + 1)]  # by weight
-        self.idle = self._unheld[0]
+        self.unheld = SlabQueues(-(-capacity // pages), pages)  # its slabs without a held block
         self._free: LowestFirst = LowestFirst()
         self._vacate = vacate
         self._block_weights = array("i", [0]) * capacity
-        self._slab_weights = array("q", [0]) * -(-capacity // pages)
 
     @property
     def num_free(self) -> int:
@@ -64,24 +62,23 @@ class SlabPool(RankedPool):
     def num_cheap(self) -> int:
         return len(self._free) + self._first.size + len(self.share.doomed)
 
-    def unheld(self) -> Iterator[int]:
-        """The slabs without a held block: the lightest first, and among equals the oldest."""
-        return chain.from_iterable(self._unheld)
+    def idle(self, count: int) -> list[int]:
+        """At most so many of the slabs whose blocks are all cheap, oldest first."""
+        return list(islice(self.unheld.of_weights([0]), count))
 
     def slabs_for(self, count: int) -> int:
         """The slabs that `count` more blocks need, besides those that have a held block."""
-        among_held = self.available - self.num_unheld * self.pages
+        among_held = self.available - self.unheld.size * self.pages
         return max(0, -(-(count - among_held) // self.pages))
 
     def gain(self, slab: int) -> None:
         self.add_free(self._blocks_of(slab))
-        self.idle[slab] = None
-        self.num_unheld += 1
+        self.unheld.add(slab)
 
-    def surrender(self, slab: int) -> None:
-        """Evicts what an unheld slab has cached, and lets go of it."""
-        blocks = self._blocks_of(slab)
-        keys = self.keys_of(slice(blocks.start, blocks.stop))
+    def surrender(self, slabs: Sequence[int]) -> None:
+        """Evicts what these unheld slabs have cached, and lets go of them."""
+        blocks = [block for slab in slabs for block in self._blocks_of(slab)]
+        keys = self.keys_of(blocks)
         spare = [key for key in keys if key in self._first]
         keys = spare + [key for key in keys if key not in self._first]
         free = [block for block in blocks if block in self._free]
@@ -91,9 +88,9 @@ class SlabPool(RankedPool):
         self.release(cached)
         self._vacate(Taken(free + cached, keys, len(spare)))
         self._free.difference_update(blocks)
-        self.size -= self.pages
-        self.num_unheld -= 1
-        del self.idle[slab]
+        self.size -= len(blocks)
+        for slab in slabs:
+            self.unheld.remove(slab)
 
     def hold(self, keys: Sequence[bytes]) -> list[int]:
         blocks = super().hold(keys)
@@ -117,19 +114,14 @@ class SlabPool(RankedPool):
         return range(slab * self.pages, (slab + 1) * self.pages)
 
     def _weigh(self, blocks: Iterable[int]) -> None:
-        pages, weights, unheld = self.pages, self._slab_weights, self._unheld
+        pages, weights, changes = self.pages, self._block_weights, {}
         for block in blocks:
             if self._references[block]:
                 weight = pages + 1
             else:
                 key = self._keys[block]
                 weight = not (key is None or key in self.share.doomed or key in self._first)
-            slab = block // pages
-            if weights[slab] <= pages:
-                del unheld[weights[slab]][slab]
-                self.num_unheld -= 1
-            weights[slab] += weight - self._block_weights[block]
-            self._block_weights[block] = weight
-            if weights[slab] <= pages:
-                unheld[weights[slab]][slab] = None
-                self.num_unheld += 1
+            changes[block // pages] = changes.get(block // pages, 0) + weight - weights[block]
+            weights[block] = weight
+        for slab, change in changes.items():
+            self.unheld.add_weight(slab, change)

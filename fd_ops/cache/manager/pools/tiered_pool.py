@@ -121,6 +121,7 @@ class TieredPool:
             self.device.release(taken.blocks)
             raise
         self._device_tenants.put(taken.blocks, tenants)
+        self.evicted.touch(self.memory.device.fullness(self.device))
         return taken.blocks
 
     def _evict(self, taken: Taken) -> None:
@@ -161,7 +162,6 @@ class TieredPool:
     def publish(self, keys: Sequence[bytes], blocks: Sequence[int]) -> None:
         """Makes device blocks findable, and frees the host's copies of them."""
         self.device.publish(keys, blocks)
-        self.evicted.touch(self.device.num_used / self.capacity)
         if self.host.index:
             self.host.discard(keys)
 
