@@ -77,7 +77,7 @@ class Sequence:
         }
 
     def token_at(self, position: int) -> int:
-        return int(self._tokens[position])
+        return self._tokens.item(position)
 
     def append(self, token: int) -> None:
         self._tokens[self.length] = token

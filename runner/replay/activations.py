@@ -46,7 +46,7 @@ def table_indices(hashes: Hashes) -> NDArray[np.int32]:
 
 def following_tokens(hashes: Hashes) -> list[int]:
     """What the made-up model says after each hash."""
-    return [int(each) % _VOCABULARY for each in hashes]
+    return [each % _VOCABULARY for each in hashes.tolist()]
 
 
 class Activations:

@@ -1,5 +1,6 @@
 """The prefix hashes of running sequences, kept so that a step hashes only its own tokens."""
 
+from itertools import pairwise
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -11,8 +12,8 @@ from runner.replay.activations import Hashes, prefix_hashes, token_terms
 
 class RunningHashes:
     def __init__(self) -> None:
-        # The start of each sequence's latest chunk, and the hash after each of the chunk's tokens.
-        self._latest: WeakKeyDictionary[Sequence, tuple[int, Hashes]] = WeakKeyDictionary()
+        # Of each sequence's latest chunk: its start, and the hash after each of its tokens.
+        self._latest: WeakKeyDictionary[Sequence, tuple[int, list[int]]] = WeakKeyDictionary()
 
     def advance(self, batch: Batch) -> tuple[Hashes, Hashes]:
         """The hash before each of the batch's chunks, and after each of its tokens."""
@@ -20,20 +21,20 @@ class RunningHashes:
         sums, starts = np.cumsum(terms), batch.offsets[:-1]
         before = np.array([self._at(c.sequence, c.start) for c in batch.chunks], np.uint64)
         hashes: Hashes = sums + (before - sums[starts] + terms[starts])[batch.owners]
-        for chunk, start in zip(batch.chunks, starts.tolist(), strict=True):
-            own = hashes[start : start + chunk.end - chunk.start]
-            self._latest[chunk.sequence] = chunk.start, own
+        values, spans = hashes.tolist(), pairwise(batch.offsets.tolist())
+        for chunk, (start, end) in zip(batch.chunks, spans, strict=True):
+            self._latest[chunk.sequence] = chunk.start, values[start:end]
         return before, hashes
 
     def after(self, sequence: Sequence, count: int, tokens: ArrayLike) -> Hashes:
         """The hash after each of `tokens`, if they followed the sequence's first `count`."""
         ids = np.asarray(tokens)
         terms = token_terms(ids, np.arange(count, count + len(ids)))
-        return np.cumsum(terms) + self._at(sequence, count)
+        return np.cumsum(terms) + np.uint64(self._at(sequence, count))
 
-    def _at(self, sequence: Sequence, count: int) -> np.uint64:
+    def _at(self, sequence: Sequence, count: int) -> int:
         """After the first `count` tokens. Those are never rejected drafts."""
-        start, hashes = self._latest.get(sequence, (0, np.empty(0, np.uint64)))
+        start, hashes = self._latest.get(sequence, (0, ()))
         if start < count <= start + len(hashes):
-            return np.uint64(hashes[count - start - 1])
-        return np.uint64(prefix_hashes(sequence.tokens[:count], sequence.request.scope)[-1])
+            return hashes[count - start - 1]
+        return int(prefix_hashes(sequence.tokens[:count], sequence.request.scope)[-1])

@@ -43,38 +43,39 @@ class Advance:
         self._pace = tables.pace(books.block_size, bool(ahead), bool(drafts))
         self._leases = list(tokens)
         self._tokens = np.frombuffer(pack_tokens(list(tokens.values())), "<i4")
-        self._ends = None
+        self._ends = np.empty(0, np.int64)  # of the step that has run
+        self._due: list[_Due] = []
 
     def run(self) -> tuple[Batch, list[Lease]]:
         books = self._books
         states = books.states(self._leases)
         spans = [checked_span(books.state(k), None, v, False) for k, v in self._prefills.items()]
-        if first := self._ends is None:
-            self._append(states)
         try:
-            if first:
+            if len(self._ends) < len(states):
+                self._append(states)
                 self._commit()
             starved = self._allocate()
             batch = self._batch(states, spans, starved)
         except BaseException:
-            for _, state, _ in self._due:
+            for _, state, _ in self._due:  # their seats are out of date
                 state.leave_pace()
             raise
         return batch, [self._leases[row] for row in starved]
 
     def _append(self, states: list[LeaseState]) -> None:
+        """Nothing changes before those without a pace have been checked."""
         pace, seats = self._pace, self._pace.seats_of(states)
         alone = {row: states[row].step_done(pace) for row in (seats == 0).nonzero()[0].tolist()}
-        self._ends, due, tokens = pace.step(seats, self._tokens)
-        for row, end in alone.items():
-            self._ends[row] = end
-        rows = due.tolist()
-        self._due = [(row, states[row], self._ends.item(row)) for row in rows]
-        for (row, state, end), lacked in zip(self._due, tokens, strict=True):
+        self._ends, rows, lacked = pace.step(seats, self._tokens)
+        for row, tokens in zip(rows.tolist(), lacked, strict=True):
+            state = states[row]
             if state.pace:
-                state.catch_up(lacked, end)
-            elif not pace.ahead or len(state.chain) < end:
-                state.chain.packed += self._tokens[row : row + 1].tobytes()
+                state.catch_up(tokens, end := self._ends.item(row))
+            else:
+                end = self._ends[row] = alone[row]
+                if not pace.ahead or len(state.chain) < end:
+                    state.chain.packed += self._tokens[row : row + 1].tobytes()
+            self._due.append((row, state, end))
 
     def _commit(self) -> None:
         size, drafts = self._books.block_size, self._pace.drafts
@@ -92,7 +93,7 @@ class Advance:
 
     def _allocate(self) -> list[int]:
         """Returns the rows that got no room."""
-        short = [due for due in self._due if due[2] >= due[1].room or not due[1].pace]
+        short = [(row, s, end) for row, s, end in self._due if end >= s.room or not s.pace]
         starved = []
         for paced, run in _runs(short):
             if paced and self._add_blocks([state for _, state, _ in run]):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from array import array
 from collections.abc import Iterable, Sequence
-from itertools import zip_longest
 from typing import cast
 
 from fd_ops.cache.batch import BlockCopy
@@ -30,9 +29,9 @@ class TailHolding(Holding):
     def __init__(self, pool: TieredPool, keys: list[bytes]) -> None:
         super().__init__(pool, keys)
         self._device = cast(RankedPool, pool.device)
-        self._early: list[range] = []  # the positions of those tails in the prompt
+        self._awaited: dict[int, bytes] = {}  # the keys of those tails, by position
+        self._early: set[int] = set()  # the positions of the tails in the prompt
         self._latest: list[range] = []  # and of those that move on with the sequence
-        self._early_keys: list[bytes] = []  # a reset may change the chain's before it runs
 
     def _tail(self, length: int) -> range:
         needed, lookahead = self.pool.needed(length), self.pool.rule.lookahead
@@ -42,31 +41,31 @@ class TailHolding(Holding):
             : max(0, (len(self.chain) - lookahead) // self.pool.block_size - needed.start)
         ]
 
-    def _keys(self, tails: Iterable[range]) -> list[bytes]:
-        key, lookahead = self.chain.key, self.pool.rule.lookahead
-        return [key(position, lookahead) for tail in tails for position in tail]
-
     def await_early_tails(self, lengths: Iterable[int]) -> None:
-        """From now on, these are the lengths in the prompt whose tails it will leave."""
-        self._early = list(map(self._tail, lengths))
-        old, self._early_keys = self._early_keys, self._keys(self._early)
-        self._device.change_awaited(old, self._early_keys)
+        """It starts to run, and will leave the tails at these lengths of its prompt."""
+        self._await_nothing()  # a reset may have changed the keys
+        self._early = {position for length in lengths for position in self._tail(length)}
+        self._change_awaited((), sorted(self._early))
 
     def await_latest_tails(self, lengths: Iterable[int]) -> None:
-        """The same for the other lengths. It costs only as much as each tail has moved."""
-        tails, leaving, entering = list(map(self._tail, lengths)), [], []
-        for old, new in zip_longest(self._latest, tails, fillvalue=range(0)):
-            leaving += _outside(old, new)
-            entering += _outside(new, old)
-        self._latest = tails
-        self._device.change_awaited(self._keys(leaving), self._keys(entering))
+        """It will leave these too, instead of the last. That costs only as much as they moved."""
+        old, self._latest = self._latest, list(map(self._tail, lengths))
+        self._change_awaited(self._only_in(old, self._latest), self._only_in(self._latest, old))
+
+    def _only_in(self, tails: list[range], others: list[range]) -> list[int]:
+        """Their positions that neither the others have, nor an early tail."""
+        for other in others:
+            tails = [part for tail in tails for part in _outside(tail, other)]
+        return sorted(set().union(*tails) - self._early)
 
     def _await_nothing(self) -> None:
-        self._device.change_awaited(self._awaited(), ())
-        self._early, self._latest, self._early_keys = [], [], []
+        self._change_awaited(sorted(self._awaited), ())
+        self._early, self._latest = set(), []
 
-    def _awaited(self) -> list[bytes]:
-        return self._early_keys + self._keys(self._latest)
+    def _change_awaited(self, leaving: Iterable[int], entering: Iterable[int]) -> None:
+        awaited, key, lookahead = self._awaited, self.chain.key, self.pool.rule.lookahead
+        new = [awaited.setdefault(position, key(position, lookahead)) for position in entering]
+        self._device.change_awaited(list(map(awaited.pop, leaving)), new)
 
     @classmethod
     def publish_each(cls, holdings: Sequence[Holding]) -> None:
@@ -77,13 +76,14 @@ class TailHolding(Holding):
         self.pool.host.discard(keys)
 
     def fork(self, length: int) -> Holding:
-        self._device.change_awaited((), self._awaited())
-        return super().fork(length)
+        self._device.change_awaited((), list(self._awaited.values()))
+        child = cast(TailHolding, super().fork(length))
+        child._awaited = self._awaited.copy()
+        return child
 
     def use(self) -> Use:
-        awaited = {position for tail in (*self._early, *self._latest) for position in tail}
-        positions = sorted(position for position in awaited if position < len(self.written))
-        return Use(positions, [self.written[position] for position in positions])
+        positions = sorted(position for position in self._awaited if position < len(self.written))
+        return Use(positions, [self._awaited[position] for position in positions])
 
     def finish(self) -> None:
         if kept := self._device.keep(self.use().keys):

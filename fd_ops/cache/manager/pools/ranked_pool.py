@@ -21,7 +21,7 @@ class RankedPool(BlockPool):
     ) -> None:
         super().__init__(policy, on_failure, capacity)
         self._spare = key_map(capacity)
-        self._awaited: dict[bytes, int] = {}  # by how many tails, whether they are here or not
+        self._awaited: dict[bytes, int] = {}  # by how many, whether they are here or not
         # The cached blocks that the policy does not have, oldest first.
         self._first = LruPolicy(capacity)
         self._last: OrderedDict[bytes, bool] = OrderedDict()
@@ -40,23 +40,18 @@ class RankedPool(BlockPool):
 
     def change_awaited(self, old: Collection[bytes], new: Collection[bytes]) -> None:
         """One sequence now awaits the blocks `new` instead of `old`."""
-        awaited, changed = self._awaited, []
+        awaited, index, references = self._awaited, self.index, self._references
         for key in new:
-            awaited[key] = count = awaited.get(key, 0) + 1
-            if count == 1:
-                changed.append(key)
+            awaited[key] = awaited.get(key, 0) + 1
         for key in old:
-            awaited[key] -= 1
-            if not awaited[key]:
-                del awaited[key]
-                changed.append(key)
-        index, references = self.index, self._references
-        cached = [k for k in changed if (b := index.get(k)) is not None and not references[b]]
+            if count := awaited.pop(key) - 1:
+                awaited[key] = count
+        cached = [k for k in (*old, *new) if (b := index.get(k)) is not None and not references[b]]
         if cached:
             self._reshelve(cached)
 
     def _reshelve(self, keys: list[bytes]) -> None:
-        """These cached blocks have another rank now."""
+        """Makes these cached blocks the newest of the ranks that they have now."""
         self._unshelve(keys)
         self._shelve(keys)
 
@@ -91,9 +86,10 @@ class RankedPool(BlockPool):
     def _unshelve(self, keys: list[bytes]) -> None:
         ranked, spare = [], []
         for key in keys:
-            if self._last.pop(key, False):
-                continue
-            (spare if key in self._first else ranked).append(key)
+            if key in self._first:
+                spare.append(key)
+            elif not self._last.pop(key, False):
+                ranked.append(key)
         if spare:
             self._first.remove(spare)
         if ranked:

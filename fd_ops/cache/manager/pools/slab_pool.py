@@ -114,7 +114,8 @@ class SlabPool(RankedPool):
         return range(slab * self.pages, (slab + 1) * self.pages)
 
     def _weigh(self, blocks: Iterable[int]) -> None:
-        pages, weights, changes = self.pages, self._block_weights, {}
+        pages, weights = self.pages, self._block_weights
+        changes: dict[int, int] = {}  # by slab
         for block in blocks:
             if self._references[block]:
                 weight = pages + 1
