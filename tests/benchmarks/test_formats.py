@@ -1,6 +1,8 @@
 """The table of docs/formats.md. `pytest tests/benchmarks/test_formats.py -s` prints its figures."""
 
+import inspect
 import json
+import textwrap
 import time
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -15,9 +17,20 @@ from fd_ops.cache import CacheLayout, KVCache, LayerGroup
 FP8 = "block_wise_fp8"
 FORMATS = ("bf16", FP8, "int8", "k8v4", "int4")
 LICENSE = " ".join((Path(__file__).parents[2] / "LICENSE").read_text().split())
+CODE = inspect.getsource(textwrap)
+
+
+def chat(*names):
+    """Questions about Python, answered from its language reference."""
+    turn = "<|im_start|>user\nWhat does {} do?<|im_end|>\n<|im_start|>assistant\n{}<|im_end|>\n"
+    return "".join(turn.format(name, " ".join(topics[name].split())[:900]) for name in names)
+
+
 TEXTS = {
     "python_reference": [topics[name][:3500] for name in ("objects", "execmodel")],
     "apache_license": [LICENSE[:4000], LICENSE[4000:8000]],
+    "python_code": [CODE[:3500], CODE[7000:11000]],
+    "chat": [chat("assert", "raise", "del", "global"), chat("for", "return", "with", "import")],
 }
 ROUNDS = 15
 
@@ -85,3 +98,4 @@ def test_quality(benchmark, text, tmp_path):
             f"{max(result.layer_errors):.3f}, {result.override}; {result.positions} positions"
         )
     assert results["int8"].kl_divergence <= 0.2 * results[FP8].kl_divergence
+    assert results["int4"].kl_divergence <= 10 * results[FP8].kl_divergence
