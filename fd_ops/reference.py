@@ -315,7 +315,7 @@ def _encode_4_bits(
 
 def _untwisted_levels(fixed: Any, tangent: Any, reach: Any) -> Any:
     """A key's levels after the small turn that leaves them most nearly across its tangent."""
-    turn, tried = 0, [_levels(fixed, reach)]
+    turn, tried = np.zeros_like(reach), [_levels(fixed, reach)]
     for stride in (8, 4, 2, 1):
         turn += np.where(_dot(tangent, tried[-1]) > 0, -stride, stride)
         tried.append(_levels(fixed + (tangent * turn >> 9), reach))

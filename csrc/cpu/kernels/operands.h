@@ -2,8 +2,7 @@
 //
 //   kPerLane        how many elements
 //   scale_query()   readies a row of float32 for read(), and returns what its products are yet to
-//   be
-//                   multiplied by, so that they come out `factor` times as large
+//                   be multiplied by, so that they come out `factor` times as large
 //   multiply_add()  c plus the products of a's and b's elements, lane by lane
 //   total()         such a sum as float32
 //   read()          the vector of a stored strip that starts at this column, in strip order
@@ -40,7 +39,7 @@ struct ForKeys {
 
 #ifdef FD_BF16_KERNELS
 // Two int16, at the rate of two bfloat16. A rotated query would lose too much in bfloat16, and
-// keeps 15 bits here. Each counts halves, since the values of 4-bit codes lie between the integers.
+// keeps 14 bits or more here. Each counts halves, since 4-bit codes stand for odd halves.
 struct IntegerTwins {
   static constexpr int kPerLane = 2;
 
