@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from fd_ops.cache import CacheStats, DiskStore
-from fd_ops.cache.manager.leases.lease import LeaseState
+from fd_ops.cache.manager.leases.state import LeaseState
 from fd_ops.integrations.transformers import enable
 from tests.integrations.tiny import (
     COMMON,

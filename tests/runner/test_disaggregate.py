@@ -4,7 +4,7 @@ import numpy as np
 import psutil
 import pytest
 
-from fd_ops.cache.manager.leases.lease import LeaseState
+from fd_ops.cache.manager.leases.state import LeaseState
 from fd_ops.transfer import CacheReceiver
 from fd_ops.transfer.link import ipc
 from runner.config.load import load_config

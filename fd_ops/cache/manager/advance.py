@@ -16,7 +16,8 @@ from fd_ops.cache.manager.books import Books
 from fd_ops.cache.manager.keys import pack_tokens
 from fd_ops.cache.manager.leases.builder import Span, build_batch, checked_span
 from fd_ops.cache.manager.leases.holding import Holding
-from fd_ops.cache.manager.leases.lease import Lease, LeaseState
+from fd_ops.cache.manager.leases.lease import Lease
+from fd_ops.cache.manager.leases.state import LeaseState
 from fd_ops.cache.manager.leases.tables import Tables
 from fd_ops.cache.manager.pools.tiered_pool import TieredPool
 

@@ -7,8 +7,9 @@ from fd_ops.cache.manager.answers import Answers
 from fd_ops.cache.manager.feed import EventFeed
 from fd_ops.cache.manager.key_table import KeyTable
 from fd_ops.cache.manager.keys import KeyChain, fresh_root, root_key
-from fd_ops.cache.manager.leases.lease import Lease, LeaseState
+from fd_ops.cache.manager.leases.lease import Lease
 from fd_ops.cache.manager.leases.search import Match, find_match
+from fd_ops.cache.manager.leases.state import LeaseState
 from fd_ops.cache.manager.leases.stored import StoredLeaseState
 from fd_ops.cache.manager.mover import PoolSpec, Tiers
 from fd_ops.cache.manager.pools.budget import Memory, new_budget

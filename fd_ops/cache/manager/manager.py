@@ -23,7 +23,8 @@ from fd_ops.cache.manager.feed import EventFeed, check_feed
 from fd_ops.cache.manager.guard import Guard, exclusive
 from fd_ops.cache.manager.keys import Image, KeyChain, TokenIds
 from fd_ops.cache.manager.leases.builder import build_batch, checked_span
-from fd_ops.cache.manager.leases.lease import Lease, LeaseState
+from fd_ops.cache.manager.leases.lease import Lease
+from fd_ops.cache.manager.leases.state import LeaseState
 from fd_ops.cache.manager.leases.tables import tables_of
 from fd_ops.cache.manager.mover import PoolSpec, Tiers, check_seconds
 from fd_ops.cache.manager.pools.pins import pinning

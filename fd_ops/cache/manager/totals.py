@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Collection
 
 from fd_ops.cache import display
-from fd_ops.cache.manager.leases.lease import LeaseState
+from fd_ops.cache.manager.leases.state import LeaseState
 from fd_ops.cache.manager.pools.tiered_pool import TieredPool
 from fd_ops.cache.manager.results import CacheStats, StopReason, Usage
 

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from fd_ops.cache.batch import Batch, BlockCopy
 from fd_ops.cache.layout.rules import KeepRule
-from fd_ops.cache.manager.leases.lease import LeaseState
+from fd_ops.cache.manager.leases.state import LeaseState
 from fd_ops.cache.manager.leases.tables import Tables
 from fd_ops.cache.manager.results import NO_BLOCK
 from fd_ops.runtime.scalars import check_integer

@@ -318,7 +318,7 @@ class Holding:
         return True
 
     def keeps_until(self, limit: int) -> int:
-        """The first length, up to `limit`, at which `advance` would give a block back."""
+        """The first length, up to `limit`, at which `advance` gives a block back."""
         return min(limit, self.pool.passed_at(self.start))
 
     def fork(self, length: int) -> Holding:

@@ -62,11 +62,10 @@ class Pace:
         ends = self._ends[seats] + steps
         due = (ends >= self._due_at[seats]).nonzero()[0]
         steps += 1
-        noted, width = self._tokens[seats[due]].tobytes(), self._tokens.strides[0]
-        spans = zip(range(0, len(noted), width), (4 * steps[due]).tolist(), strict=True)
+        noted = zip(seats[due].tolist(), steps[due].tolist(), strict=True)
         steps[due] = 0
         self._steps[seats] = steps
-        return ends, due, [noted[start : start + size] for start, size in spans]
+        return ends, due, [self._tokens[seat, :count].tobytes() for seat, count in noted]
 
     def leave(self, sequence: Hashable) -> bytes:
         """Returns the tokens that its lease lacks."""

@@ -8,8 +8,8 @@ from fd_ops.cache.manager.answers import Answers
 from fd_ops.cache.manager.guard import Errand
 from fd_ops.cache.manager.keys import KeyChain
 from fd_ops.cache.manager.leases.holding import Holding
-from fd_ops.cache.manager.leases.lease import LeaseState
 from fd_ops.cache.manager.leases.search import Search
+from fd_ops.cache.manager.leases.state import LeaseState
 from fd_ops.cache.manager.pools.budget import Memory
 from fd_ops.cache.manager.pools.tiered_pool import TieredPool
 from fd_ops.cache.manager.results import NO_BLOCK, STORED, StopReason, Tier

@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 from fd_ops.cache.batch import Batch
 from fd_ops.cache.layout.rules import KeepRule
 from fd_ops.cache.manager.leases.holding import Holding
-from fd_ops.cache.manager.leases.lease import LeaseState
 from fd_ops.cache.manager.leases.pace import Pace
+from fd_ops.cache.manager.leases.state import LeaseState
 from fd_ops.cache.manager.results import NO_BLOCK
 
 

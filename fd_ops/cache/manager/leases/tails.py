@@ -37,9 +37,8 @@ class TailHolding(Holding):
         needed, lookahead = self.pool.needed(length), self.pool.rule.lookahead
         if not lookahead:
             return needed
-        return needed[
-            : max(0, (len(self.chain) - lookahead) // self.pool.block_size - needed.start)
-        ]
+        known = (len(self.chain) - lookahead) // self.pool.block_size
+        return range(needed.start, min(needed.stop, known))
 
     def await_early_tails(self, lengths: Iterable[int]) -> None:
         """It starts to run, and will leave the tails at these lengths of its prompt."""
@@ -161,8 +160,9 @@ class StateHolding(TailHolding):
 
     @classmethod
     def publish_each(cls, holdings: Sequence[Holding]) -> None:
+        lookahead = holdings[0].pool.rule.lookahead
         for holding in holdings:
-            holding.written.append(holding.chain.key(len(holding.written)))
+            holding.written.append(holding.chain.key(len(holding.written), lookahead))
 
     def advance(self, num_tokens: int) -> bool:
         self.length = num_tokens
