@@ -107,7 +107,7 @@ class Advance:
 
     def _add_blocks(self, states: list[LeaseState]) -> bool:
         """Gives each its next block, unless one might lack room or have to wait for a store."""
-        pools = _by_pool([[h for h in state.holdings if h.is_full(state.room)] for state in states])
+        pools = _by_pool([state.full_holdings() for state in states])
         demands = {pool.device: len(holdings) for pool, holdings in pools.items()}
         budget = self._books.memory.device
         if not budget.fits(demands) or any(k.mover.may_lose(len(v)) for k, v in pools.items()):
@@ -137,17 +137,9 @@ class Advance:
         batch = build_batch(self._tables, states, starts, ends, rows, books.rules, books.block_size)
         for state, _, end in prefills:
             state.plan_step(end)
-        self._schedule(due)
-        return batch
-
-    def _schedule(self, due: list[_Due]) -> None:
-        pace, paced = self._pace, []
         for _, state, end in due:
-            state.plan_step(end + 1)
-            if state.pace or state.join(pace):
-                paced.append(state)
-        ends = [state.batched for state in paced]
-        pace.schedule(pace.seats_of(paced), ends, [state.due_at() for state in paced])
+            state.keep_pace(self._pace, end + 1)
+        return batch
 
 
 def _runs(due: list[_Due]) -> list[tuple[bool, list[_Due]]]:

@@ -174,9 +174,8 @@ class KeyChain:
         stride, token_header = self.block_size * _TOKEN_BYTES, self._token_header
         key = keys[-1] if keys else sha256(field(b"R", self.root) + self._scope).digest()
         for block in range(len(keys), count):
-            data = (
-                _PARENT_HEADER + key + token_header + tokens[block * stride : (block + 1) * stride]
-            )
+            own = tokens[block * stride : (block + 1) * stride]
+            data = b"".join((_PARENT_HEADER, key, token_header, own))
             if block in self._images_by_block:
                 data += _image_fields(self._images_by_block[block])
             key = sha256(data).digest()

@@ -44,12 +44,13 @@ def build_batch(
 ) -> Batch:
     """With the groups in `rules`. Only the `changed` rows have new blocks or copies."""
     offsets = np.zeros(len(states) + 1, np.int32)
-    offsets[1:] = np.cumsum(counts := ends - starts)
+    (counts := ends - starts).cumsum(out=offsets[1:])
     owners, positions = np.arange(len(states)), starts
     if offsets[-1] > len(states):
         owners = np.repeat(owners, counts)
         positions = np.arange(offsets[-1], dtype=np.int32) + (starts - offsets[:-1])[owners]
-    columns, rows = np.divmod(positions, block_size)
+    columns = positions // block_size
+    rows = positions - columns * block_size
     tables = memory.update(states, ends, changed, rules, block_size)
     live = {name: tables.pop(name)[:, 0].copy() for name, rule in rules.items() if rule.stateful}
     slots = {}
@@ -66,27 +67,30 @@ def build_batch(
         slots=slots,
         block_tables=tables,
         state_blocks=live,
-        copies=_copies([(states[row], starts.item(row)) for row in changed], draft),
+        copies=_copies(states, starts, changed, draft),
         new_states={name: blocks for name, blocks in new.items() if blocks},
         _tables=memory,
     )
 
 
-def _copies(starts: list[tuple[LeaseState, int]], draft: bool) -> dict[str, tuple[BlockCopy, ...]]:
+def _copies(
+    states: Sequence[LeaseState], starts: NDArray[np.int32], rows: Sequence[int], draft: bool
+) -> dict[str, tuple[BlockCopy, ...]]:
     """A copy comes before the first write to its group since the last commit, and never after it.
 
     The model's step makes those of the draft layers too, unless their step has come first.
     """
     copies: dict[str, list[BlockCopy]] = {}
-    for state, start in starts:
-        for holding in state.holdings:
+    for row in rows:
+        for holding in states[row].holdings:
             if not (pending := holding.copies):
                 continue
+            start = starts.item(row)
             if draft:
                 due = holding.pool.rule.optional and start == holding.length
                 holding.copy_drafted |= due
             else:
-                due = start == state.length and not holding.copy_drafted
+                due = start == states[row].length and not holding.copy_drafted
             if due:
                 copies.setdefault(holding.pool.name, []).extend(pending)
     return {group: tuple(each) for group, each in copies.items()}

@@ -25,13 +25,17 @@ class Pace:
         self.block_size, self.ahead, self.drafts = block_size, ahead, drafts
         self._seats: dict[Hashable, int] = {}
         self._vacant: list[int] = []
+        self._last_asked: tuple[Sequence[Hashable], Ints] | None = None  # of `seats_of`
         self._ends = np.zeros(1, np.int64)  # of the last batch that the lease knows of
         self._due_at = np.zeros(1, np.int64)  # the end of the step whose commit needs the lease
         self._steps = np.zeros(1, np.int64)  # since that batch
         self._tokens = np.zeros((1, block_size), "<i4")  # one for each of those
 
     def seats_of(self, sequences: Sequence[Hashable]) -> Ints:
-        return np.fromiter(map(self._seats.get, sequences, repeat(0)), np.int64, len(sequences))
+        if not self._last_asked or self._last_asked[0] != sequences:
+            seats = map(self._seats.get, sequences, repeat(0))
+            self._last_asked = sequences, np.fromiter(seats, np.int64, len(sequences))
+        return self._last_asked[1]
 
     def join(self, sequence: Hashable) -> None:
         """It needs a `schedule` before its next step."""
@@ -42,11 +46,12 @@ class Pace:
                 np.concatenate([each, np.zeros_like(each)])
                 for each in (self._ends, self._due_at, self._steps, self._tokens)
             )
-        self._seats[sequence] = self._vacant.pop()
+        self._seats[sequence], self._last_asked = self._vacant.pop(), None
 
-    def schedule(self, seats: Ints, ends: Sequence[int], due_at: Sequence[int]) -> None:
-        """These sequences have caught up, and are in a batch with these ends."""
-        self._ends[seats], self._due_at[seats] = ends, due_at
+    def schedule(self, sequence: Hashable, end: int, due_at: int) -> None:
+        """Its lease has caught up, and is in a batch with this end."""
+        seat = self._seats[sequence]
+        self._ends[seat], self._due_at[seat] = end, due_at
 
     def steps_of(self, sequence: Hashable) -> int:
         """How far its lease is behind."""
@@ -58,17 +63,18 @@ class Pace:
         Returns where each step has ended, which of them are due, and the tokens that those lack.
         """
         steps = self._steps[seats]
-        self._tokens[seats, steps] = tokens
+        self._tokens.put(seats * self.block_size + steps, tokens)
         ends = self._ends[seats] + steps
         due = (ends >= self._due_at[seats]).nonzero()[0]
         steps += 1
-        noted = zip(seats[due].tolist(), steps[due].tolist(), strict=True)
+        rows = self._tokens[seats[due]].view(f"V{self._tokens.strides[0]}").ravel().tolist()
+        sizes = (steps[due] * self._tokens.itemsize).tolist()
         steps[due] = 0
         self._steps[seats] = steps
-        return ends, due, [self._tokens[seat, :count].tobytes() for seat, count in noted]
+        return ends, due, [row[:size] for row, size in zip(rows, sizes, strict=True)]
 
     def leave(self, sequence: Hashable) -> bytes:
         """Returns the tokens that its lease lacks."""
         self._vacant.append(seat := self._seats.pop(sequence))
-        steps, self._steps[seat] = self._steps.item(seat), 0
+        steps, self._steps[seat], self._last_asked = self._steps.item(seat), 0, None
         return self._tokens[seat, :steps].tobytes()

@@ -40,10 +40,11 @@ class LeaseState:
         self.batched = 0  # the end of the last batch, which the states may have reached
         self.pace: Pace | None = None  # with one, its tokens and lengths lag until `leave_pace`
         self.moving: Sequence[Holding] = ()  # the holdings that its pace commits
+        self._passing: Sequence[Holding] = ()  # those of them that give blocks back
         self._memory, self._retention = memory, retention
         self._branches: Sequence[int] = ()  # lengths at which other prompts have parted from this
-        self._states: list[StateHolding] = []
-        self._tails: list[TailHolding] = []  # states too
+        self._states: Sequence[StateHolding] = ()
+        self._tails: Sequence[TailHolding] = ()  # states too
         self._latest: tuple[int, ...] = ()  # the last lengths so far at which it can be resumed
         self._drafted = 0  # the end of the allocation, if that has tokens which may be rejected
         self._regrouped = False  # `holdings` has changed since the last commit
@@ -59,8 +60,8 @@ class LeaseState:
         self.holdings, self._regrouped = holdings, True
         for holding in holdings:
             holding.chain = self.chain
-        self._tails = [holding for holding in holdings if isinstance(holding, TailHolding)]
-        self._states = [holding for holding in holdings if isinstance(holding, StateHolding)]
+        self._tails = tuple(holding for holding in holdings if isinstance(holding, TailHolding))
+        self._states = tuple(holding for holding in holdings if isinstance(holding, StateHolding))
 
     def cut(self, num_tokens: int, reason: StopReason) -> None:
         """Shortens the match to a length of at most `num_tokens` at which all groups can resume."""
@@ -247,7 +248,16 @@ class LeaseState:
             )
         return end
 
-    def join(self, pace: Pace) -> bool:
+    def keep_pace(self, pace: Pace, end: int) -> None:
+        """It is in a batch with this end. Works out when a commit will next do more than count."""
+        self._drafted, self.batched = 0, end
+        if self.pace or self._join(pace):
+            due_at = end + -end % pace.block_size
+            for holding in self._passing:
+                due_at = holding.keeps_until(due_at)
+            pace.schedule(self, end, due_at)
+
+    def _join(self, pace: Pace) -> bool:
         """Takes a seat, unless its next commits have more to do than `advance` does for a pace."""
         full = self.length // self.chain.block_size if self.publishes else 0
         moving = [h for h in self.holdings if pace.drafts or not h.pool.rule.optional]
@@ -257,16 +267,9 @@ class LeaseState:
         if behind or copying or self._regrouped:
             return False
         pace.join(self)
-        self.pace, self.moving = pace, moving
+        self.pace, self.moving = pace, tuple(moving)
+        self._passing = tuple(holding for holding in moving if not holding.pool.keeps_all)
         return True
-
-    def due_at(self) -> int:
-        """The first length whose commit, after steps of one token, does more than count."""
-        size = self.chain.block_size
-        length = self.batched + -self.batched % size
-        for holding in self.holdings:
-            length = holding.keeps_until(length)
-        return length
 
     def catch_up(self, tokens: bytes, batched: int) -> None:
         """With the steps that its pace has noted, the last of which is not committed."""
@@ -285,10 +288,16 @@ class LeaseState:
     def move_to(self, num_tokens: int) -> None:
         """What is left of a paced `commit` once its blocks are published."""
         for holding in self.moving:
+            holding.length = num_tokens
+        for holding in self._passing:
             if holding.advance(num_tokens):
                 self._allocation = None
         if self._tails and self.publishes and not num_tokens % self.chain.block_size:
             self._keep_latest(num_tokens, stepped=True)
+
+    def full_holdings(self) -> list[Holding]:
+        """Those that need a block when a paced sequence has used its room."""
+        return [h for h in self.holdings if h.is_full(self.room)] if self._states else self.holdings
 
     def note_room(self, room: int) -> None:
         """What is left of a paced `allocate` once its blocks are taken."""

@@ -44,6 +44,7 @@ class TieredPool:
         self._left_on_device, self._left_on_host = Leftovers(self.device), Leftovers(self.host)
         self.journal: Journal | None = None
         self.passed_at = cache(self._passed_at)
+        self.keeps_all = not self.rule.span and self.passed_at(0) == _LONGEST
         # The `Tenant.number` for which each block was last taken.
         self._device_tenants = np.zeros(self.capacity, np.int64)
         self._host_tenants = np.zeros(self.host.capacity, np.int64)
