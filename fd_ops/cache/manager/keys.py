@@ -10,6 +10,7 @@ import copy
 import struct
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from hashlib import sha256
 from typing import Any
 
@@ -56,6 +57,7 @@ def field(tag: bytes, value: bytes) -> bytes:
     return _field_header(tag, len(value)) + value
 
 
+@lru_cache  # so that all chains have the same object
 def _field_header(tag: bytes, length: int) -> bytes:
     return tag + length.to_bytes(8, "little")
 
@@ -99,7 +101,10 @@ def pack_tokens(token_ids: TokenIds) -> bytes:
 class KeyChain:
     """One sequence's tokens and the keys of its full blocks, computed as they are asked for."""
 
-    tenant = NO_TENANT  # its manager's, for its salt
+    __slots__ = (  # they spare a decode step a cache miss for each sequence that is due
+        "_images", "_images_by_block", "_keys", "_keys_by_lookahead", "_scope", "_token_header",
+        "_whole_images", "adapter", "block_size", "packed", "root", "salt", "tenant",
+    )  # fmt: skip
 
     def __init__(
         self,
@@ -112,10 +117,11 @@ class KeyChain:
     ) -> None:
         self.block_size = block_size
         self.salt, self.adapter = salt, adapter
+        self.tenant = NO_TENANT  # its manager's, for its salt
         self._whole_images = whole_images
         self.packed = bytearray()  # its tokens, as little-endian int32
         self._token_header = _field_header(b"T", block_size * _TOKEN_BYTES)
-        self._images: list[Image] = []
+        self._images: tuple[Image, ...] = ()
         self._images_by_block: dict[int, list[Image]] = {}
         self.append(token_ids, images)
         self._scope = b"" if salt is None else _text_field(b"S", "cache_salt", salt)
@@ -125,7 +131,7 @@ class KeyChain:
     def copy(self) -> KeyChain:
         other = copy.copy(self)
         other.packed, other._keys = self.packed.copy(), self._keys.copy()
-        other._images, other._images_by_block = self._images.copy(), self._images_by_block.copy()
+        other._images_by_block = self._images_by_block.copy()
         other._keys_by_lookahead = {n: keys.copy() for n, keys in self._keys_by_lookahead.items()}
         return other
 
@@ -141,8 +147,9 @@ class KeyChain:
     def append(self, token_ids: TokenIds, images: Iterable[Image] = ()) -> None:
         tokens, size = pack_tokens(token_ids), self.block_size
         if images := list(images):
-            for image in _checked(images, len(self), len(self) + len(tokens) // _TOKEN_BYTES):
-                self._images.append(image)
+            images = _checked(images, len(self), len(self) + len(tokens) // _TOKEN_BYTES)
+            self._images += tuple(images)
+            for image in images:
                 for block in range(image.offset // size, (image.end - 1) // size + 1):
                     self._images_by_block[block] = [*self._images_by_block.get(block, ()), image]
         self.packed += tokens
@@ -176,7 +183,7 @@ class KeyChain:
         for block in range(len(keys), count):
             own = tokens[block * stride : (block + 1) * stride]
             data = b"".join((_PARENT_HEADER, key, token_header, own))
-            if block in self._images_by_block:
+            if self._images and block in self._images_by_block:
                 data += _image_fields(self._images_by_block[block])
             key = sha256(data).digest()
             keys.append(key)

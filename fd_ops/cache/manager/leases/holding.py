@@ -32,6 +32,11 @@ class Holding:
 
     chain: KeyChain  # its lease's
 
+    __slots__ = (  # they spare a decode step a cache miss for each sequence that is due
+        "_absent", "_copy_source", "_first_new", "_host_blocks", "_partial", "blocks", "chain",
+        "copy_drafted", "copy_reported", "edition", "length", "pool", "start", "tiers", "written",
+    )  # fmt: skip
+
     def __init__(self, pool: TieredPool, keys: list[bytes]) -> None:
         self.pool = pool
         self.length = len(keys) * pool.block_size  # tokens that are matched or committed

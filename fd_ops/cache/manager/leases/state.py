@@ -17,6 +17,7 @@ from fd_ops.cache.manager.retention import Retention
 
 # Chat templates open an answer with a few tokens, such as "<think>", which the next turn lacks.
 _OPENING_TOKENS = 8
+_NO_MATCH = Lookup(stop=StopReason.NEVER_SEEN)
 
 
 class LeaseState:
@@ -25,11 +26,17 @@ class LeaseState:
     Only the manager touches it, under its lock.
     """
 
-    lookup = Lookup(stop=StopReason.NEVER_SEEN)
+    __slots__ = (  # they spare a decode step a cache miss for each sequence that is due
+        "_allocation", "_branches", "_drafted", "_latest", "_memory", "_passing", "_regrouped",
+        "_retention", "_states", "_stuck", "_tails", "batched", "chain", "committed", "counted",
+        "holdings", "lookup", "moving", "pace", "prompt_tokens", "publishes", "room", "running",
+        "stale",
+    )  # fmt: skip
 
     def __init__(self, chain: KeyChain, memory: Memory, retention: Retention) -> None:
         self.chain = chain
-        self.holdings: list[Holding] = []
+        self.lookup = _NO_MATCH
+        self.holdings: tuple[Holding, ...] = ()
         self.prompt_tokens = len(chain)
         self.running = False  # it has been given blocks, and not cut since
         self.room = 0  # tokens that it may write without another allocation
@@ -57,7 +64,7 @@ class LeaseState:
         self._resume_at(found.length, found.searches, found.stop)
 
     def _hold(self, holdings: list[Holding]) -> None:
-        self.holdings, self._regrouped = holdings, True
+        self.holdings, self._regrouped = tuple(holdings), True
         for holding in holdings:
             holding.chain = self.chain
         self._tails = tuple(holding for holding in holdings if isinstance(holding, TailHolding))
@@ -260,14 +267,15 @@ class LeaseState:
     def _join(self, pace: Pace) -> bool:
         """Takes a seat, unless its next commits have more to do than `advance` does for a pace."""
         full = self.length // self.chain.block_size if self.publishes else 0
-        moving = [h for h in self.holdings if pace.drafts or not h.pool.rule.optional]
+        count = sum(pace.drafts or not holding.pool.rule.optional for holding in self.holdings)
+        moving = self.holdings[:count]  # the optional ones come last
         lookahead = 0 if pace.ahead else 1  # the tokens that are known beyond a commit
         behind = any(len(h.written) < full or h.pool.rule.lookahead > lookahead for h in moving)
         copying = any(h.copies and not h.pool.rule.stateful for h in self.holdings)
         if behind or copying or self._regrouped:
             return False
         pace.join(self)
-        self.pace, self.moving = pace, tuple(moving)
+        self.pace, self.moving = pace, moving
         self._passing = tuple(holding for holding in moving if not holding.pool.keeps_all)
         return True
 
@@ -295,7 +303,7 @@ class LeaseState:
         if self._tails and self.publishes and not num_tokens % self.chain.block_size:
             self._keep_latest(num_tokens, stepped=True)
 
-    def full_holdings(self) -> list[Holding]:
+    def full_holdings(self) -> Sequence[Holding]:
         """Those that need a block when a paced sequence has used its room."""
         return [h for h in self.holdings if h.is_full(self.room)] if self._states else self.holdings
 
@@ -356,7 +364,7 @@ class LeaseState:
         if self._stuck and isinstance(self._memory.device, Arena):
             self._memory.device.reclaim()
 
-    def _let_go(self, holdings: list[Holding]) -> None:
+    def _let_go(self, holdings: Sequence[Holding]) -> None:
         if not self.running or self.stale:
             for holding in holdings:
                 holding.abandon()

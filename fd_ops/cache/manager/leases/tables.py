@@ -39,9 +39,9 @@ class Table:
         elif start < holding.start:
             self.array[row, start : holding.start] = NO_BLOCK
         if done + 1 == width:
-            self.array[row, done] = holding.table[done]
+            self.array[row, done] = holding.blocks[done]
         elif done < width:
-            self.array[row, done:width] = holding.table[done:width]
+            self.array[row, done:width] = holding.blocks[done:width]
         self._shown[row] = holding.edition, holding.start, width
 
 
@@ -85,7 +85,8 @@ class Tables:
         block_size: int,
     ) -> dict[str, NDArray[np.int32]]:
         """The tables of the groups in `rules`. Only the leases in `rows` can have changed."""
-        rows = [*{*rows, *self._moved(states)}]
+        if moved := self._moved(states):
+            rows = [*{*rows, *moved}]
         widths = (ends + (block_size - 1)) // block_size
         height, width, views = len(states), int(widths.max(initial=1)), {}
         self._states = ()  # until every row is right
