@@ -373,7 +373,8 @@ class CacheManager:
 
         Each sequence gets its token, and those before it are committed. Then each gets room for
         the new one, in order, and the batch is made. That is what `append`, `commit`, `allocate`
-        and `batch` would do, at a fraction of the cost.
+        and `batch` would do, at a fraction of the cost. In a shared budget it finds memory for many
+        sequences at once, so it may choose other blocks than those calls.
 
         If a store or a swap makes an allocation raise, the tokens are appended and committed all
         the same: go on with `allocate` and `batch`.
