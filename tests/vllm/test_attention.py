@@ -7,6 +7,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
+from vllm.config import CompilationMode
 from vllm.model_executor.layers.attention import ChunkedLocalAttention, MLAAttention
 from vllm.v1.attention.backend import AttentionCGSupport
 from vllm.v1.kv_cache_layout import KVCacheLayout
@@ -330,6 +331,14 @@ def test_mla(tmp_path, device, cache_dtype):
     model = MlaTraffic(Stack(config, [Mla], device.kind), None)
     model.play()
     check_graphs(model, device)
+
+
+def test_fp8_latents_are_refused_if_the_compiler_would_write_them(tmp_path, device):
+    config = engine_config(tmp_path, attention_backend="FD_OPS_MLA", kv_cache_dtype=FP8)
+    config.compilation_config.mode = CompilationMode.VLLM_COMPILE
+    config.compilation_config.pass_config.fuse_rope_kvcache_cat_mla = True
+    with pytest.raises(ValueError, match="fuse_rope_kvcache_cat_mla=false"):
+        make_layers(config, [Mla], device.kind)
 
 
 @pytest.mark.parametrize(

@@ -14,8 +14,6 @@ from fd_ops.integrations.vllm.step import Builder, MlaBuilder
 from fd_ops.runtime.devices import Capabilities, capabilities, is_built
 from fd_ops.runtime.formats import MLA_HEAD_DIM
 
-_FP8 = "fp8_per_token_head"
-
 
 def _limits() -> Capabilities:
     return capabilities(current_platform.device_type)
@@ -27,7 +25,7 @@ def _name(dtype: torch.dtype) -> str:
 
 class _Paged(AttentionBackend):
     forward_includes_kv_cache_update = False
-    supported_kv_cache_dtypes: ClassVar[list[str]] = ["auto", "float16", "bfloat16", _FP8]
+    supported_kv_cache_dtypes: ClassVar[list[str]] = ["auto", "float16", "bfloat16", pages.FP8]
 
     @staticmethod
     def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[int]:
@@ -63,7 +61,7 @@ class _Paged(AttentionBackend):
         if kv_cache_dtype in ("float16", "bfloat16") and kv_cache_dtype not in stored:
             return f"a {kv_cache_dtype} cache needs a model of that dtype"
         if kv_cache_dtype in ("fp8", "fp8_e4m3", "fp8_e5m2"):
-            return f"fd-ops has a scale for each token: use --kv-cache-dtype {_FP8}"
+            return f"fd-ops has a scale for each token: use --kv-cache-dtype {pages.FP8}"
         return None
 
     @classmethod

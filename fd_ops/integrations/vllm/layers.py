@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from vllm import envs
+from vllm.config import CompilationMode, get_current_vllm_config
 from vllm.v1.attention.backend import AttentionImpl, AttentionType, MLAAttentionImpl
 
 from fd_ops.integrations.vllm import pages
@@ -92,6 +93,11 @@ class MlaImpl(MLAAttentionImpl[MlaStep]):
     ) -> None:
         if sinks is not None:  # vLLM does not ask an MLA back end whether it has them
             raise ValueError("FD_OPS_MLA has no attention sinks")
+        if kv_cache_dtype == pages.FP8 and _compiler_writes_latents():
+            raise ValueError(
+                f"vLLM's fused write of the latents cannot store {pages.FP8}: "
+                "set -cc.pass_config.fuse_rope_kvcache_cat_mla=false"
+            )
         self.num_heads, self.head_size = num_heads, head_size
         self.scale, self.kv_cache_dtype = scale, kv_cache_dtype
         self.options = Options(scale, envs.VLLM_BATCH_INVARIANT, v_head_dim=kv_lora_rank)
@@ -120,3 +126,10 @@ class MlaImpl(MLAAttentionImpl[MlaStep]):
     ) -> tuple[torch.Tensor, None]:
         q = torch.cat(q, -1) if isinstance(q, tuple) else q
         return attn_metadata.attend(self.options, q, self.split(layer, kv_c_and_k_pe_cache)), None
+
+
+def _compiler_writes_latents() -> bool:
+    """This pass puts vLLM's own kernel in place of `do_kv_cache_update`, and asks no back end."""
+    compiler = get_current_vllm_config().compilation_config
+    fused: bool = compiler.pass_config.fuse_rope_kvcache_cat_mla
+    return fused and compiler.mode == CompilationMode.VLLM_COMPILE

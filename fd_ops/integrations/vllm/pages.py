@@ -8,6 +8,7 @@ All that belongs to a token is in its row, so whatever copies or splits pages ke
 import torch
 from vllm.utils.math_utils import round_up
 
+FP8 = "fp8_per_token_head"
 _ALIGNMENT = 16
 _SCALE_BYTES = 4
 
