@@ -22,6 +22,7 @@ import transformers
 from prometheus_client import generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 from vllm import LLM, SamplingParams
+from vllm.compilation.counter import compilation_counter
 
 from .stack import stop
 
@@ -187,13 +188,12 @@ GPT_OSS = transformers.GptOssConfig(
 DEEPSEEK = transformers.DeepseekV3Config(
     **SMALL, num_hidden_layers=2, num_key_value_heads=4, q_lora_rank=64, first_k_dense_replace=2
 )
+LLAMA = transformers.LlamaConfig(**SMALL, num_hidden_layers=2, num_key_value_heads=2)
+TINY = dict(dtype="float32", skip_tokenizer_init=True, kv_offloading_size=0.02, block_size=16)
+TINY |= dict(max_model_len=256, max_num_batched_tokens=48, max_num_seqs=4)
 
 
-@pytest.mark.parametrize(
-    ("config", "backend"), [(GPT_OSS, "FD_OPS"), (DEEPSEEK, "FD_OPS_MLA")], ids=["gpt-oss", "mla"]
-)
-def test_a_tiny_random_model(tmp_path, config, backend):
-    """gpt-oss has sinks, and windows in a group of their own. Prompts are computed in chunks."""
+def random_model(config, folder):
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config).eval()
     with torch.no_grad():
@@ -201,12 +201,19 @@ def test_a_tiny_random_model(tmp_path, config, backend):
         for name, weight in model.named_parameters():
             if name.endswith("sinks"):
                 weight.uniform_(2, 6)
-    model.save_pretrained(folder := tmp_path / "model")
+    model.save_pretrained(folder)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("config", "backend"), [(GPT_OSS, "FD_OPS"), (DEEPSEEK, "FD_OPS_MLA")], ids=["gpt-oss", "mla"]
+)
+def test_a_tiny_random_model(tmp_path, config, backend):
+    """gpt-oss has sinks, and windows in a group of their own. Prompts are computed in chunks."""
+    model = random_model(config, folder := tmp_path / "model")
     prompt = torch.randint(256, (100,)).tolist()
     tokens = reference(model, prompt)
-    options = dict(attention_backend=backend, dtype="float32", skip_tokenizer_init=True)
-    options |= dict(block_size=16, max_model_len=256, max_num_batched_tokens=48, max_num_seqs=4)
-    options |= dict(kv_offloading_size=0.02)
+    options = TINY | dict(attention_backend=backend)
     with InProcess(folder, **options) as engine:
         engine.check_cold_then_warm(prompt, tokens)
     with InProcess(folder, **options) as engine:
@@ -219,3 +226,22 @@ def test_a_tiny_random_model(tmp_path, config, backend):
             server.wait()
             server.check(prompt, tokens, "disk")
             server.check_cold_then_warm(another, expected)
+
+
+@pytest.mark.parametrize(
+    ("config", "backend"), [(LLAMA, "FD_OPS"), (DEEPSEEK, "FD_OPS_MLA")], ids=["llama", "mla"]
+)
+def test_under_the_compiler(tmp_path, monkeypatch, config, backend):
+    """The model is traced once and split around attention, and then serves every size of batch."""
+    monkeypatch.setenv("VLLM_DISABLE_COMPILE_CACHE", "1")
+    model = random_model(config, folder := tmp_path / "model")
+    prompt = torch.randint(256, (100,)).tolist()
+    tokens = reference(model, prompt)
+    compiler = {"mode": 3, "backend": "eager", "compile_sizes": []}
+    options = dict(attention_backend=backend, compilation_config=compiler)
+    pieces = config.num_hidden_layers + 1
+    with (
+        compilation_counter.expect(num_graphs_seen=1, num_piecewise_capturable_graphs_seen=pieces),
+        InProcess(folder, **TINY, **options) as engine,
+    ):
+        engine.check_cold_then_warm(prompt, tokens)

@@ -27,7 +27,8 @@ class TorchPlatform(CpuPlatform):
     def apply_config_platform_defaults(cls, vllm_config):
         from vllm.config import CompilationMode
 
-        vllm_config.compilation_config.mode = CompilationMode.NONE
+        if vllm_config.compilation_config.backend != "eager":  # inductor is too slow for a test
+            vllm_config.compilation_config.mode = CompilationMode.NONE
         vllm_config.compilation_config.custom_ops = ["none"]
         vllm_config.kernel_config.enable_jit_warmup = False
         vllm_config.parallel_config.worker_cls = "torch_platform.worker.TorchWorker"
@@ -36,12 +37,15 @@ class TorchPlatform(CpuPlatform):
 
     @classmethod
     def check_and_update_config(cls, vllm_config):
+        compiler = vllm_config.compilation_config
+        asked = compiler.mode, compiler.backend
         # vLLM's own CPU kernels need Triton, and with MLA they can do only whole prompts.
         with (
             mock.patch("vllm.triton_utils.HAS_TRITON", True),
             mock.patch("vllm.config.ModelConfig.use_mla", False),
         ):
             super().check_and_update_config(vllm_config)
+        compiler.mode, compiler.backend = asked  # so that the graph is split, as on a GPU
 
     @classmethod
     def update_block_size_for_backend(cls, vllm_config):
