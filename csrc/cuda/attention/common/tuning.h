@@ -53,6 +53,8 @@ constexpr int kManyNarrowPieces = 1536;
 
 // The pieces of cut wide tiles fill the grid at most this many times, which bounds their scratch.
 constexpr int kCutWaves = 3;
+// No tile is cut if each block has work for so many of the longest.
+constexpr int kUncutWaves = 16;
 
 // TMA reads rows at half its rate unless they start at multiples of 32 bytes. Where that sets the
 // time, such rows of 16 bits are widened like codes, to the kernel's size.
@@ -68,7 +70,8 @@ constexpr int64_t kMaxWidenedBytes = 256 << 20;
 // A prefix is attended to once if it is this long, and if the batch then reads this much less.
 constexpr int kMinSharedTokens = 256;
 constexpr int kMinSharedSavingBytes = 8 << 20;
-// Beside wide tiles it also costs a second launch, which is taken only for this many sequences.
-constexpr int kMinSharingSeqs = 5;
+// Beside wide tiles it also costs a second launch, of 5 to 15 microseconds, while each sequence
+// saves 1 or 2 for a prefix of 1,000 tokens. So there it is sought only among this many.
+constexpr int kMinSharingSeqs = 16;
 
 }  // namespace fd::cuda

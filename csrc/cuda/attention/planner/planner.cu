@@ -69,7 +69,7 @@ __device__ int choose_widened(const AttentionArgs& a, const Batch& batch) {
   };
   const auto blocks_of = [&](int seq) {
     const WidenedKeys keys = wanted(seq);
-    return keys.end < 0 ? 0 : keys.block_of(keys.end - 1) + 1;
+    return int64_t{keys.end < 0 ? 0 : keys.block_of(keys.end - 1) + 1};
   };
   const int64_t total = scan(batch.size(), blocks_of, [&](int seq, int64_t before) {
     WidenedKeys keys = wanted(seq);

@@ -13,13 +13,14 @@ class Queue {
   __device__ Queue(const AttentionArgs& a, int num_tiles, int blocks, int step, int max_count,
                    int max_cut, bool hopper)
       : a_(a), tiles_(a.view.queue_tiles), num_tiles_(num_tiles), shift_(log2_of(step)) {
+    const int most = piece_steps_ = longest(tiles_, num_tiles_, shift_);
+    if (num_tiles > blocks && total_steps() >= int64_t{kUncutWaves} * blocks * most) return;
     // Each warp tries one count: 1 to 16, then evenly up to the one that fills the grid.
     static_assert(kPlannerThreads / 32 == 32);
     const int largest = max(32, min(max_count, blocks / (num_tiles * a.cache.num_kv_heads)));
     const auto count_of = [&](int warp) {
       return warp < 16 ? warp + 1 : 16 + (warp - 15) * (largest - 16) / 16;
     };
-    const int most = longest(tiles_, num_tiles_, shift_);
     const int warp = threadIdx.x / 32, count = count_of(warp);
     piece_steps_ = ceil_div(most, count);
     const float merge = count == 1 ? 0.f
@@ -65,6 +66,11 @@ class Queue {
   }
 
  private:
+  __device__ int64_t total_steps() const {
+    const auto steps = [&](int i) { return int64_t{steps_of(tiles_[i], shift_)}; };
+    return scan(num_tiles_, steps, [](int, int64_t) {}) * a_.cache.num_kv_heads;
+  }
+
   // The queue's time, in steps, with pieces of at most piece_steps_.
   __device__ float estimate(int blocks, int max_cut, float cut_cost) const {
     int pieces = 0, cut = 0;

@@ -11,30 +11,41 @@ namespace fd::cuda {
 
 constexpr int kPlannerThreads = 1024;
 
+// Of values from 0 to 2^52.
+__device__ inline int64_t warp_sum(int64_t value) {
+  const uint32_t high = value >> 26, low = value & ((1 << 26) - 1);
+  return (int64_t{__reduce_add_sync(kAllLanes, high)} << 26) + __reduce_add_sync(kAllLanes, low);
+}
+
+__device__ inline int warp_sum(int value) { return __reduce_add_sync(kAllLanes, value); }
+
 // Calls store(i, sum of value(0) to value(i - 1)) for every i below `count`, and returns the total.
 // Afterwards every thread sees what was stored.
-template <typename Value, typename Store>
-__device__ int64_t scan(int count, Value value, Store store) {
-  __shared__ int64_t of_warp[kPlannerThreads / 32];
+template <int kThreads = kPlannerThreads, typename Value, typename Store>
+__device__ auto scan(int count, Value value, Store store) {
+  using Sum = decltype(+value(0));
+  __shared__ Sum of_warp[kThreads / 32];
   const int warp = threadIdx.x / 32;
-  int64_t total = 0;
-  for (int first = 0; first < count; first += kPlannerThreads) {
+  Sum total = 0;
+  for (int first = 0; first < count; first += kThreads) {
     // Most batches fill a few warps, and the others must not take their issue slots.
-    const int i = first + threadIdx.x, warps = ceil_div(min(count - first, kPlannerThreads), 32);
-    int64_t own = 0, through = 0;
+    const int i = first + threadIdx.x, warps = ceil_div(min(count - first, kThreads), 32);
+    Sum own = 0, through = 0;
     if (warp < warps) {
       through = own = i < count ? value(i) : 0;
       for (int distance = 1; distance < 32; distance *= 2) {
-        const int64_t earlier = __shfl_up_sync(kAllLanes, through, distance);
+        const Sum earlier = __shfl_up_sync(kAllLanes, through, distance);
         through += lane_id() >= distance ? earlier : 0;
       }
       if (lane_id() == 31) of_warp[warp] = through;
     }
     __syncthreads();
-    int64_t before = 0;
-#pragma unroll 1
-    for (int w = 0; w < warps; total += of_warp[w++]) before = w == warp ? total : before;
-    if (i < count) store(i, before + through - own);
+    const Sum part = lane_id() < warps ? of_warp[lane_id()] : 0;
+    if (warp < warps) {
+      const Sum before = total + warp_sum(lane_id() < warp ? part : 0);
+      if (i < count) store(i, before + through - own);
+    }
+    total += warp_sum(part);
     __syncthreads();
   }
   return total;
