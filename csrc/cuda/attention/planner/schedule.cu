@@ -1,6 +1,7 @@
 // The host's part of planning: grids, tile shapes and the layout of the plan tensor.
 #include <algorithm>
 #include <climits>
+#include <cstdlib>
 #include <numeric>
 
 #include "cuda/attention/common/kernels.h"
@@ -75,9 +76,13 @@ void choose_kernels(AttentionArgs& a, const Bounds& most, const DeviceInfo& devi
   // The mma kernel is needed for shared prefixes, and widens few rows of codes faster. Otherwise
   // one launch beats two. Deterministic decode must multiply as prefill does, and for huge heads
   // even a Hopper tile that is mostly empty is faster.
-  const bool surely_wide = most.rows > int64_t{kNarrowRows} * a.sequences.num_seqs;
-  const bool one_launch = surely_wide && !(may_share && a.sequences.num_seqs >= kMinSharingSeqs);
-  s.only_hopper = s.hopper && (a.group > kNarrowRows ||
+  const int64_t seqs = std::max(a.sequences.num_seqs, 1);
+  const bool some_wide = most.rows > kNarrowRows * seqs;
+  // Not for certain: the batch looks as if each sequence verified as many drafts.
+  const bool all_wide = some_wide && !a.deterministic && a.num_tokens % seqs == 0 &&
+                        a.num_tokens <= kMostDraftTokens * seqs;
+  const bool one_launch = some_wide && (!may_share || seqs < kMinSharingSeqs);
+  s.only_hopper = s.hopper && (a.group > kNarrowRows || all_wide ||
                                (!quantized && (one_launch || a.deterministic || huge)));
   s.find_shared = may_share && a.group <= kNarrowRows && !s.only_hopper;
   if (s.only_hopper) {
