@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "cuda/numeric.cuh"
 #include "fd_ops/types.h"
 
 namespace fd::cuda {
@@ -29,6 +30,17 @@ template <typename T>
 __device__ inline float load_scale(const FdCache& cache, const char* scale) {
   return cache.scale_dtype == FD_FLOAT32 ? *reinterpret_cast<const float*>(scale)
                                          : float(*reinterpret_cast<const T*>(scale));
+}
+
+// The same in two steps, so that nothing waits for the load until the second.
+__device__ inline uint32_t load_scale_bits(const FdCache& cache, const char* scale) {
+  return cache.scale_dtype == FD_FLOAT32 ? *reinterpret_cast<const uint32_t*>(scale)
+                                         : *reinterpret_cast<const uint16_t*>(scale);
+}
+
+template <typename T>
+__device__ inline float scale_from_bits(const FdCache& cache, uint32_t bits) {
+  return cache.scale_dtype == FD_FLOAT32 ? __uint_as_float(bits) : unpack<T>(bits).x;
 }
 
 }  // namespace fd::cuda

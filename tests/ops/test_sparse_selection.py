@@ -75,6 +75,20 @@ def test_ties_go_to_the_earlier_token(backend, base, weight):
     assert many.tolist() == np.delete(np.arange(6001), 5000 if weight < 0 else 6000).tolist()
 
 
+@pytest.mark.parametrize("top_k", [1, 2048, 40_000])
+def test_scores_that_differ_in_their_last_bits(backend, top_k):
+    """70,000 keys have 128 scores, 1 + n / 2**23, and so many ties."""
+    case = INDEXER.but(seqs=decode(70_000), num_heads=2, deterministic=True)
+    steps = np.random.default_rng(0).integers(128, size=70_000)
+    keys = np.zeros((70_000, 1, 128))
+    keys[:, 0, 0], keys[:, 0, 1] = 1, steps
+    rows = [encode(keys, case)]
+    selection = Selection(Batch(case, np.eye(2, 128)[None], rows, rows), top_k)
+    selection.weights[:] = 1, 2.0**-23
+    (row,) = selection.positions(select(backend, selection.upload(backend)), 0)
+    np.testing.assert_array_equal(row, np.sort(np.argsort(-steps, kind="stable")[:top_k]))
+
+
 def test_nan_scores_still_give_different_tokens(backend):
     selection = Selection(random_batch(INDEXER.but(seqs=decode(300))), 40)
     selection.weights[0, 3] = np.nan

@@ -79,14 +79,11 @@ class Widener {
     }
   }
 
-  // They stay bits for now, so that nothing waits for the loads.
   __device__ void fetch_scales(const Slab& slab) {
     const auto run = own_run(slab);
     const auto load = [&](const FdPaged& scales) -> uint32_t {
       if (!(run.bits >> lane_ % 16 & 1)) return 0;
-      const char* scale = run.scale(lane_ % 16).in(scales);
-      return a_.cache.scale_dtype == FD_FLOAT32 ? *reinterpret_cast<const uint32_t*>(scale)
-                                                : *reinterpret_cast<const uint16_t*>(scale);
+      return load_scale_bits(a_.cache, run.scale(lane_ % 16).in(scales));
     };
     k_bits_ = load(a_.cache.k_scale);
     if (!kMla) v_bits_ = load(a_.cache.v_scale);
@@ -125,8 +122,7 @@ class Widener {
   // Puts the fetched scales in the step's table, once the step's tile of K has been acquired.
   __device__ void publish_scales(uint32_t use) {
     const auto scale_of = [&](uint32_t bits) {
-      return a_.cache.scale_dtype == FD_FLOAT32 ? __uint_as_float(bits)
-                                                : unpack<typename Shared::T>(bits).x;
+      return scale_from_bits<typename Shared::T>(a_.cache, bits);
     };
     // MLA's tile is K too, and so stays unscaled.
     const float k = scale_of(k_bits_);

@@ -11,100 +11,96 @@ constexpr int kPickThreads = kPlannerThreads;  // for `scan`
 
 class Picker {
  public:
-  // Each warp takes a stretch of the keys.
-  __device__ Picker(const uint32_t* ranks, int count) : ranks_(ranks) {
-    const int stretch = ceil_div(count, kPickThreads) * 32;
-    begin_ = warp_id() * stretch, end_ = min(begin_ + stretch, count);
-  }
+  // The last group is filled up with ranks of 0, which come too late to win a tie.
+  __device__ Picker(const uint32_t* ranks, int count)
+      : ranks_(ranks), groups_(ceil_div(count, kGroupKeys)) {}
 
   // Calls take(key, its place in the row) for the best top_k keys.
   template <typename Take>
   __device__ void pick(int top_k, Take take) const {
     const Cut cut = find_cut(top_k);
-    Tally before = tally_of_earlier_warps(cut.rank);
-    const uint32_t lower_lanes = (1u << lane_id()) - 1;
-    sweep([&](int key, uint32_t rank, bool live) {
-      const uint32_t above = __ballot_sync(kAllLanes, live && rank > cut.rank);
-      const uint32_t equal = __ballot_sync(kAllLanes, live && rank == cut.rank);
-      const int ties = before.equal + __popc(equal & lower_lanes);
-      if (live && (rank > cut.rank || (rank == cut.rank && ties < cut.wanted)))
-        take(key, before.above + __popc(above & lower_lanes) + min(ties, cut.wanted));
-      before = {before.above + __popc(above), before.equal + __popc(equal)};
+    uint32_t reaching, tied;  // a bit for each key of this thread's group
+    const auto count_both = [&](int group) {
+      uint32_t above = reaching = 0;
+      for_each_rank(group, [&](int key, uint32_t rank) {
+        if (rank >= cut.lowest) reaching |= 1u << key;
+        if (rank > cut.highest) above |= 1u << key;
+      });
+      tied = reaching & ~above;
+      return int64_t{__popc(above)} << 32 | __popc(tied);
+    };
+    scan(groups_, count_both, [&](int group, int64_t before) {
+      int ties = int(before), place = (before >> 32) + min(ties, cut.wanted);
+      for (; reaching; reaching &= reaching - 1) {
+        const int key = __ffs(reaching) - 1;
+        if (!(tied >> key & 1) || ties++ < cut.wanted) take(group * kGroupKeys + key, place++);
+      }
     });
   }
 
  private:
-  static constexpr int kDigitBits = 11, kBins = 1 << kDigitBits;
-  static constexpr int kLoads = 8;  // that a lane has under way
+  static constexpr int kDigitBits = 12, kBins = 1 << kDigitBits;
+  static constexpr int kOwnBins = kBins / kPickThreads;
 
-  // The leading digits of the k-th rank, and how many keys with these digits belong to the top k.
+  // The ranks with the leading digits of the k-th: how many keys have one, and how many of these
+  // belong to the top k.
   struct Cut {
-    uint32_t rank;
-    int wanted;
+    uint32_t lowest, highest;
+    int keys, wanted;
   };
 
-  struct Tally {
-    int above, equal;
-  };
-
-  // The whole warp calls visit(key, rank, whether the key exists) on its stretch, in order.
   template <typename Visit>
-  __device__ void sweep(Visit visit) const {
-    for (int first = begin_; first < end_; first += 32 * kLoads) {
-      const auto key = [&](int i) { return first + 32 * i + lane_id(); };
-      uint32_t ranks[kLoads];
+  __device__ void for_each_rank(int group, Visit visit) const {
+    uint32_t ranks[kGroupKeys];
 #pragma unroll
-      for (int i = 0; i < kLoads; ++i) ranks[i] = key(i) < end_ ? ranks_[key(i)] : 0;
+    for (int key = 0; key < kGroupKeys; key += 4)
+      reinterpret_cast<uint4&>(ranks[key]) =
+          *reinterpret_cast<const uint4*>(ranks_ + place_of_rank(group, 0) + place_of_rank(0, key));
 #pragma unroll
-      for (int i = 0; i < kLoads; ++i) visit(key(i), ranks[i], key(i) < end_);
-    }
+    for (int key = 0; key < kGroupKeys; ++key) visit(key, ranks[key]);
   }
 
   __device__ Cut find_cut(int top_k) const {
-    __shared__ int bins[kBins];  // from the highest digit down
-    __shared__ Cut found;
-    Cut cut{0, top_k};
-    uint32_t known = 0;  // the bits of cut.rank that are settled
-    for (int shift : {32 - kDigitBits, 32 - 2 * kDigitBits, 0}) {
-      for (int i = threadIdx.x; i < kBins; i += kPickThreads) bins[i] = 0;
-      __syncthreads();
-      sweep([&](int, uint32_t rank, bool live) {
-        if (live && (rank & known) == cut.rank) atomicAdd(&bins[(~rank >> shift) % kBins], 1);
-      });
-      __syncthreads();
-      scan(
-          kBins, [&](int i) { return bins[i]; },
-          [&](int i, int higher) {
-            if (higher < cut.wanted && higher + bins[i] >= cut.wanted)
-              found = {cut.rank | uint32_t(kBins - 1 - i) << shift, cut.wanted - higher};
-          });
-      cut = found;
-      known = ~0u << shift;
-    }
+    Cut cut{0, UINT32_MAX, groups_ * kGroupKeys, top_k};
+    // Each pass starts where the last one ended, with the ranks that L1 still holds.
+    for (int pass = 0; pass * kDigitBits < 32 && cut.keys > cut.wanted; ++pass)
+      cut = narrow(cut, max(32 - (pass + 1) * kDigitBits, 0), /*backwards=*/pass % 2);
     return cut;
   }
 
-  __device__ Tally tally_of_earlier_warps(uint32_t cut) const {
-    __shared__ Tally of_warp[kPickThreads / 32];
-    static_assert(kPickThreads / 32 == 32, "a lane reads each warp's");
-    const auto total = [](Tally own) -> Tally {
-      return {__reduce_add_sync(kAllLanes, own.above), __reduce_add_sync(kAllLanes, own.equal)};
-    };
-    Tally own{0, 0};
-    sweep([&](int, uint32_t rank, bool live) {
-      own.above += live && rank > cut, own.equal += live && rank == cut;
-    });
-    const int warp = warp_id();
-    of_warp[warp] = total(own);
+  // Settles the digit from bit `shift` up.
+  __device__ Cut narrow(const Cut& cut, int shift, bool backwards) const {
+    // From the highest digit down. A last bin for the ranks outside the cut saves a branch.
+    __shared__ __align__(16) int bins[kBins + 1];
+    __shared__ Cut found;
+    int* own = bins + threadIdx.x * kOwnBins;
+    for (int i = 0; i < kOwnBins; ++i) own[i] = 0;
     __syncthreads();
-    return total(lane_id() < warp ? of_warp[lane_id()] : Tally{0, 0});
+    for (int i = threadIdx.x; i < groups_; i += kPickThreads) {
+      for_each_rank(backwards ? groups_ - 1 - i : i, [&](int, uint32_t rank) {
+        atomicAdd(bins + min((cut.highest - rank) >> shift, kBins), 1);
+      });
+    }
+    __syncthreads();
+    static_assert(kOwnBins == 4);
+    const auto own_keys = [&](int) { return own[0] + own[1] + own[2] + own[3]; };
+    scan(kPickThreads, own_keys, [&](int thread, int higher) {
+#pragma unroll
+      for (uint32_t i = 0; i < kOwnBins; higher += own[i++]) {
+        if (higher >= cut.wanted || higher + own[i] < cut.wanted) continue;
+        const uint32_t highest = cut.highest - ((thread * kOwnBins + i) << shift);
+        found = {highest >> shift << shift, highest, own[i], cut.wanted - higher};
+      }
+    });
+    return found;
   }
 
   const uint32_t* ranks_;
-  int begin_, end_;
+  int groups_;
 };
 
-__global__ void __launch_bounds__(kPickThreads) pick_kernel(const __grid_constant__ SelectArgs a) {
+__global__ void __launch_bounds__(kPickThreads, 1)
+    pick_kernel(const __grid_constant__ SelectArgs a) {
   wait_for_predecessor();
   let_successor_start();
   const int token = a.first_token + blockIdx.x;
@@ -112,11 +108,10 @@ __global__ void __launch_bounds__(kPickThreads) pick_kernel(const __grid_constan
   const Candidates keys(a, token);
   int* row = a.slots + int64_t{a.top_k} * token;
   if (keys.count > a.top_k) {
-    const Picker picker(a.ranks + int64_t{a.capacity} * blockIdx.x, keys.count);
+    const Picker picker(a.ranks + int64_t{a.row_ranks} * blockIdx.x, keys.count);
     picker.pick(a.top_k, [&](int key, int place) { row[place] = key; });
-    __syncthreads();
   }
-  // Apart from the picking, so that no warp waits for the block table at each key that it takes.
+  // Apart from the picking, so that no thread waits for the block table at each key that it takes.
   for (uint32_t i = threadIdx.x; i < a.top_k; i += kPickThreads)
     row[i] = i >= keys.count ? -1 : keys.slot_of(keys.count > a.top_k ? row[i] : i);
 }

@@ -1,171 +1,243 @@
-// The indexer's scores. Keys go from memory straight into the left operand of mma, and the token's
-// heads wait in shared memory. A dot product takes its columns in any order, so a lane reads 16
-// neighbouring bytes of a key, and takes the same columns of a head.
+// The indexer's scores. Keys are the tensor cores' left operand, and a token's heads the right one.
 #pragma once
 
+#include "cuda/attention/common/pages.cuh"
 #include "cuda/attention/sparse/selection.cuh"
-#include "cuda/formats.cuh"
-#include "cuda/paged.cuh"
+#include "cuda/ptx/barrier.cuh"
 #include "cuda/ptx/grid.cuh"
 #include "cuda/ptx/mma.cuh"
+#include "cuda/ptx/wgmma.cuh"
 
 namespace fd::cuda {
 
 constexpr int kScoreWarps = 4, kScoreBlocksPerSm = 4;
-constexpr int kScoreRuns = 2;  // that a warp multiplies with each read of the heads
-constexpr int kScoreKeys = kScoreRuns * kRunTokens;
+constexpr int kScoreKeys = kScoreWarps * kGroupKeys;  // that a block scores at a time
+constexpr int kFewestSplitKeys = 4 * kScoreKeys;      // that are worth a block's set-up
 constexpr int kMostIndexHeads = 128;
+constexpr int kIndexDim = 128, kIndexSlices = kIndexDim / 16;
 
+// The key of a group whose score this lane gets.
+__device__ inline int own_key() { return lane_id() % 4 * 8 + lane_id() / 4; }
+
+// One warp's groups of keys, `stride` apart. Each of a group's two runs is copied to shared memory
+// as soon as its place is free, and its block's id is looked up a group before that.
 template <typename T, typename Format>
-class Scorer {
+class KeyStream {
+  using Layout = Swizzled<kRunTokens, Format::bytes_of(false, kIndexDim)>;
+
  public:
-  static constexpr int kEights = 4;  // of a row's 128 columns, in each lane of a quad
+  using Buffer = char[2][Layout::kBytes];
 
-  // Tiles of eight heads, as right operands.
-  struct Heads {
-    uint4 eights[kMostIndexHeads / 8][kEights][32];
-    alignas(8) float weights[kMostIndexHeads];
-  };
-
-  // The whole block calls it.
-  __device__ Scorer(const SelectArgs& a, Heads& heads, int token, const Candidates& keys)
-      : a_(a), heads_(heads), keys_(keys), tiles_(ceil_div(a.num_heads, 8)) {
-    for (int tile = warp_id(); tile < tiles_; tile += kScoreWarps) stage(token, tile);
-    __syncthreads();
+  __device__ KeyStream(const SelectArgs& a, const Candidates& keys, Buffer& buffer, int first,
+                       int stride)
+      : a_(a),
+        keys_(keys),
+        buffer_(shared_address(buffer)),
+        stride_(stride),
+        key_(first + own_key()) {
+    look_up();
+    advance();
+    fetch(0), fetch(1);
   }
 
-  // The score of key `first` + lane % 4 * 8 + lane / 4, for kScoreKeys keys. Past the last
-  // candidate it may be anything.
-  __device__ float score(int first) const {
-    uint4 keys[2 * kScoreRuns][kEights];
-    const float scale = load_keys(first, keys);
-    float sums[2 * kScoreRuns] = {};
-    for (int tile = 0; tile < tiles_; ++tile) add_heads(tile, keys, sums);
-    float own = 0.f;
-#pragma unroll
-    for (int i = 0; i < 2 * kScoreRuns; ++i) {
-      const float total = quad_sum(sums[i]);
-      if (i == lane_id() % 4) own = total;
-    }
-    return own * scale;
-  }
-
- private:
-  static constexpr bool kQuantized = Format::kQuantized;
-  using Operand = std::conditional_t<kQuantized, fp16, T>;
-  static_assert(2 * kScoreRuns == 4, "each lane of a quad ends with one key");
-
-  // Where this lane's i-th eight columns start.
-  __device__ static int column(int i) {
-    const int t = lane_id() % 4;
-    return kQuantized ? i / 2 * 64 + 16 * t + i % 2 * 8 : 32 * i + 8 * t;
-  }
-
-  // A head's unit is positive, so it passes through the ReLU into its weight.
-  __device__ void stage(int token, int tile) {
-    const int head = 8 * tile + lane_id() / 4;
-    uint32_t pairs[4 * kEights] = {};
-    float weight = 0.f;
-    if (head < a_.num_heads) {
-      const T* q =
-          static_cast<const T*>(a_.q.data) + token * a_.q.token_stride + head * a_.q.head_stride;
-#pragma unroll
-      for (int i = 0; i < kEights; ++i) {
-        const uint4 eight = *reinterpret_cast<const uint4*>(q + column(i));
-        memcpy(pairs + 4 * i, &eight, sizeof eight);
-      }
-      const int64_t index = token * a_.weights_stride + head;
-      weight = a_.weights_dtype == FD_FLOAT32 ? static_cast<const float*>(a_.weights)[index]
-                                              : float(static_cast<const T*>(a_.weights)[index]);
-    }
-    if constexpr (!std::is_same_v<Operand, T>) weight *= convert_to_float16(pairs);
-    heads_.weights[head] = weight;
-#pragma unroll
-    for (int i = 0; i < kEights; ++i) {
-      heads_.eights[tile][i][lane_id()] = {pairs[4 * i], pairs[4 * i + 1], pairs[4 * i + 2],
-                                           pairs[4 * i + 3]};
-    }
-  }
-
-  // keys[i] is key 8 i + lane / 4. Returns the scale of the key whose score this lane gets.
-  __device__ float load_keys(int first, uint4 (&keys)[2 * kScoreRuns][kEights]) const {
-    constexpr int kLoads = kQuantized ? kEights / 2 : kEights;
-    int blocks[kScoreRuns];
-#pragma unroll
-    for (int run = 0; run < kScoreRuns; ++run) {
-      const int key = first + run * kRunTokens;
-      blocks[run] = key < keys_.count ? keys_.block_of(key) : -1;
-    }
-    uint4 stored[2 * kScoreRuns][kLoads] = {};
-    float scale = 1.f;
-#pragma unroll
-    for (int i = 0; i < 2 * kScoreRuns; ++i) {
-      const int block = blocks[i / 2], token = (first + 8 * i + lane_id() / 4) % a_.by_block;
-      if (block < 0) continue;
-      const auto* row = reinterpret_cast<const uint4*>(address_in(a_.cache.k, block, 0, token));
-#pragma unroll
-      for (int n = 0; n < kLoads; ++n) stored[i][n] = __ldcg(row + 4 * n + lane_id() % 4);
-      if (kQuantized && i == lane_id() % 4)
-        scale = load_scale<T>(a_.cache, address_in(a_.cache.k_scale, block, 0, token));
-    }
-#pragma unroll
-    for (int n = 0; n < 2 * kScoreRuns * kEights; ++n) {
-      const int i = n / kEights, eight = n % kEights;
-      if constexpr (kQuantized) {
-        const uint4& codes = stored[i][eight / 2];
-        keys[i][eight] = widen_eight<typename Format::Key>(
-            {eight % 2 ? codes.z : codes.x, eight % 2 ? codes.w : codes.y});
-      } else {
-        keys[i][eight] = stored[i][eight];
-      }
-    }
+  // Turns to the next group, and returns the scale of this lane's key in it.
+  __device__ float next_group() {
+    const float scale = Format::kQuantized ? scale_from_bits<T>(a_.cache, scale_bits_) : 1.f;
+    advance();
     return scale;
   }
 
-  __device__ void add_heads(int tile, const uint4 (&keys)[2 * kScoreRuns][kEights],
-                            float (&sums)[2 * kScoreRuns]) const {
-    float dots[kScoreRuns][4] = {};
+  // A run of the group, as left operands. Of codes, a lane gets four neighbouring columns of each.
+  __device__ void take(int run, uint4 (&operands)[kIndexSlices]) {
+    wait_for_copies<1>();
+    __syncwarp();
 #pragma unroll
-    for (int i = 0; i < kEights; ++i) {
-      const uint4 q = heads_.eights[tile][i][lane_id()];
-#pragma unroll
-      for (int run = 0; run < kScoreRuns; ++run) {
-        const uint4 &low = keys[2 * run][i], &high = keys[2 * run + 1][i];
-        mma<Operand>(dots[run], {low.x, high.x, low.y, high.y}, q.x, q.y);
-        mma<Operand>(dots[run], {low.z, high.z, low.w, high.w}, q.z, q.w);
+    for (int i = 0; i < Layout::kChunks / 2; ++i) {
+      const uint4 k = load_matrices(buffer_ + run * Layout::kBytes +
+                                    Layout::offset(lane_id() % 16, 2 * i + lane_id() / 16));
+      if constexpr (Format::kQuantized) {
+        operands[2 * i] = widen(k.x, k.y), operands[2 * i + 1] = widen(k.z, k.w);
+      } else {
+        operands[i] = k;
       }
     }
-    const float2 weights =
-        reinterpret_cast<const float2*>(heads_.weights)[4 * tile + lane_id() % 4];
-#pragma unroll
-    for (int n = 0; n < 4 * kScoreRuns; ++n)
-      sums[n / 2] =
-          fmaf(n % 2 ? weights.y : weights.x, fmaxf(dots[n / 4][n % 4], 0.f), sums[n / 2]);
+    fetch(run);
+  }
+
+ private:
+  __device__ static uint4 widen(uint32_t first_row, uint32_t second_row) {
+    const Pairs<8> first = Format::Key::widen(first_row), second = Format::Key::widen(second_row);
+    return {first.at[0], second.at[0], first.at[1], second.at[1]};
+  }
+
+  __device__ void look_up() {
+    if (key_ < keys_.count) entry_ = keys_.table_entry(key_);
+  }
+
+  __device__ void advance() {
+    const bool exists = key_ < keys_.count && keys_.is_block(entry_);
+    row_ = {exists ? entry_ : -1, 0, uint32_t(key_ % a_.by_block)};
+    if (Format::kQuantized && exists)
+      scale_bits_ = load_scale_bits(a_.cache, row_.in(a_.cache.k_scale));
+    key_ += stride_;
+    look_up();
+  }
+
+  template <Reuse kReuse>
+  __device__ void copy(int run, const Run& keys) const {
+    copy_run<Layout, kRunTokens, kReuse, 0>(buffer_ + run * Layout::kBytes, 0, a_.cache.k,
+                                            lane_start<Layout>(a_.cache.k, 0), keys);
+  }
+
+  // Lanes 0 and 2 have the runs' first keys.
+  __device__ void fetch(int run) const {
+    const int block = __shfl_sync(kAllLanes, row_.block, 2 * run);
+    const uint32_t token = __shfl_sync(kAllLanes, row_.token, 2 * run);
+    if (block >= 0) {
+      const Run whole{block, 0, token << 16 | 0xffff};
+      a_.keys_read_once ? copy<Reuse::kOnce>(run, whole) : copy<Reuse::kShared>(run, whole);
+    }
+    commit_copies();
   }
 
   const SelectArgs& a_;
-  Heads& heads_;
   const Candidates& keys_;
-  int tiles_;
+  uint32_t buffer_;
+  int stride_;
+  Row row_;  // of this lane's key in the group that is under way; no block if it has none
+  uint32_t scale_bits_ = 0;
+  int key_, entry_ = 0;  // and in the group after that
 };
 
-template <typename T, typename Format>
+// A token's heads, as right operands. kTogether: the four warps multiply as a warpgroup (sm_90a).
+template <typename T, typename Format, bool kTogether>
+class IndexHeads {
+ public:
+  // The whole block calls it. Heads are taken kAtOnce at a time, and missing ones have no weight.
+  __device__ void load(const SelectArgs& a, int token) {
+    for (int head = threadIdx.x / 4; head < ceil_div(a.num_heads, kAtOnce) * kAtOnce;
+         head += 8 * kScoreWarps) {
+      load_head(a, token, head);
+    }
+    if constexpr (kTogether) fence_async_proxy();
+    __syncthreads();
+  }
+
+  // This lane's part of the scores of its two rows of `keys`.
+  __device__ float2 score(const uint4 (&keys)[kIndexSlices], int num_heads) const {
+    float sums[2] = {};
+#pragma unroll 1
+    for (int first = 0; first < num_heads; first += kAtOnce) {
+      float dots[kAtOnce / 8][4];
+      multiply(dots, keys, shared_address(columns_) + Layout::offset(first, 0));
+#pragma unroll
+      for (int j = 0; j < kAtOnce / 8; ++j) {
+        const float2 weight =
+            reinterpret_cast<const float2*>(weights_ + first + 8 * j)[lane_id() % 4];
+#pragma unroll
+        for (int i = 0; i < 4; ++i)
+          sums[i / 2] = fmaf(i % 2 ? weight.y : weight.x, fmaxf(dots[j][i], 0.f), sums[i / 2]);
+      }
+    }
+    return {sums[0], sums[1]};
+  }
+
+ private:
+  using Operand = std::conditional_t<Format::kQuantized, fp16, T>;
+  using Layout = Swizzled<kMostIndexHeads, 2 * kIndexDim>;
+  static constexpr int kAtOnce = kTogether ? 64 : 32;
+
+  // By a quad, in the keys' order of columns. A head's unit is positive, so it passes through the
+  // ReLU into its weight.
+  __device__ void load_head(const SelectArgs& a, int token, int head) {
+    uint32_t pairs[2 * kIndexSlices] = {};
+    float weight = 0.f;
+    if (head < a.num_heads) {
+      const T* q =
+          static_cast<const T*>(a.q.data) + token * a.q.token_stride + head * a.q.head_stride;
+#pragma unroll
+      for (int i = 0; i < 2 * kIndexSlices; ++i) {
+        const int t = lane_id() % 4,
+                  pair = Format::kQuantized ? i / 2 * 8 + 2 * t + i % 2 : 4 * i + t;
+        pairs[i] = reinterpret_cast<const uint32_t*>(q)[pair];
+      }
+      const int64_t index = token * a.weights_stride + head;
+      weight = a.weights_dtype == FD_FLOAT32 ? static_cast<const float*>(a.weights)[index]
+                                             : float(static_cast<const T*>(a.weights)[index]);
+    }
+    if constexpr (!std::is_same_v<Operand, T>) weight *= convert_to_float16(pairs);
+    weights_[head] = weight;
+#pragma unroll
+    for (int i = 0; i < 2 * kIndexSlices; ++i)
+      reinterpret_cast<uint32_t*>(columns_ + Layout::offset(head, i))[lane_id() % 4] = pairs[i];
+  }
+
+  __device__ static void multiply(float (&dots)[kAtOnce / 8][4], const uint4 (&keys)[kIndexSlices],
+                                  uint32_t heads) {
+    if constexpr (kTogether) {
+      const Descriptor b(heads, Layout::kPanelBytes);
+      begin_wgmma();
+      wgmma<Operand, 0, kAtOnce / 8, /*kTransposed=*/true, /*kAdd=*/false>(dots, keys[0],
+                                                                           b.slice(0));
+#pragma unroll
+      for (int i = 1; i < kIndexSlices; ++i)
+        wgmma<Operand, 0, kAtOnce / 8, /*kTransposed=*/true>(dots, keys[i], b.slice(i));
+      commit_wgmma();
+      wait_for_wgmma<0>(dots);
+    } else {
+      memset(dots, 0, sizeof dots);
+#pragma unroll
+      for (int i = 0; i < kIndexSlices; i += 2) {
+#pragma unroll
+        for (int j = 0; j < kAtOnce / 8; ++j) {
+          const uint4 b =
+              load_matrices(heads + Layout::offset(8 * j + lane_id() % 8, 2 * i + lane_id() / 8));
+          mma<Operand>(dots[j], keys[i], b.x, b.y);
+          mma<Operand>(dots[j], keys[i + 1], b.z, b.w);
+        }
+      }
+    }
+  }
+
+  char columns_[Layout::kBytes];
+  alignas(16) float weights_[kMostIndexHeads];
+};
+
+template <typename T, typename Format, bool kTogether = false>
+struct ScoreShared {
+  typename KeyStream<T, Format>::Buffer keys[kScoreWarps];
+  IndexHeads<T, Format, kTogether> heads;
+};
+
+template <typename T, typename Format, bool kHopper>
 __global__ void __launch_bounds__(32 * kScoreWarps, kScoreBlocksPerSm)
     score_kernel(const __grid_constant__ SelectArgs a) {
-  __shared__ typename Scorer<T, Format>::Heads heads;
+  extern __shared__ __align__(1024) char memory[];
+  auto& [buffers, heads] = *reinterpret_cast<ScoreShared<T, Format, kHopper && kHasWgmma>*>(memory);
   wait_for_predecessor();
   let_successor_start();
-  const int row = blockIdx.x / a.splits, split = blockIdx.x % a.splits;
-  constexpr int kBlockKeys = kScoreWarps * kScoreKeys;
+  const int row = blockIdx.x % a.round_tokens, split = blockIdx.x / a.round_tokens;
   const Candidates keys(a, a.first_token + row);
-  if (keys.count <= a.top_k || split * kBlockKeys >= keys.count) return;
-  const Scorer<T, Format> scorer(a, heads, a.first_token + row, keys);
-  uint32_t* ranks = a.ranks + int64_t{a.capacity} * row;
-  for (int first = split * kBlockKeys + warp_id() * kScoreKeys; first < keys.count;
-       first += a.splits * kBlockKeys) {
-    const float score = scorer.score(first);
-    const int key = first + lane_id() % 4 * 8 + lane_id() / 4;
-    if (key < keys.count) ranks[key] = rank_of(score);
+  const int count = uniform(keys.count), own_start = warp_id() * kGroupKeys;
+  const int splits = min(a.splits, ceil_div(count, kFewestSplitKeys));
+  if (count <= a.top_k || split >= splits) return;
+  const int start = split * kScoreKeys, stride = splits * kScoreKeys;
+  KeyStream<T, Format> stream(a, keys, buffers[warp_id()], start + own_start, stride);
+  heads.load(a, a.first_token + row);
+  uint32_t* ranks = a.ranks + int64_t{a.row_ranks} * row;
+  for (int first = start; first < count; first += stride) {
+    const float scale = stream.next_group();
+    float score;
+#pragma unroll
+    for (int run = 0; run < 2; ++run) {
+      uint4 operands[kIndexSlices];
+      stream.take(run, operands);
+      const float2 parts = heads.score(operands, a.num_heads);
+      const float low = quad_sum(parts.x), high = quad_sum(parts.y);
+      if (own_key() / 16 == run) score = own_key() / 8 % 2 ? high : low;
+    }
+    const int key = first + own_start + own_key();
+    ranks[place_of_rank(key / kGroupKeys, own_key())] = key < count ? rank_of(score * scale) : 0;
   }
 }
 

@@ -18,9 +18,11 @@ int64_t capacity_of(const FdSelectTokensParams& p) {
 }
 
 // A table that holds no more than top_k keys needs no scores.
-int64_t row_bytes_of(const FdSelectTokensParams& p) {
-  return capacity_of(p) > p.top_k ? capacity_of(p) * sizeof(uint32_t) : 0;
+int64_t row_ranks_of(const FdSelectTokensParams& p) {
+  return capacity_of(p) > p.top_k ? ceil_div(capacity_of(p), kPageRanks) * kPageRanks : 0;
 }
+
+int64_t row_bytes_of(const FdSelectTokensParams& p) { return row_ranks_of(p) * sizeof(uint32_t); }
 
 int round_tokens(const FdSelectTokensParams& p) {
   return std::clamp<int64_t>(kMostScoreBytes / std::max<int64_t>(row_bytes_of(p), 1), 1,
@@ -28,13 +30,18 @@ int round_tokens(const FdSelectTokensParams& p) {
 }
 
 template <typename T, typename Format>
-void run(SelectArgs a, int num_sms) {
-  const int most_splits = ceil_div(a.capacity, kScoreWarps * kScoreKeys);
+void run(SelectArgs a, const DeviceInfo& device) {
+  constexpr int kBytes = sizeof(ScoreShared<T, Format>);
+  const auto score = use_hopper_kernels(device)
+                         ? launch<score_kernel<T, Format, true>, kBytes, SelectArgs>
+                         : launch<score_kernel<T, Format, false>, kBytes, SelectArgs>;
+  const int resident =
+      device.num_sms * std::min(kScoreBlocksPerSm, device.shared_bytes_per_sm / (kBytes + 1024));
+  const int most_splits = a.capacity / kFewestSplitKeys + 1;
   for (; a.first_token < a.num_tokens; a.first_token += round_tokens(a)) {
-    const int tokens = std::min(round_tokens(a), a.num_tokens - a.first_token);
-    a.splits = std::min(ceil_div(kScoreWaves * kScoreBlocksPerSm * num_sms, tokens), most_splits);
-    if (row_bytes_of(a) > 0)
-      launch<score_kernel<T, Format>>(a.queue, tokens * a.splits, 32 * kScoreWarps, a);
+    const int tokens = a.round_tokens = std::min(round_tokens(a), a.num_tokens - a.first_token);
+    a.splits = std::clamp(kScoreWaves * resident / tokens, 1, most_splits);
+    if (a.row_ranks > 0) score(a.queue, tokens * a.splits, 32 * kScoreWarps, a);
     launch<pick_kernel>(a.queue, tokens, kPickThreads, a);
   }
 }
@@ -51,16 +58,19 @@ int64_t select_tokens_scratch(const FdSelectTokensParams& params) {
 void select_tokens(const FdSelectTokensParams& params) {
   check_scratch(params.scratch, select_tokens_scratch(params));
   require_aligned("index_q", params.q);
+  require_aligned("scratch", params.scratch.data);
   const DeviceGuard guard(params.queue.device_id);
   const DeviceInfo& device = device_info(params.queue.device_id);
   SelectArgs args{params};
   args.capacity = capacity_of(params);
+  args.row_ranks = row_ranks_of(params);
+  args.keys_read_once = params.num_tokens <= params.sequences.num_seqs;
   args.ranks = static_cast<uint32_t*>(params.scratch.data);
   args.by_block = Divisor::of(params.cache.block_size);
   args.fault = device.fault;
   with_format(params.dtype, params.cache.format, [&](auto type, auto format) {
     if constexpr (!decltype(format)::kRotated)  // csrc/core refuses those
-      run<decltype(type), decltype(format)>(args, device.num_sms);
+      run<decltype(type), decltype(format)>(args, device);
   });
 }
 

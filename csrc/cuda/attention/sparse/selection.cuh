@@ -7,10 +7,12 @@
 namespace fd::cuda {
 
 struct SelectArgs : FdSelectTokensParams {
-  int first_token;  // of this round
-  int capacity;     // the keys that a row of the block table holds
-  int splits;       // blocks that score one token's keys
-  uint32_t* ranks;  // [token of the round][capacity]
+  int first_token, round_tokens;
+  int capacity;         // the keys that a row of the block table holds
+  int splits;           // the most blocks that score one token's keys
+  bool keys_read_once;  // they then leave L2 before the ranks do
+  int row_ranks;        // capacity, in whole pages of ranks
+  uint32_t* ranks;      // [token of the round][row_ranks]
   Divisor by_block;
   Fault* fault;
 };
@@ -19,6 +21,15 @@ struct SelectArgs : FdSelectTokensParams {
 __device__ inline uint32_t rank_of(float score) {
   const uint32_t bits = __float_as_uint(__fadd_rn(score, 0.f));
   return bits >> 31 ? ~bits : bits | 1u << 31;
+}
+
+// A warp scores a group of keys, and a thread picks from one. So that the threads of a warp read
+// neighbouring bytes, a page of ranks holds the first eight of each of its groups, then the next
+// eight. Eight fill a sector of memory.
+constexpr int kGroupKeys = 32, kPageRanks = 32 * kGroupKeys;
+
+__device__ inline uint32_t place_of_rank(uint32_t group, uint32_t key) {
+  return group / 32 * kPageRanks + key / 8 * 256 + group % 32 * 8 + key % 8;
 }
 
 __device__ inline int query_offset(const SelectArgs& a, int seq) {
@@ -39,18 +50,21 @@ class Candidates {
     if (length >= 0 && length <= a.capacity) count = max(length - later, 0);
   }
 
-  // The block of a key, or -1 if its id is bad.
-  __device__ int block_of(int key) const {
+  __device__ int table_entry(int key) const {
     const FdSequences& s = a_.sequences;
-    const int block = s.block_table[seq_ * s.table_stride + key / a_.by_block];
-    if (uint32_t(block) < a_.cache.num_blocks) return block;
-    a_.fault->raise(FaultKind::kBlockId, seq_, block, a_.cache.num_blocks);
-    return -1;
+    return s.block_table[seq_ * s.table_stride + key / a_.by_block];
+  }
+
+  // Reports the entry if it is no block's id.
+  __device__ bool is_block(int entry) const {
+    if (uint32_t(entry) < a_.cache.num_blocks) return true;
+    a_.fault->raise(FaultKind::kBlockId, seq_, entry, a_.cache.num_blocks);
+    return false;
   }
 
   __device__ int slot_of(int key) const {
-    const int block = block_of(key);
-    return block < 0 ? -1 : block * a_.cache.block_size + key % a_.by_block;
+    const int block = table_entry(key);
+    return is_block(block) ? block * a_.cache.block_size + key % a_.by_block : -1;
   }
 
  private:
