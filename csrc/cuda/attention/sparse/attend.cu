@@ -16,9 +16,13 @@ namespace {
 constexpr int kRoundTokens = 4096;
 constexpr int kRoundSlots = 8 << 20;
 
+// One SM is slow to fetch thousands of scattered scales, so a few tokens' lists are split.
+constexpr int kListThreads = 256, kListBlocksPerSm = 8, kMostListSplits = 8;
+
 struct ListArgs : FdSparseAttentionParams {
   int first_token;
   int list_stride;
+  int splits;        // blocks for each token
   int* lengths;      // [token of the round]
   uint32_t* places;  // [token of the round][list_stride]
   float* scales;     // the same, if the cache has any
@@ -26,26 +30,38 @@ struct ListArgs : FdSparseAttentionParams {
   Fault* fault;
 };
 
+// Several blocks may list a token's slots, a stretch each. A block first counts the valid slots
+// before its own.
 template <typename T>
-__global__ void __launch_bounds__(kPlannerThreads) list_kernel(const __grid_constant__ ListArgs a) {
+__global__ void __launch_bounds__(kListThreads) list_kernel(const __grid_constant__ ListArgs a) {
   let_successor_start();
   wait_for_predecessor();
-  const int token = a.first_token + blockIdx.x;
+  const int list = blockIdx.x / a.splits, split = blockIdx.x % a.splits;
+  const int stretch = ceil_div(a.top_k, a.splits), begin = min(split * stretch, a.top_k);
+  const int token = a.first_token + list;
   const int* slots = a.slots + token * a.slots_stride;
   const int64_t num_slots = int64_t{a.cache.num_blocks} * a.cache.block_size;
-  const auto is_valid = [&](int i) { return slots[i] >= 0 && slots[i] < num_slots; };
-  const int length = scan(a.top_k, is_valid, [&](int i, int64_t before) {
-    const int slot = slots[i];
-    if (!is_valid(i)) {
+  const auto is_valid = [&](int slot) { return slot >= 0 && slot < num_slots; };
+
+  int counted = 0;
+#pragma unroll 8
+  for (int i = threadIdx.x; i < begin; i += kListThreads) counted += is_valid(slots[i]);
+  const int earlier =
+      scan<kListThreads>(kListThreads, [&](int) { return counted; }, [](int, int) {});
+
+  int slot;
+  const auto read = [&](int i) { return is_valid(slot = slots[begin + i]); };
+  const int own = scan<kListThreads>(min(stretch, a.top_k - begin), read, [&](int, int before) {
+    if (!is_valid(slot)) {
       if (slot != -1) a.fault->raise(FaultKind::kSlot, token, slot, num_slots);
       return;
     }
     const Row row{slot / a.by_block, 0, uint32_t(slot % a.by_block)};
-    const int64_t entry = int64_t{a.list_stride} * blockIdx.x + before;
+    const int64_t entry = int64_t{a.list_stride} * list + earlier + before;
     a.places[entry] = uint32_t(row.block) << kPlaceTokenBits | row.token;
     if (a.cache.k_scale.data) a.scales[entry] = load_scale<T>(a.cache, row.in(a.cache.k_scale));
   });
-  if (threadIdx.x == 0) a.lengths[blockIdx.x] = length;
+  if (threadIdx.x == 0 && split == a.splits - 1) a.lengths[list] = earlier + own;
 }
 
 int round_tokens(const FdSparseAttentionParams& p) {
@@ -66,7 +82,9 @@ struct Round {
     list.places = take<uint32_t>(entries);
     list.scales = take<float>(p.cache.k_scale.data ? entries : 0);
     list.by_block = Divisor::of(p.cache.block_size);
-    list.fault = device_info(p.queue.device_id).fault;
+    const DeviceInfo& device = device_info(p.queue.device_id);
+    list.fault = device.fault;
+    list.splits = std::clamp(kListBlocksPerSm * device.num_sms / tokens, 1, kMostListSplits);
     describe_attention(tokens);
     attention.plan = take<char>(0);
     bytes += make_schedule(attention);
@@ -112,7 +130,7 @@ struct Round {
 template <typename T, typename Format>
 void run(const Round& round) {
   const AttentionArgs& a = round.attention;
-  launch<list_kernel<T>>(a.queue, a.num_tokens, kPlannerThreads, round.list);
+  launch<list_kernel<T>>(a.queue, a.num_tokens * round.list.splits, kListThreads, round.list);
   launch_planner(a);
   launch_attention<T, kMlaHeadDim, Gathered<Format>>(a);
 }
