@@ -35,11 +35,8 @@ class Merger {
       uint32_t* counter = counters(piece);
       last_ = uniform(lane_id() == 0 ? link(piece) : 0);
       while (__any_sync(kAllLanes, load_acquire(counter + kStored) < all)) __nanosleep(50);
-      const int64_t packs = piece.num_rows * Pack::kInRow;
-      const int begin = packs * piece.index / piece.count + 32 * warp + lane_id(),
-                end = packs * (piece.index + parts) / piece.count;
       const uint32_t before = lane_id() == 0 ? atomicAdd(counter + kSeen, parts) : 0;
-      piece.count <= 8 ? merge<4, 4>(piece, begin, end) : merge<1, 16>(piece, begin, end);
+      piece.count <= 8 ? merge<4, 8>(piece, parts, warp) : merge<1, 16>(piece, parts, warp);
       if (lane_id() == 0 && before + parts == all) counter[kStored] = counter[kSeen] = 0;
       __syncwarp();
     }
@@ -60,61 +57,71 @@ class Merger {
     return counters(piece, piece.index)[kLink];
   }
 
-  // A thread has kParts parts of kPacks packs under way.
+  // A thread takes a strand: kPacks packs that are spread evenly over a row. It has kParts parts
+  // under way. This code runs once, and takes longer to fetch than to run, so it is kept short.
   template <int kPacks, int kParts>
-  __device__ void merge(const Piece& piece, int begin, int end) const {
-    const auto* scratch = reinterpret_cast<const typename Pack::Words*>(a_.view.partial_out);
+  __device__ void merge(const Piece& piece, int own_parts, int warp) const {
+    constexpr uint32_t kStrands = Pack::kInRow / kPacks;  // of a row
+    static_assert(kStrands % 4 == 0);
+    const int64_t strands = piece.num_rows * kStrands;
+    const uint32_t begin = strands * piece.index / piece.count,
+                   end = strands * (piece.index + own_parts) / piece.count;
 #pragma unroll 1
-    for (; begin < end; begin += kPacks * 32 * kWarps) {
-      Fold folds[kPacks];
+    for (uint32_t strand = begin + 32 * warp + lane_id(); strand < end; strand += 32 * kWarps) {
+      const uint32_t row = strand / kStrands, place = strand % kStrands;
+      Fold fold;
       Pack totals[kPacks] = {};
-      const auto pack_at = [&](int i) -> uint32_t { return begin + i * 32 * kWarps; };
 #pragma unroll 1
-      for (int first = 0; first < piece.count; first += kParts) {
-        float lse[kParts][kPacks];
-        Pack values[kParts][kPacks] = {};
+      for (int first = 0; first < piece.count; first += kParts)
+        add_parts<kParts>(piece, first, row, place, fold, totals);
+      store(Query(a_, piece, row), place, fold, totals);
+    }
+  }
+
+  // Past the last part it reads that one again, with no weight.
+  template <int kParts, int kPacks>
+  __device__ void add_parts(const Piece& piece, int first, uint32_t row, uint32_t place, Fold& fold,
+                            Pack (&totals)[kPacks]) const {
+    const auto* scratch =
+        reinterpret_cast<const typename Pack::Words*>(a_.view.partial_out) + place;
+    float lse[kParts];
+    Pack values[kParts][kPacks];
 #pragma unroll
-        for (int n = 0; n < kParts * kPacks; ++n) {
-          const int part = n / kPacks, i = n % kPacks;
-          const uint32_t row = piece.partial + (first + part) * piece.partial_stride;
-          lse[part][i] = -INFINITY;
-          if (first + part >= piece.count || pack_at(i) >= end) continue;
-          lse[part][i] = __ldcg(a_.view.partial_lse + row + pack_at(i) / Pack::kInRow);
-          values[part][i] =
-              bits_as<Pack>(__ldcg(scratch + uint64_t{row} * Pack::kInRow + pack_at(i)));
-        }
+    for (int n = 0; n < kParts; ++n) {
+      const uint32_t stored =
+          piece.partial + row + min(first + n, piece.count - 1) * piece.partial_stride;
+      lse[n] = __ldcg(a_.view.partial_lse + stored);
 #pragma unroll
-        for (int n = 0; n < kParts * kPacks; ++n) {
-          const int part = n / kPacks, i = n % kPacks;
-          const Fold::Weights weights = folds[i].add(lse[part][i]);
+      for (int i = 0; i < kPacks; ++i)
+        values[n][i] = bits_as<Pack>(
+            __ldcg(scratch + uint64_t{stored} * Pack::kInRow + i * Pack::kInRow / kPacks));
+    }
 #pragma unroll
-          for (int j = 0; j < 2 * Pack::kTiles; ++j) {
-            float& total = totals[i].at[j / 2][j % 2];
-            total = weights(total, values[part][i].at[j / 2][j % 2]);
-          }
-        }
-      }
+    for (int n = 0; n < kParts; ++n) {
+      const Fold::Weights weights = fold.add(first + n < piece.count ? lse[n] : -INFINITY);
 #pragma unroll
-      for (int i = 0; i < kPacks; ++i) {
-        if (pack_at(i) < end) store(piece, pack_at(i), totals[i], folds[i]);
+      for (int j = 0; j < 2 * Pack::kTiles * kPacks; ++j) {
+        const int i = j / (2 * Pack::kTiles), tile = j / 2 % Pack::kTiles;
+        float& total = totals[i].at[tile][j % 2];
+        total = weights(total, values[n][i].at[tile][j % 2]);
       }
     }
   }
 
-  __device__ void store(const Piece& piece, uint32_t index, const Pack& total,
-                        const Fold& fold) const {
-    const Query query(a_, piece, index / Pack::kInRow);
-    const uint32_t place = index % Pack::kInRow;
+  template <int kPacks>
+  __device__ void store(const Query& query, uint32_t place, const Fold& fold,
+                        const Pack (&totals)[kPacks]) const {
     const int first = place / 4 * 8 * Pack::kTiles + place % 4 * 2;
     T* out = query.in<T>(a_.out) + first;
     const Sink sink(sink_of(a_, query.head), fold.lse());
-    const float kept = sink.kept();
-    const auto value = [&](float sum) { return __fmul_rn(sum, fold.factor()); };
+    const float kept = sink.kept(), factor = fold.factor();
 #pragma unroll
-    for (int j = 0; j < Pack::kTiles; ++j) {
-      if (first + 8 * j >= a_.v_head_dim) continue;
-      *reinterpret_cast<uint32_t*>(out + 8 * j) =
-          output_pair<T>(value(total.at[j][0]), value(total.at[j][1]), kept);
+    for (int j = 0; j < Pack::kTiles * kPacks; ++j) {
+      const int i = j / Pack::kTiles, tile = j % Pack::kTiles;
+      const int column = i * kValueDim / kPacks + 8 * tile;
+      const float (&pair)[2] = totals[i].at[tile];
+      store_if(first + column < a_.v_head_dim, out + column,
+               output_pair<T>(__fmul_rn(pair[0], factor), __fmul_rn(pair[1], factor), kept));
     }
     if (a_.lse && place == 0)
       a_.lse[int64_t{query.token} * a_.num_heads + query.head] = sink.lse() * kLn2;
