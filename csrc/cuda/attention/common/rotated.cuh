@@ -47,10 +47,8 @@ __device__ inline void restore_values(const AttentionArgs& a, float (&values)[kT
     const float most = sum * kLargestOf<T>, least = sum * (0x1p7f * ValueScale::kFloor);
 #pragma unroll
     for (int n = 0; n < 2 * kTiles; ++n) {
-      const float size = fabsf(x[n]);
-      values[n / 2][2 * half + n % 2] = size < least  ? 0.f
-                                        : size > most ? copysignf(most, x[n])
-                                                      : x[n];
+      const float capped = max_or_nan(min_or_nan(x[n], most), -most);
+      values[n / 2][2 * half + n % 2] = fabsf(x[n]) < least ? 0.f : capped;
     }
   }
 }

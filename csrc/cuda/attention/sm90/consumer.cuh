@@ -51,6 +51,12 @@ class Consumer {
   using Probabilities = uint4[kStep / 16];
   using Values = float[kOwnTiles][4];
 
+  // From each row's scores to its logits.
+  struct QueryFactor {
+    float of_half[2];
+    bool allows_by_key;  // Softmax::advance_by_key
+  };
+
   // Calls sum(first key, steps, is last, softmax, values) and stores the result: once, or for each
   // segment of a deterministic piece.
   template <typename Sum>
@@ -87,20 +93,21 @@ class Consumer {
 
   // From a step's scores to its probabilities.
   template <typename Scales>
-  __device__ void weigh_step(Scores& scores, const float (&query_factor)[2], const Logits& logits,
+  __device__ void weigh_step(Scores& scores, const QueryFactor& query_factor, const Logits& logits,
                              int key, const Scales& scales, Softmax& softmax,
                              float (&decay)[2]) const {
     decay[0] = decay[1] = 1.f;
     const auto note = [&](const float (&by)[2]) { decay[0] = by[0], decay[1] = by[1]; };
     if constexpr (!Shared::kQuantized) {
-      weigh<T>(scores, query_factor, logits, key, softmax, note);
-    } else if (!Shared::kMla && !a_.deterministic && scales.values_are_scaled() &&
-               __all_sync(kAllLanes, query_factor[0] == 1.f && query_factor[1] == 1.f) &&
-               logits.plain(key, kStep)) {
+      weigh<T>(scores, query_factor.of_half, logits, key, softmax, note);
+    } else if (!Shared::kMla &&
+               __all_sync(kAllLanes, query_factor.allows_by_key & scales.values_are_scaled() &
+                                         logits.plain(key, kStep))) {
       softmax.advance_by_key(scores, scales, note);
       softmax.add(scores);
     } else {
-      weigh_codes</*kSeldom=*/true>(scores, query_factor, logits, key, softmax, scales, note);
+      weigh_codes</*kSeldom=*/true>(scores, query_factor.of_half, logits, key, softmax, scales,
+                                    note);
     }
   }
 
@@ -108,8 +115,7 @@ class Consumer {
   // previous step's values and then serve another consumer.
   __device__ void attend(const Piece& piece, bool together) {
     const Logits logits(a_, piece, 16 * warp_);
-    float query_factor[2];
-    prepare_queries(query_factor);
+    const QueryFactor query_factor = prepare_queries();
     for_segments(
         piece, 16 * warp_, 0, [&](int key, int steps, bool last, Softmax& softmax, Values& values) {
           Scores scores;
@@ -169,8 +175,7 @@ class Consumer {
   // computes the probabilities and hands them to the second.
   __device__ void lead(const Piece& piece) {
     const Logits logits(a_, piece, 16 * warp_);
-    float query_factor[2];
-    prepare_queries(query_factor);
+    const QueryFactor query_factor = prepare_queries();
     for_segments(
         piece, 16 * warp_, 0, [&](int key, int steps, bool last, Softmax& softmax, Values& values) {
           for (int step = 0; step < steps; ++step) {
@@ -255,8 +260,9 @@ class Consumer {
     arrive_at<2 * kWarpgroup>(kTurnBarrier + (index_ + 1 == Shared::kConsumers ? 0 : index_ + 1));
   }
 
-  // Makes Q ready for wgmma, and gives the factor from each row's scores to its logits.
-  __device__ void prepare_queries(float (&factor)[2]) {
+  // Makes Q ready for wgmma.
+  __device__ QueryFactor prepare_queries() {
+    float factor[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       factor[half] = Shared::kQuantized ? 1.f : a_.scale * kLog2E;  // or it is in K's scales
@@ -274,6 +280,8 @@ class Consumer {
       __syncwarp();
       shared_.q_pipe.release(piece_use_);
     }
+    const bool by_key = !a_.deterministic && factor[0] == 1.f && factor[1] == 1.f;
+    return {{factor[0], factor[1]}, Shared::kQuantized && __all_sync(kAllLanes, by_key)};
   }
 
   __device__ float convert_query(int half) {

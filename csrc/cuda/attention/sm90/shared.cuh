@@ -69,7 +69,7 @@ class LaneScales {
     for (int i = 0; i < kEarly; ++i) early_[i] = four(table.keys, 16 * i);
   }
 
-  __device__ bool values_are_scaled() const { return __all_sync(kAllLanes, unscaled_ == 0); }
+  __device__ bool values_are_scaled() const { return unscaled_ == 0; }
   __device__ float key(int column) const {
     return pick(column < 16 * kEarly ? early_[column / 16] : four(table_.keys, column), column);
   }
