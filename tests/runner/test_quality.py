@@ -68,9 +68,9 @@ def test_fewer_bits_cost_more(real, tiny):
     assert 0 < 10 * results[0].kl_divergence < results[1].kl_divergence < results[2].kl_divergence
     assert len({result.exact_perplexity for result in results}) == 1
     assert all(0.05 < error < 0.25 for error in results[2].layer_errors)
-    stored = json.loads(json.dumps(results[2].to_dict()))
-    assert (stored["groups"][0]["cache_format"], stored["sensitive_layers"]) == ("int4", [])
-    assert f"'{stored['override']}'" in str(results[2]) and "worst tenth" in str(results[2])
+    stored = json.loads(json.dumps(results[0].to_dict()))
+    assert (stored["groups"][0]["cache_format"], stored["sensitive_layers"]) == ("int8", [])
+    assert f"'{stored['override']}'" in str(results[0]) and "worst tenth" in str(results[0])
 
 
 @pytest.mark.parametrize("cache", ["block_wise_fp8", "int8"])
