@@ -5,11 +5,13 @@ contenders alternate because a busy card lowers its clock.
 """
 
 import statistics
+import time
 
 import pytest
 import torch
 
 ROUNDS = 25
+CLEARED_BYTES_PER_SECOND = 2e11  # at least
 _clock = [0.0]
 
 
@@ -21,6 +23,13 @@ def gpu_seconds():
 gpu_benchmark = pytest.mark.benchmark(timer=gpu_seconds, group="gpu")
 
 
+def _free_unused_memory():
+    """As a capture would. For some time afterwards kernels get a seventh less from memory."""
+    reserved = torch.cuda.memory_reserved()
+    torch.cuda.empty_cache()
+    time.sleep((reserved - torch.cuda.memory_reserved()) / CLEARED_BYTES_PER_SECOND)
+
+
 class Graph:
     """`kernel(layer)` for each layer. After a replay, `result` is what the last call returned."""
 
@@ -28,6 +37,7 @@ class Graph:
         self._inputs = kernel, layers  # the graph holds only their addresses
         self._calls, self._microseconds = calls or len(layers), []
         kernel(layers[0])
+        _free_unused_memory()
         self._graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(self._graph):
             for layer in layers:
