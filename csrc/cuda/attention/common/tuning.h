@@ -10,10 +10,10 @@ namespace fd::cuda {
 // The mma kernel's ring fits the 99 KiB that sm_86 gives a block, and twice into an sm_80 or sm_90.
 constexpr int kMmaSharedBytes = 99 << 10;
 
-// Keys per step of the mma kernel: 32 KiB of K and V at most, and 16 KiB of FP8 with small heads.
-constexpr int mma_step_keys(int head_dim, bool quantized) {
+// Keys per step of the mma kernel: 32 KiB of K and V at most, and 16 KiB of codes with small heads.
+constexpr int mma_step_keys(int head_dim, int key_bits) {
   const int keys = is_huge(head_dim) ? 16 : head_dim > 128 ? 32 : 64;
-  return head_dim == 64 || (quantized && head_dim > 128) ? 2 * keys : keys;
+  return head_dim == 64 || key_bits <= (head_dim > 128 ? 8 : 4) ? 2 * keys : keys;
 }
 
 // Narrow pieces of codes keep as many bytes under way as two steps of FP8 have. More only lengthen
@@ -73,5 +73,7 @@ constexpr int kMinSharedSavingBytes = 8 << 20;
 // Beside wide tiles it also costs a second launch, of 5 to 15 microseconds, while each sequence
 // saves 1 or 2 for a prefix of 1,000 tokens. So there it is sought only among this many.
 constexpr int kMinSharingSeqs = 16;
+// A step that an engine has filled with prefill has at least so many tokens.
+constexpr int kFewestBudgetTokens = 512;
 
 }  // namespace fd::cuda

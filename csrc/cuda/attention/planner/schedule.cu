@@ -1,7 +1,6 @@
 // The host's part of planning: grids, tile shapes and the layout of the plan tensor.
 #include <algorithm>
 #include <climits>
-#include <cstdlib>
 #include <numeric>
 
 #include "cuda/attention/common/kernels.h"
@@ -76,13 +75,12 @@ void choose_kernels(AttentionArgs& a, const Bounds& most, const DeviceInfo& devi
   // The mma kernel is needed for shared prefixes, and widens few rows of codes faster. Otherwise
   // one launch beats two. Deterministic decode must multiply as prefill does, and for huge heads
   // even a Hopper tile that is mostly empty is faster.
-  const int64_t seqs = std::max(a.sequences.num_seqs, 1);
-  const bool some_wide = most.rows > kNarrowRows * seqs;
-  // Not for certain: the batch looks as if each sequence verified as many drafts.
-  const bool all_wide = some_wide && !a.deterministic && a.num_tokens % seqs == 0 &&
-                        a.num_tokens <= kMostDraftTokens * seqs;
-  const bool one_launch = some_wide && (!may_share || seqs < kMinSharingSeqs);
-  s.only_hopper = s.hopper && (a.group > kNarrowRows || all_wide ||
+  const int seqs = std::max(a.sequences.num_seqs, 1);
+  const bool some_wide = most.rows > int64_t{kNarrowRows} * seqs;
+  // If each sequence verifies as many drafts, none is narrow, and so none shares a prefix.
+  const bool likely_drafts = a.num_tokens % seqs == 0 && a.num_tokens < kFewestBudgetTokens;
+  const bool one_launch = some_wide && (!may_share || seqs < kMinSharingSeqs || likely_drafts);
+  s.only_hopper = s.hopper && (a.group > kNarrowRows ||
                                (!quantized && (one_launch || a.deterministic || huge)));
   s.find_shared = may_share && a.group <= kNarrowRows && !s.only_hopper;
   if (s.only_hopper) {
@@ -95,7 +93,7 @@ void choose_kernels(AttentionArgs& a, const Bounds& most, const DeviceInfo& devi
     s.narrow_rows = kNarrowRows;
     s.narrow_blocks =
         device.num_sms * std::max(1, device.shared_bytes_per_sm / (kMmaSharedBytes + 1024));
-    s.narrow_step = mma_step_keys(head_dim, quantized);
+    s.narrow_step = mma_step_keys(head_dim, kFormats[a.cache.format].bits);
     s.narrow_piece_cost = quantized ? kQuantizedPieceCost : kPieceCost;
   }
   if (a.deterministic) s.narrow_piece_cost = 0;  // its steps are whole segments

@@ -20,7 +20,7 @@ class MmaBlock {
   static constexpr bool kQuantized = Format::kQuantized;
   static constexpr bool kHuge = is_huge(kHeadDim);
   static constexpr int kValueDim = value_dim(kHeadDim);
-  static constexpr int kStep = mma_step_keys(kHeadDim, kQuantized);
+  static constexpr int kStep = mma_step_keys(kHeadDim, Format::Key::kBits);
   using Stage = cuda::Stage<kHeadDim, Format, kStep>;
   static constexpr int kScoreBytes = kHuge ? kMmaThreads * kStep * 2 : 0;
   static constexpr int kStages = (kMmaSharedBytes - kScoreBytes) / Stage::kBytes;
