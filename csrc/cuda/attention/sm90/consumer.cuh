@@ -281,7 +281,7 @@ class Consumer {
       shared_.q_pipe.release(piece_use_);
     }
     const bool by_key = !a_.deterministic && factor[0] == 1.f && factor[1] == 1.f;
-    return {{factor[0], factor[1]}, Shared::kQuantized && __all_sync(kAllLanes, by_key)};
+    return {{factor[0], factor[1]}, by_key};
   }
 
   __device__ float convert_query(int half) {

@@ -217,6 +217,7 @@ class Producer {
     Walk walk(a_, piece, steps.first_key, warp_);
     if constexpr (Shared::kQuantized) {
       Widener<Shared> widener(a_, maps_, shared_, warp_, thread_ % 32, policy_for(piece));
+      if (piece_use_ == 0) send_queries();
       const Slab slab = walk.next(a_);
       widener.fetch_scales(slab);
       widen_steps<false>(walk, slab, widener, 0, steps.count);
@@ -256,7 +257,7 @@ class Producer {
         if (part == kParts - 1) widener.fetch_scales(next);
         widener.widen(part, kv_use_);
         if (step + 1 < end) widener.template request<kPadded>(part, next);
-        if (part == 0 && step == 0) send_queries();
+        if (part == 0 && step == 0 && !(Format::kGathered && piece_use_ == 0)) send_queries();
       }
       slab = next;
     }

@@ -5,8 +5,8 @@
 
 namespace fd::cuda {
 
-// One warp's slab of a step, in parts: K and then V, each whole or, if the registers cannot hold
-// that, in two halves of its keys. Four lanes take a key's panel, so that two keys' stores meet
+// One warp's slab of a step, in parts: K and then V, each whole or, to spare registers, in two
+// halves of its keys. Four lanes take a key's panel, so that two keys' stores meet
 // every bank. A `part` must be known when compiling.
 template <typename Shared>
 class Widener {
@@ -14,7 +14,8 @@ class Widener {
   using Walk = WalkOf<Format, Shared::kStep>;
   using Slab = typename Walk::Slab;
   static constexpr bool kMla = Shared::kMla;
-  static constexpr int kHalves = Shared::kHeadDim * Walk::kSlabKeys > 4096 ? 2 : 1;
+  static constexpr int kHalves =
+      Shared::kHeadDim * Walk::kSlabKeys > (Shared::kStaged ? 2048 : 4096) ? 2 : 1;
 
  public:
   static constexpr int kParts = (kMla ? 1 : 2) * kHalves;
@@ -27,7 +28,7 @@ class Widener {
   // kPadded: TMA needs rows that are aligned to 16 bytes, so padded ones are read directly.
   template <bool kPadded>
   __device__ void request(int part, const Slab& slab) const {
-    if (part % kHalves) return;
+    if (part % kHalves != (Shared::kStaged && !kPadded ? kHalves - 1 : 0)) return;
     const int of_v = part / kHalves;
     if constexpr (kPadded || Format::kGathered) {
       request_lines(of_v, slab);
