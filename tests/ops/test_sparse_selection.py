@@ -89,6 +89,18 @@ def test_scores_that_differ_in_their_last_bits(backend, top_k):
     np.testing.assert_array_equal(row, np.sort(np.argsort(-steps, kind="stable")[:top_k]))
 
 
+@bf16_and_fp8
+def test_a_key_with_a_nan_comes_last(backend, base):
+    case = in_format(INDEXER, base).but(seqs=decode(40), num_heads=2, deterministic=True)
+    keys = np.zeros((40, 1, 128))
+    keys[:, 0, 0], keys[3, 0, 1] = np.arange(40), np.nan
+    rows = [encode(keys, case)]
+    selection = Selection(Batch(case, np.ones((1, 2, 128)), rows, rows), 4)
+    selection.weights[:] = -1
+    (row,) = selection.positions(select(backend, selection.upload(backend)), 0)
+    assert row.tolist() == [0, 1, 2, 4]
+
+
 def test_nan_scores_still_give_different_tokens(backend):
     selection = Selection(random_batch(INDEXER.but(seqs=decode(300))), 40)
     selection.weights[0, 3] = np.nan

@@ -20,7 +20,8 @@ __device__ inline int64_t warp_sum(int64_t value) {
 __device__ inline int warp_sum(int value) { return __reduce_add_sync(kAllLanes, value); }
 
 // Calls store(i, sum of value(0) to value(i - 1)) for every i below `count`, and returns the total.
-// Afterwards every thread sees what was stored.
+// Values are not negative, and the sums have their type. One thread calls value(i) and then
+// store(i). Afterwards every thread sees what was stored.
 template <int kThreads = kPlannerThreads, typename Value, typename Store>
 __device__ auto scan(int count, Value value, Store store) {
   using Sum = decltype(+value(0));

@@ -43,15 +43,18 @@ __global__ void __launch_bounds__(kListThreads) list_kernel(const __grid_constan
   const int64_t num_slots = int64_t{a.cache.num_blocks} * a.cache.block_size;
   const auto is_valid = [&](int slot) { return slot >= 0 && slot < num_slots; };
 
+  const int count = min(stretch, a.top_k - begin);
+  int slot = threadIdx.x < count ? slots[begin + threadIdx.x] : -1;  // comes while they count
   int counted = 0;
 #pragma unroll 8
   for (int i = threadIdx.x; i < begin; i += kListThreads) counted += is_valid(slots[i]);
   const int earlier =
       scan<kListThreads>(kListThreads, [&](int) { return counted; }, [](int, int) {});
 
-  int slot;
-  const auto read = [&](int i) { return is_valid(slot = slots[begin + i]); };
-  const int own = scan<kListThreads>(min(stretch, a.top_k - begin), read, [&](int, int before) {
+  const auto read = [&](int i) {
+    return is_valid(slot = i < kListThreads ? slot : slots[begin + i]);
+  };
+  const int own = scan<kListThreads>(count, read, [&](int, int before) {
     if (!is_valid(slot)) {
       if (slot != -1) a.fault->raise(FaultKind::kSlot, token, slot, num_slots);
       return;

@@ -13,7 +13,6 @@ namespace fd::cuda {
 constexpr int kScoreWarps = 4, kScoreBlocksPerSm = 4;
 constexpr int kScoreKeys = kScoreWarps * kGroupKeys;  // that a block scores at a time
 constexpr int kFewestSplitKeys = 4 * kScoreKeys;      // that are worth a block's set-up
-constexpr int kMostIndexHeads = 128;
 constexpr int kIndexDim = 128, kIndexSlices = kIndexDim / 16;
 
 // The key of a group whose score this lane gets.
@@ -40,11 +39,12 @@ class KeyStream {
     fetch(0), fetch(1);
   }
 
-  // Turns to the next group, and returns the scale of this lane's key in it.
+  // Turns to the next group, and returns the scale of this lane's key in it: NaN if it has none.
   __device__ float next_group() {
     const float scale = Format::kQuantized ? scale_from_bits<T>(a_.cache, scale_bits_) : 1.f;
+    const bool exists = row_.block >= 0;
     advance();
-    return scale;
+    return exists ? scale : NAN;
   }
 
   // A run of the group, as left operands. Of codes, a lane gets four neighbouring columns of each.
@@ -61,6 +61,7 @@ class KeyStream {
         operands[i] = k;
       }
     }
+    __syncwarp();
     fetch(run);
   }
 
@@ -109,8 +110,9 @@ class KeyStream {
   int key_, entry_ = 0;  // and in the group after that
 };
 
-// A token's heads, as right operands. kTogether: the four warps multiply as a warpgroup (sm_90a).
-template <typename T, typename Format, bool kTogether>
+// Up to kHeads heads of a token, as right operands. kTogether: the four warps multiply as a
+// warpgroup (sm_90a).
+template <typename T, typename Format, int kHeads, bool kTogether>
 class IndexHeads {
  public:
   // The whole block calls it. Heads are taken kAtOnce at a time, and missing ones have no weight.
@@ -127,7 +129,7 @@ class IndexHeads {
   __device__ float2 score(const uint4 (&keys)[kIndexSlices], int num_heads) const {
     float sums[2] = {};
 #pragma unroll 1
-    for (int first = 0; first < num_heads; first += kAtOnce) {
+    for (int first = 0; first < (kHeads == kAtOnce ? kHeads : num_heads); first += kAtOnce) {
       float dots[kAtOnce / 8][4];
       multiply(dots, keys, shared_address(columns_) + Layout::offset(first, 0));
 #pragma unroll
@@ -136,7 +138,7 @@ class IndexHeads {
             reinterpret_cast<const float2*>(weights_ + first + 8 * j)[lane_id() % 4];
 #pragma unroll
         for (int i = 0; i < 4; ++i)
-          sums[i / 2] = fmaf(i % 2 ? weight.y : weight.x, fmaxf(dots[j][i], 0.f), sums[i / 2]);
+          sums[i / 2] = fmaf(i % 2 ? weight.y : weight.x, max_or_nan(dots[j][i], 0.f), sums[i / 2]);
       }
     }
     return {sums[0], sums[1]};
@@ -144,7 +146,7 @@ class IndexHeads {
 
  private:
   using Operand = std::conditional_t<Format::kQuantized, fp16, T>;
-  using Layout = Swizzled<kMostIndexHeads, 2 * kIndexDim>;
+  using Layout = Swizzled<kHeads, 2 * kIndexDim>;
   static constexpr int kAtOnce = kTogether ? 64 : 32;
 
   // By a quad, in the keys' order of columns. A head's unit is positive, so it passes through the
@@ -200,23 +202,24 @@ class IndexHeads {
   }
 
   char columns_[Layout::kBytes];
-  alignas(16) float weights_[kMostIndexHeads];
+  alignas(16) float weights_[kHeads];
 };
 
-template <typename T, typename Format, bool kTogether = false>
+template <typename T, typename Format, int kHeads, bool kTogether = false>
 struct ScoreShared {
   typename KeyStream<T, Format>::Buffer keys[kScoreWarps];
-  IndexHeads<T, Format, kTogether> heads;
+  IndexHeads<T, Format, kHeads, kTogether> heads;
 };
 
-template <typename T, typename Format, bool kHopper>
+template <typename T, typename Format, int kHeads, bool kHopper>
 __global__ void __launch_bounds__(32 * kScoreWarps, kScoreBlocksPerSm)
     score_kernel(const __grid_constant__ SelectArgs a) {
   extern __shared__ __align__(1024) char memory[];
-  auto& [buffers, heads] = *reinterpret_cast<ScoreShared<T, Format, kHopper && kHasWgmma>*>(memory);
+  auto& [buffers, heads] =
+      *reinterpret_cast<ScoreShared<T, Format, kHeads, kHopper && kHasWgmma>*>(memory);
   wait_for_predecessor();
   let_successor_start();
-  const int row = blockIdx.x % a.round_tokens, split = blockIdx.x / a.round_tokens;
+  const int row = blockIdx.x % a.tokens_in_round, split = blockIdx.x / a.tokens_in_round;
   const Candidates keys(a, a.first_token + row);
   const int count = uniform(keys.count), own_start = warp_id() * kGroupKeys;
   const int splits = min(a.splits, ceil_div(count, kFewestSplitKeys));

@@ -9,6 +9,7 @@
 namespace fd::cuda {
 namespace {
 
+constexpr int kUsualIndexHeads = 64, kMostIndexHeads = 128;
 constexpr int64_t kMostScoreBytes = 256 << 20;
 // The scoring blocks fill the card so many times, which evens out sequences of unequal length.
 constexpr int kScoreWaves = 4;
@@ -29,20 +30,30 @@ int round_tokens(const FdSelectTokensParams& p) {
                              p.num_tokens);
 }
 
-template <typename T, typename Format>
-void run(SelectArgs a, const DeviceInfo& device) {
-  constexpr int kBytes = sizeof(ScoreShared<T, Format>);
-  const auto score = use_hopper_kernels(device)
-                         ? launch<score_kernel<T, Format, true>, kBytes, SelectArgs>
-                         : launch<score_kernel<T, Format, false>, kBytes, SelectArgs>;
+template <typename T, typename Format, int kHeads>
+void score(SelectArgs a, const DeviceInfo& device) {
+  constexpr int kBytes = sizeof(ScoreShared<T, Format, kHeads>), kThreads = 32 * kScoreWarps;
   const int resident =
       device.num_sms * std::min(kScoreBlocksPerSm, device.shared_bytes_per_sm / (kBytes + 1024));
-  const int most_splits = a.capacity / kFewestSplitKeys + 1;
+  a.splits =
+      std::clamp(kScoreWaves * resident / a.tokens_in_round, 1, a.capacity / kFewestSplitKeys + 1);
+  const int blocks = a.tokens_in_round * a.splits;
+  if (use_hopper_kernels(device)) {
+    launch<score_kernel<T, Format, kHeads, true>, kBytes>(a.queue, blocks, kThreads, a);
+  } else {
+    launch<score_kernel<T, Format, kHeads, false>, kBytes>(a.queue, blocks, kThreads, a);
+  }
+}
+
+template <typename T, typename Format>
+void run(SelectArgs a, const DeviceInfo& device) {
   for (; a.first_token < a.num_tokens; a.first_token += round_tokens(a)) {
-    const int tokens = a.round_tokens = std::min(round_tokens(a), a.num_tokens - a.first_token);
-    a.splits = std::clamp(kScoreWaves * resident / tokens, 1, most_splits);
-    if (a.row_ranks > 0) score(a.queue, tokens * a.splits, 32 * kScoreWarps, a);
-    launch<pick_kernel>(a.queue, tokens, kPickThreads, a);
+    a.tokens_in_round = std::min(round_tokens(a), a.num_tokens - a.first_token);
+    if (a.row_ranks > 0) {
+      a.num_heads <= kUsualIndexHeads ? score<T, Format, kUsualIndexHeads>(a, device)
+                                      : score<T, Format, kMostIndexHeads>(a, device);
+    }
+    launch<pick_kernel>(a.queue, a.tokens_in_round, kPickThreads, a);
   }
 }
 

@@ -7,7 +7,7 @@
 namespace fd::cuda {
 
 struct SelectArgs : FdSelectTokensParams {
-  int first_token, round_tokens;
+  int first_token, tokens_in_round;
   int capacity;         // the keys that a row of the block table holds
   int splits;           // the most blocks that score one token's keys
   bool keys_read_once;  // they then leave L2 before the ranks do
@@ -17,19 +17,18 @@ struct SelectArgs : FdSelectTokensParams {
   Fault* fault;
 };
 
-// A score as a whole number that sorts alike. Adding 0 turns -0 into 0.
+// A score as a whole number that sorts alike. NaN comes last, and adding 0 turns -0 into 0.
 __device__ inline uint32_t rank_of(float score) {
-  const uint32_t bits = __float_as_uint(__fadd_rn(score, 0.f));
+  const uint32_t bits = __float_as_uint(__fadd_rn(fmaxf(score, -INFINITY), 0.f));
   return bits >> 31 ? ~bits : bits | 1u << 31;
 }
 
 // A warp scores a group of keys, and a thread picks from one. So that the threads of a warp read
-// neighbouring bytes, a page of ranks holds the first eight of each of its groups, then the next
-// eight. Eight fill a sector of memory.
+// neighbouring bytes, a page holds the first four ranks of each of its groups, then the next four.
 constexpr int kGroupKeys = 32, kPageRanks = 32 * kGroupKeys;
 
 __device__ inline uint32_t place_of_rank(uint32_t group, uint32_t key) {
-  return group / 32 * kPageRanks + key / 8 * 256 + group % 32 * 8 + key % 8;
+  return group / 32 * kPageRanks + key / 4 * 128 + group % 32 * 4 + key % 4;
 }
 
 __device__ inline int query_offset(const SelectArgs& a, int seq) {
