@@ -17,7 +17,7 @@ constexpr int kRoundTokens = 4096;
 constexpr int kRoundSlots = 8 << 20;
 
 // One SM is slow to fetch thousands of scattered scales, so a few tokens' lists are split.
-constexpr int kListThreads = 256, kListBlocksPerSm = 8, kMostListSplits = 8;
+constexpr int kListThreads = 256, kListBlocksPerSm = 8, kMostListSplits = 32;
 
 struct ListArgs : FdSparseAttentionParams {
   int first_token;
