@@ -11,7 +11,7 @@ namespace {
 
 // A cache of one head without V, as floats or FP8.
 FdCache checked_keys(const CacheArgs& args, const Tensor& q, int32_t head_dim) {
-  require(args.format <= 1 + FD_FORMAT_FP8, args.k.name,
+  require(args.format <= 1 + FD_FORMAT_FP8 && args.k.dtype != FD_INT8, args.k.name,
           " must hold floats or block_wise_fp8: sparse attention serves no other cache_format");
   require_shape(args.k,
                 {{"num_blocks"}, {"num_kv_heads", 1}, {"block_size"}, {"head_dim", head_dim}});

@@ -117,6 +117,7 @@ def test_a_slot_outside_the_cache_is_reported(backend, slot):
     [
         (dict(scale=0.0), "scale must be positive"),
         (dict(cache_format="int8"), "k_cache must hold floats or block_wise_fp8"),
+        (dict(k_cache=np.zeros((4, 1, 64, 576), "int8")), "k_cache must hold floats"),
         (dict(v_head_dim=128), "v_head_dim must be 512"),
         (dict(slots=np.zeros((2, 8), np.int64)), "slots must have dtype int32"),
         (dict(slots=np.zeros((3, 8), np.int32)), "slots .*num_tokens=2"),

@@ -231,6 +231,7 @@ def test_bad_values_are_reported(backend, name, index, value):
     ("changes", "message"),
     [
         (dict(cache_format="int8"), "index_cache must hold floats or block_wise_fp8"),
+        (dict(index_cache=np.zeros((4, 1, 64, 128), "int8")), "index_cache must hold floats"),
         (dict(top_k=0), "top_k must be positive"),
         (dict(index_q=np.zeros((2, 64, 64), "bfloat16")), "index_q .* head_dim=128"),
         (dict(weights=np.zeros((2, 32), "float32")), "weights .* num_heads=64"),
