@@ -139,6 +139,18 @@ def test_zero_tiny_and_huge_rows(backend, base, dtype):
         assert reference.relative_error(got[row], want[row]) < 1.5 * ROW_ERRORS[base.bits[V]], row
 
 
+@pytest.mark.bf16_products
+@pytest.mark.parametrize("head_dim", [256, 512, MLA_DIM])
+def test_the_largest_sums_of_products(backend, head_dim):
+    """One value in each run rotates to a flat row, so all of a logit's products are the largest."""
+    case = INT8.but(seqs=((16, 16),), num_heads=2, num_kv_heads=1, head_dim=head_dim)
+    backend.require(case)
+    q, k = np.zeros((16, 2, head_dim)), np.zeros((16, 1, head_dim))
+    q[..., ::64], k[..., ::64] = 1, np.linspace(-9, 9, 16)[:, None, None]
+    v = np.random.default_rng(0).standard_normal(k.shape)
+    backend.check_batch(Batch(case, q, [encode(k, case)], [encode(v, case, V)]))
+
+
 @pytest.mark.parametrize("poison", [np.nan, np.inf])
 @each("base", {"int8": INT8, "int4": INT4})
 def test_a_row_that_is_not_finite_gets_the_scale_nan(backend, base, poison):
