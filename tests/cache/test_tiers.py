@@ -1,4 +1,5 @@
 import dataclasses
+import weakref
 
 import pytest
 
@@ -270,3 +271,11 @@ def test_tiers_refuse_a_rebuilt_cache():
         engine.cache.allocate()
         with pytest.raises(RuntimeError, match="needs new tiers"):
             engine.tiers.wait(0)
+
+
+def test_a_manager_that_is_dropped_frees_the_tensors_without_the_garbage_collector():
+    engine = Engine(small_layout(8), tiers={"num_host_blocks": 4})
+    engine.run(prompt(1, 9))
+    tensor = weakref.ref(engine.cache[0].k_cache)
+    del engine
+    assert tensor() is None

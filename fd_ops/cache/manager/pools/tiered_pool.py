@@ -4,10 +4,11 @@ import math
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 
+from fd_ops.cache.layout.rules import KeepRule
 from fd_ops.cache.manager.answers import Answers
 from fd_ops.cache.manager.journal import Journal
 from fd_ops.cache.manager.key_table import KeyTable
@@ -43,7 +44,7 @@ class TieredPool:
         self.evicted = KeyTable(self.capacity + self.host.capacity)
         self._left_on_device, self._left_on_host = Leftovers(self.device), Leftovers(self.host)
         self.journal: Journal | None = None
-        self.passed_at = cache(self._passed_at)
+        self.passed_at = cache(partial(_passed_at, self.rule, block_size))
         self.keeps_all = not self.rule.span and self.passed_at(0) == _LONGEST
         # The `Tenant.number` for which each block was last taken.
         self._device_tenants = np.zeros(self.capacity, np.int64)
@@ -76,12 +77,6 @@ class TieredPool:
                 f"{num_tokens}, got {first}"
             )
         return range(first // self.block_size, -(-num_tokens // self.block_size))
-
-    def _passed_at(self, position: int) -> int:
-        """The first length at which a sequence no longer needs its block at this position."""
-        end = (position + 1) * self.block_size
-        longest = end + self.rule.span if self.rule.span else _LONGEST
-        return bisect_left(range(longest), end, end, key=self.rule.first_needed)
 
     def find(self, keys: Sequence[bytes], answers: Answers) -> list[Tier]:
         """The fastest tier of each key, up to the first that is nowhere."""
@@ -180,3 +175,10 @@ class TieredPool:
         for leftovers in (self._left_on_device, self._left_on_host):
             leftovers.adopt_all()
             leftovers.free(math.inf if at_once else 0)
+
+
+def _passed_at(rule: KeepRule, block_size: int, position: int) -> int:
+    """The first length at which a sequence no longer needs its block at this position."""
+    end = (position + 1) * block_size
+    longest = end + rule.span if rule.span else _LONGEST
+    return bisect_left(range(longest), end, end, key=rule.first_needed)
