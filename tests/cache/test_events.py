@@ -18,7 +18,7 @@ from fd_ops.cache import (
     ZmqPublisher,
 )
 
-from .engine import Engine, motley_layout, prompt, serve, small_layout
+from .engine import Engine, compute, motley_layout, prompt, serve, small_layout
 from .follower import Follower
 from .tier_setups import MemoryStore, stored
 
@@ -105,6 +105,24 @@ def test_a_callback_that_hangs_holds_up_nothing_and_then_catches_up():
     follower.catch_up()
     assert len(follower.blocks) == manager.usage().cached == 3
     assert len(follower.walk("model", prompt(199, 9))) == 2
+
+
+@pytest.mark.parametrize("backlog", [22, 23, 24])
+def test_a_follower_that_lags_learns_of_all_the_blocks_that_one_step_fills(backlog):
+    follower, entered, gate = Follower(), threading.Event(), threading.Event()
+    follower.feed = EventFeed(lambda events: (entered.set(), gate.wait(), follower.apply(events)))
+    manager, batch = CacheManager(8, 4, eviction="lru", events=follower.feed), None
+    assert entered.wait(30)
+    for name in range(backlog):  # at three times the capacity, it is thinned out
+        serve(manager, prompt(name, 4))
+    leases = [manager.match([token] * 3) for token in range(4)]
+    for lease in leases:
+        compute(manager, lease, 3)
+    for _ in range(2):
+        batch, _ = manager.advance(dict.fromkeys(leases, 7), reuse=batch)
+    gate.set()
+    follower.catch_up()
+    assert all(follower.walk("model", [token] * 3 + [7, 7]) for token in range(4))
 
 
 def test_resend_makes_up_for_a_callback_that_raised(caplog):

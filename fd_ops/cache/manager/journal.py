@@ -75,12 +75,16 @@ class Journal:
 
     def describe(self, chain: KeyChain, positions: Iterable[int]) -> None:
         """Learns what these blocks of a sequence hold, just before they are published."""
-        if chain.root != self._root:
-            return
+        self.describe_each((chain, position) for position in positions)
+
+    def describe_each(self, blocks: Iterable[tuple[KeyChain, int]]) -> None:
+        """Of several sequences. The next call may forget those that are not published by then."""
         if len(self._touched) > 3 * self._capacity:  # at most two thirds are cached or told
             self._drop_gone(list(self._touched))
         size, lookahead = self._block_size, self._group.rule.lookahead
-        for position in positions:
+        for chain, position in blocks:
+            if chain.root != self._root:
+                continue
             start, end = position * size, (position + 1) * size
             *before, key = chain.keys(end, lookahead, max(0, position - 1))
             if key not in self._blocks:

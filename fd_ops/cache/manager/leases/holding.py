@@ -281,14 +281,14 @@ class Holding:
     def _seal_each(holdings: Sequence[Holding]) -> tuple[list[bytes], list[int]]:
         """Notes that the next block of each is written, and returns their keys and ids."""
         pool, keys, blocks = holdings[0].pool, [], []
-        lookahead, journal = pool.rule.lookahead, pool.journal
+        lookahead = pool.rule.lookahead
         for holding in holdings:
             position = len(holding.written)
             holding.written.append(key := holding.chain.key(position, lookahead))
             keys.append(key)
             blocks.append(holding.blocks[position])
-            if journal:
-                journal.describe(holding.chain, (position,))
+        if pool.journal:
+            pool.journal.describe_each((h.chain, len(h.written) - 1) for h in holdings)
         return keys, blocks
 
     def _describe(self, positions: Iterable[int]) -> None:
