@@ -20,7 +20,7 @@ from .engine import (
     serve,
     small_layout,
 )
-from .tier_setups import fill_device, held
+from .tier_setups import MemoryStore, fill_device, held
 
 LAYOUTS = {
     "dense": small_layout(24),
@@ -202,6 +202,28 @@ def test_twins_fill_a_block_that_the_host_has():
             batch, _ = manager.advance(dict.fromkeys(twins, 3), reuse=batch)
         assert manager.peek([1, 2, 3, 3, 3]).device_tokens == 4
         assert manager.usage("host").held == 0
+
+
+@pytest.mark.parametrize("aborted", ["waiting", "calm", "prefill"])
+def test_a_lease_that_is_released_during_a_wait_for_a_store_is_left_out(aborted, monkeypatch):
+    with Engine(small_layout(6), tiers={"stores": [MemoryStore()]}) as engine:
+        manager, mover = engine.manager, engine.manager._pools["model"].mover
+        leases = dict(zip(["waiting", "calm", "other"], prefilled(manager, 3, 1, 1), strict=True))
+        batch, _ = manager.advance(dict.fromkeys(leases.values(), 7), reuse=None)
+        tokens, leases["prefill"] = dict.fromkeys(leases.values(), 8), manager.match([5, 6])
+        manager.allocate(leases["prefill"], 2)
+        monkeypatch.setattr(mover, "may_lose", bool)
+        monkeypatch.setattr(mover, "make_room", lambda _: manager.release(leases[aborted]))
+
+        batch, left_out = manager.advance(tokens, reuse=batch, prefills={leases["prefill"]: 2})
+        assert left_out == [leases.pop(aborted)]
+        ends = {"waiting": 5, "calm": 3, "other": 3, "prefill": 2}
+        expected = manager.batch({lease: ends[name] for name, lease in leases.items()})
+        for name in ("seq_lens", "slots", "block_tables"):
+            assert plain(getattr(batch, name)) == plain(getattr(expected, name))
+        for lease in leases.values():
+            manager.release(lease)
+        assert not held(engine)
 
 
 def test_a_batch_is_pickled_for_a_worker_without_its_manager():

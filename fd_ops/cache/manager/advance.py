@@ -44,24 +44,35 @@ class Advance:
         self._pace = tables.pace(books.block_size, bool(ahead), bool(drafts))
         self._leases = list(tokens)
         self._tokens = np.frombuffer(pack_tokens(list(tokens.values())), "<i4")
+        self._states: list[LeaseState] = []
         self._ends = np.empty(0, np.int64)  # of the step that has run
         self._due: list[_Due] = []
 
     def run(self) -> tuple[Batch, list[Lease]]:
-        books = self._books
-        states = books.states(self._leases)
-        spans = [checked_span(books.state(k), None, v, False) for k, v in self._prefills.items()]
+        books, again = self._books, bool(self._states)
+        self._states = states = self._states or books.states(self._leases)
+        # Another thread may have released some during the errand, too late to refuse the call.
+        released = self._forget_released() if again else []
+        prefills = {k: end for k, end in self._prefills.items() if not again or books.has(k)}
+        spans = [checked_span(books.state(k), None, end, False) for k, end in prefills.items()]
         try:
-            if len(self._ends) < len(states):
+            if not again:
                 self._append(states)
                 self._commit()
-            starved = self._allocate()
-            batch = self._batch(states, spans, starved)
+            left_out = sorted(released + self._allocate())
+            batch = self._batch(states, spans, left_out)
         except BaseException:
             for _, state, _ in self._due:  # their seats are out of date
                 state.leave_pace()
             raise
-        return batch, [self._leases[row] for row in starved]
+        leases = [self._leases[row] for row in left_out]
+        return batch, leases + [lease for lease in self._prefills if lease not in prefills]
+
+    def _forget_released(self) -> list[int]:
+        """Returns their rows."""
+        rows = [row for row, lease in enumerate(self._leases) if not self._books.has(lease)]
+        self._due = [each for each in self._due if each[0] not in rows]
+        return rows
 
     def _append(self, states: list[LeaseState]) -> None:
         """Nothing changes before those without a pace have been checked."""
@@ -120,13 +131,13 @@ class Advance:
         return True
 
     def _batch(
-        self, states: list[LeaseState], prefills: list[Span], starved: Collection[int]
+        self, states: list[LeaseState], prefills: list[Span], left_out: Collection[int]
     ) -> Batch:
         books, starts = self._books, self._ends.astype(np.int32)
-        due = [each for each in self._due if each[0] not in starved] if starved else self._due
+        due = [each for each in self._due if each[0] not in left_out] if left_out else self._due
         rows: Sequence[int] = [row for row, _, _ in due]
-        if starved:
-            kept = sorted(set(range(len(states))).difference(starved))
+        if left_out:
+            kept = sorted(set(range(len(states))).difference(left_out))
             states, starts, rows = [states[row] for row in kept], starts[kept], range(len(kept))
         ends = starts + 1
         if prefills:

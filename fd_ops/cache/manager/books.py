@@ -108,6 +108,9 @@ class Books:
         state.leave_pace()  # the caller may change anything
         return state
 
+    def has(self, lease: Lease) -> bool:
+        return lease in self._leases
+
     def states(self, leases: Sequence[Lease]) -> list[LeaseState]:
         """They keep their pace."""
         try:

@@ -394,6 +394,7 @@ class CacheManager:
         Returns:
             The batch, and the leases that it leaves out because there is no room for them. These
             have their token too. Release them, or `allocate` later and give them in `prefills`.
+            A lease that another thread releases while this call waits for a store is listed too.
 
         Raises:
             ValueError: a lease is released or has tokens that no step has computed, or a token is
