@@ -3,6 +3,7 @@
 import pickle
 import random
 from dataclasses import asdict, fields
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -224,6 +225,25 @@ def test_a_lease_that_is_released_during_a_wait_for_a_store_is_left_out(aborted,
         for lease in leases.values():
             manager.release(lease)
         assert not held(engine)
+
+
+@pytest.mark.parametrize(
+    ("method", "error"), [("claim", OSError), ("make_room", KeyboardInterrupt)]
+)
+def test_a_step_that_raised_does_not_count_as_computed(method, error, monkeypatch):
+    with Engine(small_layout(6), tiers={"stores": [MemoryStore()]}) as engine:
+        manager, mover = engine.manager, engine.manager._pools["model"].mover
+        full, calm = prefilled(manager, 3, 1)
+        batch, _ = manager.advance({full: 7, calm: 7}, reuse=None)
+        monkeypatch.setattr(mover, "may_lose", bool)
+        monkeypatch.setattr(mover, method, Mock(side_effect=error))
+        with pytest.raises(error):
+            manager.advance({full: 8, calm: 8}, reuse=batch)
+        manager.release(full)
+        with pytest.raises(ValueError, match=r"commit 3 tokens .* reach only 2"):
+            manager.advance({calm: 8}, reuse=batch)
+        assert manager.batch({calm: 3}, reuse=batch).positions.tolist() == [2]
+        assert manager.advance({calm: 9}, reuse=batch)[0].positions.tolist() == [3]
 
 
 def test_a_batch_is_pickled_for_a_worker_without_its_manager():

@@ -68,6 +68,13 @@ class Advance:
         leases = [self._leases[row] for row in left_out]
         return batch, leases + [lease for lease in self._prefills if lease not in prefills]
 
+    def give_up(self) -> None:
+        """After `run` has raised. The batch that the pace has noted will never be computed."""
+        for state in self._states if len(self._ends) else ():
+            if state.pace:
+                state.leave_pace()
+                state.batched = state.length
+
     def _forget_released(self) -> list[int]:
         """Returns their rows."""
         rows = [row for row, lease in enumerate(self._leases) if not self._books.has(lease)]

@@ -403,7 +403,12 @@ class CacheManager:
         if not isinstance(tokens, Mapping) or not isinstance(prefills, Mapping | None):
             raise TypeError("tokens and prefills must map leases to numbers, as {lease: 7} does")
         step = Advance(self._books, tokens, prefills or {}, tables_of(reuse), ahead, drafts)
-        return self._guard.run(step.run)
+        try:
+            return self._guard.run(step.run)
+        except BaseException:
+            if not self.stopped:
+                self._guard.run(step.give_up)
+            raise
 
     @exclusive
     def fork(self, lease: Lease) -> Lease:
