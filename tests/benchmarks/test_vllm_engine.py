@@ -40,9 +40,9 @@ def model(tmp_path, monkeypatch):
 
     torch.manual_seed(0)
     config = transformers.LlamaConfig(vocab_size=VOCABULARY, initializer_range=0.04, **SHAPE)
-    model = transformers.LlamaForCausalLM(config).bfloat16()
-    model.save_pretrained(tmp_path)
-    return model.to("cuda", torch.float32)
+    transformers.LlamaForCausalLM(config).bfloat16().save_pretrained(tmp_path)
+    # Loaded anew, since the cast has rounded RoPE's frequencies too.
+    return transformers.LlamaForCausalLM.from_pretrained(tmp_path, dtype=torch.float32).to("cuda")
 
 
 def prompts(num_seqs, length):
