@@ -72,7 +72,17 @@ def layout_of(kind, num_blocks, num_tail_blocks):
     return layout.fit(layout.nbytes) if "one budget" in kind else layout
 
 
+@pytest.fixture
+def own_objects_frozen():
+    """Walking those of the test process takes a full collection over 100 ms."""
+    gc.collect()
+    gc.freeze()
+    yield
+    gc.unfreeze()
+
+
 @pytest.mark.parametrize("kind", ["lru", "adaptive", "lru, events", "adaptive, state, one budget"])
+@pytest.mark.usefixtures("own_objects_frozen")
 def test_no_call_pauses_at_a_million_blocks(benchmark, kind):
     """While the cache fills and turns over, and is then collected and reset."""
     capacity = 2000 if benchmark.disabled else 10**6
@@ -98,11 +108,8 @@ def test_no_call_pauses_at_a_million_blocks(benchmark, kind):
             timed(manager.release, lease)
 
     def measure():
-        gc.collect()
-        gc.freeze()  # the test process's own objects
         serve_until(lambda: manager.stats().evicted_blocks > capacity)
         timed(gc.collect)
-        gc.unfreeze()
         timed(manager.reset, "new weights")
         serve_until(lambda: manager.usage(group="model").cached > capacity // 10)
 
