@@ -33,6 +33,14 @@ def test_formats_and_head_sizes(backend, base, head_dim, seqs):
     backend.check(base.but(head_dim=head_dim, seqs=seqs))
 
 
+@pytest.mark.sanitize
+@pytest.mark.parametrize("head_dim", HEAD_DIMS)
+@bf16_and_fp8
+def test_a_batch_that_only_looks_like_drafts(backend, base, head_dim):
+    """Its tokens are a multiple of its sequences, from which a GPU chooses one launch."""
+    backend.check(base.but(head_dim=head_dim, seqs=((1, 900), (15, 200))))
+
+
 @decode_and_mixed
 @gqa_and_mla
 @pytest.mark.parametrize("block_size", [size for size in BLOCK_SIZES if size != BF16.block_size])
