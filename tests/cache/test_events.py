@@ -125,6 +125,32 @@ def test_a_follower_that_lags_learns_of_all_the_blocks_that_one_step_fills(backl
     assert all(follower.walk("model", [token] * 3 + [7, 7]) for token in range(4))
 
 
+@pytest.mark.parametrize("capacity", [6000, 200_000])
+def test_a_long_backlog_comes_in_several_lists_with_parents_first(capacity):
+    follower, entered, gate = Follower(), threading.Event(), threading.Event()
+    sizes, orphans, known = [], [], {None}
+
+    def slow(events):
+        entered.set()
+        gate.wait()
+        stored = [event for event in events if isinstance(event, BlocksStored)]
+        sizes.append(sum(len(event.keys) for event in stored))
+        for event in stored:
+            orphans.extend({event.parent} - known)
+            known.update(event.keys)
+        follower.apply(events)
+
+    follower.feed = EventFeed(slow)
+    manager = CacheManager(capacity, 4, eviction="lru", events=follower.feed)
+    assert entered.wait(30)
+    for name in range(50):
+        serve(manager, prompt(name, 401))
+    gate.set()
+    follower.catch_up()
+    assert len(follower.blocks) == sum(sizes) == 5000 and max(sizes) < 2200 and not orphans
+    assert all(len(follower.walk("model", prompt(name, 401))) == 100 for name in range(50))
+
+
 def test_resend_makes_up_for_a_callback_that_raised(caplog):
     follower, broken = Follower(), True
     follower.feed = EventFeed(lambda events: 1 / 0 if broken else follower.apply(events))

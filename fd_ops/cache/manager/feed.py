@@ -20,9 +20,9 @@ class EventFeed:
     Give it to the manager as `events`. The callback gets lists of `BlocksCleared`, `BlocksRemoved`
     and `BlocksStored`, to be applied in order. The first list starts with `BlocksCleared`.
 
-    It runs in the feed's thread, without the manager's lock, and may call the manager. Each list is
-    the net change since the last, so a slow callback gets fewer and longer ones. If it raises, the
-    error is logged and that list is lost: `resend` makes up for it.
+    It runs in the feed's thread, without the manager's lock, and may call the manager. It gets net
+    changes, so a slow callback gets fewer and longer lists, of up to a few thousand blocks. If it
+    raises, the error is logged and that list is lost: `resend` makes up for it.
     """
 
     def __init__(self, callback: Callable[[list[CacheEvent]], object]) -> None:
@@ -67,6 +67,15 @@ class EventFeed:
             self._due = True
 
     def _deliver(self) -> None:
+        with self._lock:
+            self._due = False
+            for journal in self._journals:
+                journal.begin_telling()
+        self._deliver_list()
+        while any(journal.behind for journal in self._journals):
+            self._deliver_list()
+
+    def _deliver_list(self) -> None:
         try:
             if events := self._take_events():
                 self._callback(events)
@@ -75,7 +84,7 @@ class EventFeed:
 
     def _take_events(self) -> list[CacheEvent]:
         with self._lock:
-            cleared, self._cleared, self._due = self._cleared, False, False
+            cleared, self._cleared = self._cleared, False
             news = {journal: journal.take_changes() for journal in self._journals}
             sources = {journal: journal.all_told() for journal in news} if cleared else news
         changes = [(journal, change) for journal, source in sources.items() for change in source]

@@ -20,6 +20,8 @@ from fd_ops.cache.manager.key_map import key_map
 from fd_ops.cache.manager.keys import Image, KeyChain
 from fd_ops.cache.manager.mover import PoolSpec
 
+_TURN_KEYS = 2048  # that are compared and told at a time, so that a backlog pauses nobody
+
 
 class _Block(NamedTuple):
     key: bytes
@@ -41,7 +43,8 @@ class Journal:
     """It notes only which keys were touched, and later compares the pools with what it has told.
 
     So it needs no more memory for a follower that lags. A key counts only once it is `describe`d,
-    which keeps out those from before a reset. All but `removed` and `stored` need the lock.
+    which keeps out those from before a reset. All but `behind`, `removed` and `stored` need the
+    lock.
     """
 
     def __init__(
@@ -62,14 +65,15 @@ class Journal:
         # Each `_Block` is pickled, so that the garbage collector has nothing to walk.
         self._blocks = key_map(self._capacity)
         self._told = {tier: key_map(self._capacity) for tier in self._indexes}
-        self._touched: dict[bytes, None] = {}
+        self._touched = key_map(self._capacity)
+        self._backlog = key_map(self._capacity)  # touched before `begin_telling`
 
     def clear(self, root: bytes) -> Sequence[MutableMapping[bytes, Any]]:
         """Forgets everything, and from now on heeds only the chains that hang from `root`.
 
         Returns its old tables, which take too long to free under the lock.
         """
-        old = [self._blocks, *self._told.values()]
+        old = [self._blocks, self._touched, self._backlog, *self._told.values()]
         self._start(root)
         return old
 
@@ -101,8 +105,17 @@ class Journal:
         if self._touched:
             self._wake()
 
+    def begin_telling(self) -> None:
+        """Makes the keys touched so far the backlog. Call it only while that is empty."""
+        self._touched, self._backlog = self._backlog, self._touched
+
+    @property
+    def behind(self) -> bool:
+        return bool(self._backlog)
+
     def take_changes(self) -> list[Change]:
-        touched, self._touched, changes = self._touched, {}, []
+        """Those of the backlog, or of a part of a long one."""
+        touched, changes = self._take_keys(), []
         for tier, index in self._indexes.items():
             told = self._told[tier]
             removed = [key for key in touched if key in told and key not in index]
@@ -113,6 +126,26 @@ class Journal:
             changes.append(Change(tier, removed, [self._blocks[key] for key in stored]))
         self._drop_gone(touched)
         return changes
+
+    def _take_keys(self) -> list[bytes]:
+        if len(self._backlog) <= _TURN_KEYS:
+            keys = list(self._backlog)
+            self._backlog.clear()
+            return keys
+        taken: set[bytes] = set()
+        while self._backlog and len(taken) < _TURN_KEYS:
+            key, _ = self._backlog.popitem()
+            taken.add(key)
+            # Its parents come along, so that none is told after it.
+            while (key := self._touched_parent(key)) and key not in taken:
+                self._backlog.pop(key, None)
+                taken.add(key)
+        return list(taken)
+
+    def _touched_parent(self, key: bytes) -> bytes:
+        """Empty if it has no parent, or one that has not been touched."""
+        parent = _Block(*pickle.loads(self._blocks[key])).parent
+        return parent if parent and (parent in self._backlog or parent in self._touched) else b""
 
     def all_told(self) -> Iterator[Change]:
         """What it has told so far. It can be iterated without the lock, until `take_changes`."""
@@ -125,6 +158,7 @@ class Journal:
         for key in keys:
             del self._blocks[key]
             self._touched.pop(key, None)
+            self._backlog.pop(key, None)
 
     def removed(self, change: Change) -> Iterator[BlocksRemoved]:
         if keys := tuple(change.removed):

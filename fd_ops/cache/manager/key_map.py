@@ -75,6 +75,9 @@ class _Sharded(MutableMapping[bytes, Any]):
     def pop(self, key: bytes, *default: Any) -> Any:
         return self._shards[key[0]].pop(key, *default)
 
+    def popitem(self) -> tuple[bytes, Any]:
+        return next(filter(None, self._dicts), {}).popitem()
+
     def count_leading(self, keys: Sequence[bytes]) -> int:
         shards = self._shards
         return next((n for n, key in enumerate(keys) if key not in shards[key[0]]), len(keys))
