@@ -2,8 +2,9 @@
 
 import heapq
 from array import array
-from collections.abc import Callable, Iterable, Sequence
-from itertools import islice
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import compress, islice
+from typing import Any
 
 from fd_ops.cache.manager.eviction.shared import SharedPolicy
 from fd_ops.cache.manager.pools.pool import Taken
@@ -11,22 +12,40 @@ from fd_ops.cache.manager.pools.ranked_pool import RankedPool
 from fd_ops.cache.manager.pools.slab_queues import SlabQueues
 
 
-class LowestFirst(set[int]):
+class LowestFirst:
     """Free blocks. Giving out the lowest packs the blocks in use into few slabs."""
 
-    def __init__(self) -> None:
+    def __init__(self, capacity: int) -> None:
         self._heap: list[int] = []  # it may also have blocks that were discarded
+        self._has = bytearray(capacity)  # a set would pause to grow
+        self._count = 0
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __contains__(self, block: Any) -> bool:
+        return bool(self._has[block])
+
+    def __iter__(self) -> Iterator[int]:
+        return compress(range(len(self._has)), self._has)
 
     def extend(self, blocks: Iterable[int]) -> None:
         for block in blocks:
-            self.add(block)
+            self._count += 1 - self._has[block]
+            self._has[block] = 1
             heapq.heappush(self._heap, block)
 
     def pop(self) -> int:
-        while (block := heapq.heappop(self._heap)) not in self:
+        while not self._has[block := heapq.heappop(self._heap)]:
             pass
-        self.remove(block)
+        self._has[block] = 0
+        self._count -= 1
         return block
+
+    def discard(self, blocks: Iterable[int]) -> None:
+        for block in blocks:
+            self._count -= self._has[block]
+            self._has[block] = 0
 
 
 class SlabPool(RankedPool):
@@ -50,7 +69,7 @@ class SlabPool(RankedPool):
         super().__init__(self.share, on_failure, capacity)
         self.pages = pages
         self.unheld = SlabQueues(-(-capacity // pages), pages)  # its slabs without a held block
-        self._free: LowestFirst = LowestFirst()
+        self._free: LowestFirst = LowestFirst(capacity)
         self._vacate = vacate
         self._block_weights = array("i", [0]) * capacity
 
@@ -87,7 +106,7 @@ class SlabPool(RankedPool):
             self.unpublish(block)
         self.release(cached)
         self._vacate(Taken(free + cached, keys, len(spare)))
-        self._free.difference_update(blocks)
+        self._free.discard(blocks)
         self.size -= len(blocks)
         for slab in slabs:
             self.unheld.remove(slab)
