@@ -26,6 +26,7 @@ __all__ = [
 _FP8_MAX = np.float32(448)
 _FP8_VALUES = np.arange(256, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn).astype(np.float64)
 _NEGATED_CHANNELS = 0xD44E2E09540F51BF  # bit c % 64 is set if rotating a row negates channel c
+_LEVELS = np.array([step * (abs(step) + 8) for step in range(-8, 8)])  # of the 4-bit codes
 _MAX_LOGITS = 1 << 20  # held at once; bounds the memory of a long prefill
 
 
@@ -268,6 +269,7 @@ def quantize_integers(
     "int8" has 8 bits in K and V, "k8v4" has 8 in K and 4 in V, and "int4" has 4 in both. `x` is
     `[..., head_dim]`, the bytes are `[..., head_dim * bits // 8]`, and the scales `[...]`.
     The bytes are int8, like the cache's tensors, but the codes in them are unsigned.
+    The scale of a 4-bit row may be negative.
     The rows are keys unless `values` is set: with 4 bits the two are rounded differently.
     """
     x = np.asarray(x, np.float32)
@@ -275,7 +277,7 @@ def quantize_integers(
     z, root = _spread(x, run), np.float32(run**0.5)
     absmax = np.abs(z).max(axis=-1, keepdims=True)
     empty = absmax < 2.0**-110
-    absmax = np.where(empty, 1, absmax)
+    z, absmax = np.where(empty, 1, z), np.where(empty, 1, absmax)
     with np.errstate(over="ignore"):
         if bits == 8:
             codes, scales = _encode_8_bits(z, absmax, root, scale_dtype)
@@ -297,34 +299,36 @@ def _encode_8_bits(z: Any, absmax: Any, root: Any, dtype: DTypeLike) -> tuple[An
 def _encode_4_bits(
     z: Any, tangent: Any, absmax: Any, root: Any, dtype: DTypeLike
 ) -> tuple[Any, Any]:
-    """Of four step sizes the one that fits best, with the scale that does not shrink the row."""
+    """Of eight step sizes the one that fits best, with the scale that does not shrink the row."""
+    peak = np.where(z.max(axis=-1, keepdims=True) == absmax, absmax, -absmax)
 
     def in_fixed_point(rows: Any) -> Any:
-        return 2 * np.floor(rows * (512 / absmax)).astype(np.int32) + 1
+        return 2 * np.floor(rows * (-512 / peak)).astype(np.int32) + 1
 
-    fixed = in_fixed_point(z)
-    tried = np.stack([_levels(fixed, reach) for reach in range(15, 19)])
-    reach = 15 + np.argmax(np.square(_dot(fixed, tried)) / _dot(tried, tried), axis=0)
+    fixed, reaches = in_fixed_point(z), np.arange(104, 147, 6)
+    tried = (_LEVELS[_nearest_codes(fixed, reach)] for reach in reaches)
+    reach = reaches[np.argmax([np.square(_dot(fixed, y)) / _dot(y, y) for y in tried], axis=0)]
     if tangent is None:
-        levels = _levels(fixed, reach)
+        codes = _nearest_codes(fixed, reach)
     else:
-        levels = _untwisted_levels(fixed, in_fixed_point(tangent), reach)
-    scales = absmax / 512 * (_dot(fixed, fixed) / _dot(fixed, levels)) * root
-    return (levels + 15) // 2, np.minimum(scales, _largest(dtype)).astype(dtype)
+        codes = _untwisted_codes(fixed, in_fixed_point(tangent), reach)
+    scales = peak / -1024 * (_dot(fixed, fixed) / _dot(fixed, _LEVELS[codes])) * root
+    return codes, scales.astype(dtype)
 
 
-def _untwisted_levels(fixed: Any, tangent: Any, reach: Any) -> Any:
-    """A key's levels after the small turn that leaves them most nearly across its tangent."""
-    turn, tried = np.zeros_like(reach), [_levels(fixed, reach)]
+def _untwisted_codes(fixed: Any, tangent: Any, reach: Any) -> Any:
+    """A key's codes after the small turn that leaves its levels most nearly across its tangent."""
+    turn, tried = np.zeros_like(reach), [_nearest_codes(fixed, reach)]
     for stride in (8, 4, 2, 1):
-        turn += np.where(_dot(tangent, tried[-1]) > 0, -stride, stride)
-        tried.append(_levels(fixed + (tangent * turn >> 9), reach))
-    best = np.argmin(np.abs(_dot(tangent, np.stack(tried))), axis=0, keepdims=True)
+        turn += np.where(_dot(tangent, _LEVELS[tried[-1]]) > 0, -stride, stride)
+        tried.append(_nearest_codes(fixed + (tangent * turn >> 9), reach))
+    best = np.argmin(np.abs(_dot(tangent, _LEVELS[np.stack(tried)])), axis=0, keepdims=True)
     return np.take_along_axis(np.stack(tried), best, axis=0)[0]
 
 
-def _levels(fixed: Any, reach: Any) -> Any:
-    return (fixed * reach >> 10 | 1).clip(-15, 15)
+def _nearest_codes(fixed: Any, reach: Any) -> Any:
+    """Of the levels nearest to `fixed * reach / 1024`. A tie goes towards 0."""
+    return np.searchsorted(512 * (_LEVELS[:-1] + _LEVELS[1:]), fixed * reach + (fixed < 0))
 
 
 def _dot(a: Any, b: Any) -> Any:
@@ -338,7 +342,9 @@ def dequantize_integers(data: ArrayLike, scales: ArrayLike, bits: int) -> NDArra
     run = _run_length(head_dim, bits)
     if bits == 4:
         codes = np.stack([codes & 15, codes >> 4], axis=-1).reshape(*codes.shape[:-1], head_dim)
-    rotated = (codes - (128.0 if bits == 8 else 7.5)) * np.asarray(scales, np.float64)[..., None]
+    rotated = (codes - 128.0 if bits == 8 else _LEVELS[codes]) * np.asarray(scales, np.float64)[
+        ..., None
+    ]
     runs = rotated.reshape(-1, run) @ _hadamard(np.eye(run) / run**0.5, run)
     return np.asarray(runs.reshape(rotated.shape) * _signs(head_dim))
 

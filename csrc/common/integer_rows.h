@@ -6,8 +6,8 @@
 //    The row that is stored is z * sqrt(run): x in other orthonormal axes.
 // 2. absmax is the largest |z|. Below kSmallestAbsmax the scale is 0 and every code is the middle
 //    one, 128 or 8. A row that is not finite gets the scale NaN.
-// 3. Int8Row or Int4Row gives the codes and the scale, which is capped at scale_dtype's largest
-//    value. A 4-bit row has channel 2j in the low half of byte j.
+// 3. Int8Row or Int4Row gives the codes and the scale. value = level(code - kMiddle) * scale, and
+//    no level is larger than 128. A 4-bit row has channel 2j in the low half of byte j.
 //
 // Attention rotates q alike, and rotates its output back, saturating at the model dtype's largest
 // value. `Floats` and `Ints` below are scalars or the compiler's vectors.
@@ -36,10 +36,14 @@ FD_RULE int run_length(int row_size) {
 
 FD_RULE float root_of_run(int run) { return run == 64 ? 8.f : run == 32 ? 5.65685425f : 4.f; }
 
-// value = (code - kMiddle) * scale
 struct Int8Row {
   static constexpr int kBits = 8;
-  static constexpr float kMiddle = 128;
+  static constexpr int kMiddle = 128;
+
+  template <typename Numbers>
+  FD_RULE Numbers level(Numbers step) {
+    return step;
+  }
 
   // It is rounded up to scale_dtype.
   FD_RULE float scale(float absmax, int run) { return absmax / 127 * root_of_run(run); }
@@ -48,10 +52,11 @@ struct Int8Row {
   FD_RULE float code_factor(float stored_scale, int run) { return root_of_run(run) / stored_scale; }
 };
 
-// value = (code - kMiddle) * scale
-//
-// Sixteen levels are so few that it pays to try several step sizes and keep the closest fit. The
-// search is in integers, so its sums have the same bits in any order.
+// A spread row is close to normal, so the sixteen levels lie closest together near 0: they are
+// -128, -105, -84 ... -9, 0, 9 ... 84, 105. The scale takes the sign that puts the row's peak, its
+// z of the largest size (of two the positive one), on the longer side. Several sizes of it are
+// tried, and the closest fit is kept. The search is in integers, so its sums have the same bits in
+// any order.
 //
 // A key then gets a second search. RoPE turns channels c and c + size / 2 together, so rounding
 // that turns a key looks like a change of its position, and costs far more than other errors. The
@@ -60,23 +65,28 @@ struct Int8Row {
 // its levels come out at right angles to the tangent. A reader need not know.
 struct Int4Row {
   static constexpr int kBits = 4;
-  static constexpr float kMiddle = 7.5f;
-  // The half steps that absmax may span. Beyond 16 the largest values are clipped.
-  static constexpr int kFirstReach = 15, kLastReach = 18;
+  static constexpr int kMiddle = 8;
+  // The sizes, among the levels, that the peak may have.
+  static constexpr int kFirstReach = 104, kLastReach = 146, kReachStride = 6;
 
-  // A value in fixed point is the odd number u = 2 * floor(z * this) + 1, where absmax is 1024.
-  FD_RULE float fixed_point_factor(float absmax) { return 512 / absmax; }
-
-  // The value in half steps: odd, from -15 to 15.
-  template <typename Ints>
-  FD_RULE Ints level(Ints u, int reach) {
-    const Ints odd = (u * reach) >> 10 | 1;
-    return odd > 15 ? 15 : odd < -15 ? -15 : odd;
+  template <typename Numbers>
+  FD_RULE Numbers level(Numbers step) {
+    return step * ((step < 0 ? -step : step) + 8);
   }
 
+  // A value in fixed point is the odd number u = 2 * floor(z * this) + 1, where the peak is -1024.
+  FD_RULE float fixed_point_factor(float peak) { return -512 / peak; }
+
+  // The step, from -8 to 7, whose level is nearest to u * reach / 1024. Of two it is the smaller in
+  // size.
   template <typename Ints>
-  FD_RULE Ints code(Ints level) {
-    return (level + 15) >> 1;
+  FD_RULE Ints nearest_step(Ints u, int reach) {
+    const Ints size = (u < 0 ? -u : u) * reach;
+    // A straight line is never too high, and one too low at most.
+    const Ints line = (size + (8 << 10)) >> 14, low = line > 7 ? 7 : line;
+    const Ints halfway = (low * (low + 9) << 10) + (9 << 9);
+    const Ints steps = size > halfway ? low + 1 : low;
+    return u < 0 ? -steps : steps > 7 ? 7 : steps;
   }
 
   // From a row's sums of u * level and level * level.
@@ -89,7 +99,7 @@ struct Int4Row {
   FD_RULE int best_reach(Fit fit_at) {
     int best = 0;
     float closest = 0;
-    for (int reach = kFirstReach; reach <= kLastReach; ++reach) {
+    for (int reach = kFirstReach; reach <= kLastReach; reach += kReachStride) {
       const float fit = fit_at(reach);
       if (fit > closest) best = reach, closest = fit;
     }
@@ -119,8 +129,8 @@ struct Int4Row {
 
   // The scale with which the error is at right angles to the row. Least squares would shrink every
   // row, and that error does not average out over tokens. It is rounded to nearest.
-  FD_RULE float scale(float absmax, int run, int32_t u_u, int32_t u_level) {
-    return absmax / 512 * (float(u_u) / float(u_level)) * root_of_run(run);
+  FD_RULE float scale(float peak, int run, int32_t u_u, int32_t u_level) {
+    return peak / -1024 * (float(u_u) / float(u_level)) * root_of_run(run);
   }
 };
 

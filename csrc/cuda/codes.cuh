@@ -8,19 +8,25 @@
 
 namespace fd::cuda {
 
-// The codes of a 32-bit word, exactly, as pairs of float16. Each kind of code gives them in two
-// orders: `widen` pairs neighbours, and `widen_across` pairs the i-th codes of the word's halves.
+// The codes of a 32-bit word, exactly, as pairs of float16 that count in the codes' kUnit. Each
+// kind of code gives them in two orders: `widen` pairs neighbours, and `widen_across` pairs the
+// i-th codes of the word's halves.
 template <int kCodeBits>
 struct Pairs {
   uint32_t at[16 / kCodeBits];
 };
 
+struct DefaultCodes {
+  static constexpr float kUnit = 1.f;
+  static constexpr bool kSignedScale = false;
+};
+
 // The model's own type.
-struct Floats {
+struct Floats : DefaultCodes {
   static constexpr int kBits = 16;
 };
 
-struct E4m3Codes {
+struct E4m3Codes : DefaultCodes {
   static constexpr int kBits = 8;
   static constexpr float kLargest = 448.f;
 
@@ -60,7 +66,7 @@ __device__ inline uint32_t subtract(uint32_t pair, float amount) {
   return bits_as<uint32_t>(__hsub2(bits_as<half2>(pair), __float2half2_rn(amount)));
 }
 
-struct Int8Codes {
+struct Int8Codes : DefaultCodes {
   static constexpr int kBits = 8;
 
   __device__ static Pairs<8> widen(uint32_t codes) {
@@ -80,6 +86,8 @@ struct Int8Codes {
 
 struct Int4Codes {
   static constexpr int kBits = 4;
+  static constexpr float kUnit = 64.f;
+  static constexpr bool kSignedScale = true;
 
   __device__ static Pairs<4> widen(uint32_t codes) {
     const auto byte = [&](int i) {
@@ -93,13 +101,15 @@ struct Int4Codes {
   }
 
  private:
-  // Of bits 4 to 7 of each half. 0x5400 is 64, in which bit 4 counts 1.
+  // Of bits 4 to 7 of each half. 0x4800 is 8, in which bit 4 counts 1/8. With v = step / 8,
+  // Int4Row::level is 64 * (v * |v| + v).
   __device__ static uint32_t pair_of(uint32_t bits) {
     // (bits & mask) | power, of which the compiler would make two instructions.
     asm("lop3.b32 %0, %1, %2, %3, 0xea;"
         : "=r"(bits)
-        : "r"(bits), "n"(0x00f000f0), "n"(0x54005400));
-    return subtract(bits, 64.f + Int4Row::kMiddle);
+        : "r"(bits), "n"(0x00f000f0), "n"(0x48004800));
+    const half2 v = bits_as<half2>(subtract(bits, 8.f + Int4Row::kMiddle / 8.f));
+    return bits_as<uint32_t>(__hfma2(v, __habs2(v), v));
   }
 };
 

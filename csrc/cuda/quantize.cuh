@@ -60,7 +60,7 @@ class IntegerRow {
     for_each_value([&](int p, int i) { absmax_ = max_or_nan(absmax_, fabsf(z_[p].x[i])); });
     absmax_ = over_row(absmax_, [](float a, float b) { return max_or_nan(a, b); });
     const bool narrow = Format::bits(of_v) == 4;
-    if (Format::Value::kBits == 4) encode(Int4Row{}, row, of_v, scale_dtype);
+    if (Format::Value::kBits == 4) encode(Int4Row{}, row, of_v);
     if (!narrow) encode(Int8Row{}, scale_dtype);
     if (absmax_ >= kSmallestAbsmax && absmax_ < INFINITY) return;
     scale = absmax_ < kSmallestAbsmax ? 0.f : NAN;
@@ -130,16 +130,20 @@ class IntegerRow {
     return c;
   }
 
-  __device__ void encode(Int4Row rule, const Chunk (&row)[kPasses], bool of_v,
-                         FdDtype scale_dtype) {
-    const float factor = rule.fixed_point_factor(absmax_);
+  __device__ void encode(Int4Row rule, const Chunk (&row)[kPasses], bool of_v) {
+    float highest = 0.f;
+    for_each_value([&](int p, int i) { highest = fmaxf(highest, z_[p].x[i]); });
+    highest = over_row(highest, [](float a, float b) { return fmaxf(a, b); });
+    const float peak = highest == absmax_ ? absmax_ : -absmax_;
+    const float factor = rule.fixed_point_factor(peak);
     const auto fixed = [&](float z) { return 2 * __float2int_rd(z * factor) + 1; };
     int u[kPasses][kChunk] = {}, along[kPasses][kChunk] = {};
     for_each_value([&](int p, int i) { u[p][i] = fixed(z_[p].x[i]); });
+    const auto step = [&](int p, int i, int reach, int turn) {
+      return rule.nearest_step(rule.turned(u[p][i], along[p][i], turn), reach);
+    };
     const auto levels = [&](int reach, int turn) {
-      return [&, reach, turn](int p, int i) {
-        return rule.level(rule.turned(u[p][i], along[p][i], turn), reach);
-      };
+      return [&, reach, turn](int p, int i) { return rule.level(step(p, i, reach, turn)); };
     };
     const auto u_at = [&](int p, int i) { return u[p][i]; };
     const int reach = rule.best_reach([&](int tried) {
@@ -157,10 +161,8 @@ class IntegerRow {
       const auto along_at = [&](int p, int i) { return along[p][i]; };
       turn = rule.best_turn([&](int tried) { return dot(along_at, levels(reach, tried)); });
     }
-    const auto level = levels(reach, turn);
-    scale = fminf(rule.scale(absmax_, run_length(columns_), dot(u_at, u_at), dot(u_at, level)),
-                  scale_dtype == FD_FLOAT32 ? FLT_MAX : kLargestOf<T>);
-    put_codes<4>([&](int p, int i) { return rule.code(level(p, i)); });
+    scale = rule.scale(peak, run_length(columns_), dot(u_at, u_at), dot(u_at, levels(reach, turn)));
+    put_codes<4>([&](int p, int i) { return step(p, i, reach, turn) + rule.kMiddle; });
   }
 
   int columns_;

@@ -36,8 +36,8 @@ OPTIONS = {
     "tree": dict(seqs=BATCHES["draft"], tree=True, window_left=100),
     "huge_queries": dict(q_gain=1e7, k_gains=(1e-11, 2e-7), v_gains=(1e-6, 1e6)),
 }
-# The relative error of normal rows: near 0.006 with 8 bits and 0.1 with 4.
-ROW_ERRORS = {8: 0.008, 4: 0.11}
+# The relative error of normal rows: near 0.006 with 8 bits and 0.085 with 4.
+ROW_ERRORS = {8: 0.008, 4: 0.09}
 
 every_integer_format = each("base", INTEGER_FORMATS)
 
@@ -115,10 +115,35 @@ def test_the_stored_form_never_changes():
     codes, scales = reference.quantize_integers(x, 8, "float32")
     assert (codes[0].tolist(), scales[0]) == ([1] * 64, 1)
     assert codes[1, :8].tobytes().hex() == "f0753bb6bea89975"
-    codes, scales = reference.quantize_integers(x, 4, "bfloat16", values=True)
-    assert (codes[1, :8].tobytes().hex(), float(scales[1])) == ("7fb3ac798a8a7d0e", 0.51171875)
-    key, _ = reference.quantize_integers(x, 4, "bfloat16")
-    assert (key[1] ^ codes[1]).tolist() == [0] * 31 + [1]
+    row = 3 - np.arange(64) % 13
+    codes, scale = reference.quantize_integers(row, 4, "bfloat16", values=True)
+    assert (codes[:8].tobytes().hex(), float(scale)) == ("9c3a88ace78ba0aa", -0.1015625)
+    key, _ = reference.quantize_integers(row, 4, "bfloat16")
+    assert (key ^ codes).tolist() == [0] * 28 + [16, 0, 0, 0]
+
+
+def test_the_levels_of_4_bits():
+    """A row of equal codes rotates back into channel 0, negated and 8 times as large."""
+    rows = np.repeat(0x11 * np.arange(16, dtype=np.uint8)[:, None], 32, axis=1)
+    levels = reference.dequantize_integers(rows, np.full(16, -1 / 8), 4)[:, 0]
+    assert levels.tolist() == [
+        -128,
+        -105,
+        -84,
+        -65,
+        -48,
+        -33,
+        -20,
+        -9,
+        0,
+        9,
+        20,
+        33,
+        48,
+        65,
+        84,
+        105,
+    ]
 
 
 @pytest.mark.sanitize

@@ -79,6 +79,12 @@ FD_INLINE int32_t dot(const Ints* a, const Ints* b, int vectors) {
   return sum;
 }
 
+inline float max_of(const float* row, int count) {
+  Floats largest = load(row);
+  for (int i = kLanes; i < count; i += kLanes) largest = max(largest, load(row + i));
+  return reduce(largest, [](Floats a, Floats b) { return max(a, b); });
+}
+
 FD_INLINE Ints floor_of(Floats x) {
   const Ints truncated = __builtin_convertvector(x, Ints);
   return to_floats(truncated) > x ? truncated - 1 : truncated;
@@ -91,7 +97,7 @@ struct IntegerCache {
   static constexpr int kBits = Rule::kBits;
   static constexpr bool kRotated = true;
   static constexpr bool kAllowsTwins = true;
-  using Element = BFloat16;  // holds every code exactly
+  using Element = BFloat16;  // holds every level exactly
   // A rotated value can be 8 times the model's largest, so attention sees rows 16 times smaller.
   static constexpr float kScaleFactor = 1.f / 16;
 
@@ -106,10 +112,10 @@ struct IntegerCache {
         const Words both = widen(load<Bytes>(from));
         even = both & 0xf, odd = both >> 4;
       }
-      const auto centred = [](Words code) {
-        return bits_of(to_floats(Ints(code)) - Rule::kMiddle);
+      const auto level = [](Words code) {
+        return bits_of(to_floats(Rule::level(Ints(code) - Rule::kMiddle)));
       };
-      store(to, centred(even) >> 16 | centred(odd));
+      store(to, level(even) >> 16 | level(odd));
     });
   }
 
@@ -158,16 +164,19 @@ struct IntegerCache {
 
   static void encode(Int4Row rule, const float* z, const float* tangent, int count, float absmax,
                      FdDtype scale_dtype, char* to, char* scale_to) {
-    Ints u[kMaxHeadDim / kLanes], along[kMaxHeadDim / kLanes], levels[kMaxHeadDim / kLanes];
+    constexpr int kMost = kMaxHeadDim / kLanes;
+    Ints u[kMost], along[kMost], steps[kMost], levels[kMost];
     const int vectors = count / kLanes;
-    const float factor = rule.fixed_point_factor(absmax);
+    const float peak = max_of(z, count) == absmax ? absmax : -absmax;
+    const float factor = rule.fixed_point_factor(peak);
     for (int i = 0; i < vectors; ++i) {
       u[i] = 2 * floor_of(load(z + i * kLanes) * factor) + 1;
       along[i] = kTurns ? 2 * floor_of(load(tangent + i * kLanes) * factor) + 1 : Ints{};
     }
     const auto round = [&](int reach, int turn) {
       for (int i = 0; i < vectors; ++i) {
-        levels[i] = rule.level(rule.turned(u[i], along[i], turn), reach);
+        steps[i] = rule.nearest_step(rule.turned(u[i], along[i], turn), reach);
+        levels[i] = rule.level(steps[i]);
       }
     };
     const int reach = rule.best_reach([&](int tried) {
@@ -180,11 +189,11 @@ struct IntegerCache {
     };
     round(reach, kTurns ? rule.best_turn(twist) : 0);
     const float scale =
-        rule.scale(absmax, run_length(count), dot(u, u, vectors), dot(u, levels, vectors));
-    write_scale(scale_dtype, lesser(scale, largest_of(scale_dtype)), scale_to);
+        rule.scale(peak, run_length(count), dot(u, u, vectors), dot(u, levels, vectors));
+    write_scale(scale_dtype, scale, scale_to);
     for (int i = 0; i < vectors; i += 2, to += kLanes) {
-      const Shorts strip[] = {narrow(Words(rule.code(levels[i]))),
-                              narrow(Words(rule.code(levels[i + 1])))};
+      const Shorts strip[] = {narrow(Words(steps[i] + rule.kMiddle)),
+                              narrow(Words(steps[i + 1] + rule.kMiddle))};
       const Words pairs = load<Words>(strip);
       store(to, narrow(narrow((pairs | pairs >> 12) & 0xff)));
     }

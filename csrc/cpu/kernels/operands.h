@@ -39,16 +39,16 @@ struct ForKeys {
 
 #ifdef FD_BF16_KERNELS
 // Two int16, at the rate of two bfloat16. A rotated query would lose too much in bfloat16, and
-// keeps 14 bits or more here. Each counts halves, since 4-bit codes stand for odd halves.
+// keeps about 15 bits here.
 struct IntegerTwins {
   static constexpr int kPerLane = 2;
 
   static float scale_query(float* row, int count, float factor) {
-    // Sums with 8-bit codes, which reach 256 halves, must fit in 32 bits.
-    const float halves = lesser(INT16_MAX, INT32_MAX / 256 / count - 1);
-    const float unit = greater(absmax(row, count) / halves, __FLT_MIN__);
-    update_vectors(row, count, [=](Floats x, int) { return x * (0.5f / unit); });
-    return factor * (0.5f * unit);
+    // Sums with levels of up to 128 must fit in 32 bits.
+    const float units = lesser(INT16_MAX, INT32_MAX / 128 / count - 1);
+    const float unit = greater(absmax(row, count) / units, __FLT_MIN__);
+    update_vectors(row, count, [=](Floats x, int) { return x * (1 / unit); });
+    return factor * unit;
   }
 
   static FD_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
@@ -59,9 +59,9 @@ struct IntegerTwins {
   template <typename Format>
   static FD_INLINE Floats read(const char* strip, int) {
     // 0x1.8p23 leaves the nearest integer in the low bits.
-    const auto halves = [](Floats x) { return bits_of(fma(x, splat(2), splat(0x1.8p23f))); };
+    const auto rounded = [](Floats x) { return bits_of(x + 0x1.8p23f); };
     const Pair both = Format::read_strip(strip);
-    return from_bits((halves(both.first) & 0xffff) | halves(both.second) << 16);
+    return from_bits((rounded(both.first) & 0xffff) | rounded(both.second) << 16);
   }
 };
 

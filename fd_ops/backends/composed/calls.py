@@ -93,7 +93,7 @@ def _require_composable(options: Options) -> None:
 
 
 def _require_composable_format(number: int) -> None:
-    if (named := numbered_format(number)) and named.rotated and not _LIMITS.integer_formats:
+    if (named := numbered_format(number)) and named.rotated:
         raise ValueError(f"cache_format {named.name} has no kernels on an XPU")
 
 

@@ -40,12 +40,13 @@ def quantized(layer, cache_format):
 def decoded(codes, scales, bits):
     codes = codes.view(torch.uint8)
     if bits == 4:
-        centred = torch.stack([codes & 15, codes >> 4], dim=-1).flatten(-2).float() - 7.5
+        steps = torch.stack([codes & 15, codes >> 4], dim=-1).flatten(-2).float() - 8
+        levels = steps * (steps.abs() + 8)
     else:
-        centred = codes.float() - 128
-    dim = centred.shape[-1]
+        levels = codes.float() - 128
+    dim = levels.shape[-1]
     axes = reference.dequantize_integers(np.eye(dim, dtype=np.uint8) + 128, np.ones(dim), 8)
-    return centred * scales.float()[..., None] @ torch.as_tensor(axes, device=DEVICE).float()
+    return levels * scales.float()[..., None] @ torch.as_tensor(axes, device=DEVICE).float()
 
 
 @pytest.mark.parametrize("name", [*TARGETS, *OTHERS])

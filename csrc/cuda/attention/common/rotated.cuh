@@ -30,26 +30,22 @@ __device__ inline float rotate_query(const AttentionArgs& a, uint32_t (&pairs)[k
   return unit;
 }
 
-// `values` are sums weighted by the probabilities of `softmax`, of which a lane holds neighbouring
-// columns in kAdjacent tiles. Only the first kHalves * 8 rows are in use.
-template <typename T, int kAdjacent, int kHalves = 2, int kTiles>
+// `values` are sums of widened Codes, weighted by the probabilities of `softmax`, of which a lane
+// holds neighbouring columns in kAdjacent tiles. Only the first kHalves * 8 rows are in use.
+template <typename T, typename Codes, int kAdjacent, int kHalves = 2, int kTiles>
 __device__ inline void restore_values(const AttentionArgs& a, float (&values)[kTiles][4],
                                       const Softmax& softmax) {
 #pragma unroll
   for (int half = 0; half < kHalves; ++half) {
     float x[2 * kTiles];
 #pragma unroll
-    for (int n = 0; n < 2 * kTiles; ++n) x[n] = values[n / 2][2 * half + n % 2];
+    for (int n = 0; n < 2 * kTiles; ++n) x[n] = values[n / 2][2 * half + n % 2] * Codes::kUnit;
     Hadamard<4, 2 * kAdjacent>(a.v_head_dim).restore(x);
-    // The codes' errors can carry a value past T's range. And no code of four bits is zero, so a
-    // row of zeros leaves a trace of ValueScale's floor.
-    const float sum = quad_sum(softmax.sum[half]);
-    const float most = sum * kLargestOf<T>, least = sum * (0x1p7f * ValueScale::kFloor);
+    // The codes' errors can carry a value past T's range.
+    const float most = quad_sum(softmax.sum[half]) * kLargestOf<T>;
 #pragma unroll
-    for (int n = 0; n < 2 * kTiles; ++n) {
-      const float capped = max_or_nan(min_or_nan(x[n], most), -most);
-      values[n / 2][2 * half + n % 2] = fabsf(x[n]) < least ? 0.f : capped;
-    }
+    for (int n = 0; n < 2 * kTiles; ++n)
+      values[n / 2][2 * half + n % 2] = max_or_nan(min_or_nan(x[n], most), -most);
   }
 }
 

@@ -86,7 +86,7 @@ class Queries {
 };
 
 // The scales of this lane's columns, among kKeys keys from row `first` of a stage on. Each lane
-// prepares one key's.
+// prepares one key's. The sign of V's scale, where it has one, travels in its inverse.
 template <typename T, typename Stage, int kKeys>
 class StageScales {
  public:
@@ -98,8 +98,9 @@ class StageScales {
       return load_scale<T>(a.cache, stage + first * a.scale_pitch + offset);
     };
     const float key = load(Stage::kKScales + offsets[0]);
-    const ValueScale value =
-        ValueScale::of<typename Stage::Format>(load(Stage::kVScales + offsets[1]));
+    const float v_scale = load(Stage::kVScales + offsets[1]);
+    ValueScale value = ValueScale::of<typename Stage::Format>(size_of(v_scale));
+    if (kSigned) value.inverse = copysignf(value.inverse, v_scale);
 #pragma unroll
     for (int n = 0; n < kKeys / 4; ++n) {
       const int owner = lane_key(n / 2 * 8 + n % 2);
@@ -111,9 +112,22 @@ class StageScales {
 
   __device__ float key(int column) const { return keys_[place(column)]; }
   __device__ float log_value(int column) const { return values_[place(column)].log; }
-  __device__ float inverse_value(int column) const { return values_[place(column)].inverse; }
+  __device__ float inverse_value(int column) const {
+    return size_of(values_[place(column)].inverse);
+  }
+
+  // Call after `weigh_codes`, which knows only the sizes of V's scales.
+  template <int kTiles, int kValues>
+  __device__ void apply_signs(float (&probabilities)[kTiles][kValues]) const {
+    if (!kSigned) return;
+    for_each(probabilities,
+             [&](float& p, int, int column) { p = copysignf(p, values_[place(column)].inverse); });
+  }
 
  private:
+  static constexpr bool kSigned = Stage::Format::Value::kSignedScale;
+
+  __device__ static float size_of(float scale) { return kSigned ? fabsf(scale) : scale; }
   __device__ static int place(int column) { return column / 8 * 2 + column % 2; }
 
   float keys_[kKeys / 4];

@@ -36,7 +36,8 @@ class WarpAttention {
     for (int of_v : {0, 1})
       scale_offsets_[of_v] = Stage::scale_offset(a, of_v, piece.kv_head, lane_id() % kKeys);
     for (int half : {0, 1})
-      factor_[half] = a.scale * kLog2E * (kSharesScores ? 1.f : queries_.unit[half]);
+      factor_[half] =
+          a.scale * (kLog2E * Format::Key::kUnit) * (kSharesScores ? 1.f : queries_.unit[half]);
   }
 
   __device__ auto rescaler() {
@@ -52,6 +53,7 @@ class WarpAttention {
       float kept[kKeys / 8][2 * kHalves];
       copy_rows(kept, scores);
       weigh_codes(kept, factor_, logits_, key, softmax, scales, rescaler());
+      scales.apply_signs(kept);
       copy_rows(scores, kept);
     } else {
       multiply_keys(scores, shared_address(stage), first);
@@ -97,7 +99,8 @@ class WarpAttention {
             summed[column % kCount][2 * half + column / kCount];
       }
     }
-    if constexpr (Format::kRotated) restore_values<T, kCount, kHalves>(a_, values, softmax);
+    if constexpr (Format::kRotated)
+      restore_values<T, typename Format::Value, kCount, kHalves>(a_, values, softmax);
   }
 
  private:

@@ -77,7 +77,8 @@ class Consumer {
 
       float own[kOwnTiles][4];  // a copy, or wgmma would have to wait for its registers
       memcpy(own, values, sizeof own);
-      if constexpr (kRotated) restore_values<T, 1>(a_, own, softmax);
+      if constexpr (kRotated)
+        restore_values<T, typename Shared::Format::Value, 1>(a_, own, softmax);
       Piece copy = uniform(piece);
       __builtin_assume(!copy.is_shared_prefix());
       Result<T, kValueDim, kOwnTiles> result(a_, copy, first_row, first_tile, own, softmax);

@@ -37,7 +37,7 @@ class RunWidener {
 #pragma unroll
     for (int i = 0; i < kKeys; ++i) {
       ones[i] = __float2half2_rn(1.f);
-      scales[i] = __float2half2_rn(SplitScale::of(value_scale(i)).applied);
+      scales[i] = __float2half2_rn(SplitScale::of<Value>(value_scale(i)).applied);
     }
     for (int column = lane_id() % 8 * 8; column < cache.head_dim; column += 64) {
       const bool has_v = cache.v.data && column < cache.v_head_dim;

@@ -127,11 +127,12 @@ class Widener {
     };
     // MLA's tile is K too, and so stays unscaled.
     const float k = scale_of(k_bits_);
-    const SplitScale v = kMla ? SplitScale{1.f, k} : SplitScale::of(scale_of(v_bits_));
+    const SplitScale v =
+        kMla ? SplitScale{1.f, k} : SplitScale::of<typename Format::Value>(scale_of(v_bits_));
     v_now_ = bits_as<uint32_t>(__float2half2_rn(v.applied));
     auto& table = shared_.scales(use);
     if (lane_ < Walk::kSlabKeys)
-      table.set(warp_ * Walk::kSlabKeys + lane_, k * (a_.scale * kLog2E),
+      table.set(warp_ * Walk::kSlabKeys + lane_, k * (a_.scale * (kLog2E * Format::Key::kUnit)),
                 ValueScale::of<Format>(v.left));
     const bool unscaled = __any_sync(kAllLanes, v.left != 1.f);
     if (lane_ == 0) table.unscaled_values[warp_] = unscaled;
