@@ -6,8 +6,8 @@
 //    The row that is stored is z * sqrt(run): x in other orthonormal axes.
 // 2. absmax is the largest |z|. Below kSmallestAbsmax the scale is 0 and every code is the middle
 //    one, 128 or 8. A row that is not finite gets the scale NaN.
-// 3. Int8Row or Int4Row gives the codes and the scale. value = level(code - kMiddle) * scale, and
-//    no level is larger than 128. A 4-bit row has channel 2j in the low half of byte j.
+// 3. Int8Row or Int4Row gives the codes and the scale. A value is the scale times an integer from
+//    -128 to 127, its code's level. A 4-bit row has channel 2j in the low half of byte j.
 //
 // Attention rotates q alike, and rotates its output back, saturating at the model dtype's largest
 // value. `Floats` and `Ints` below are scalars or the compiler's vectors.
@@ -36,22 +36,20 @@ FD_RULE int run_length(int row_size) {
 
 FD_RULE float root_of_run(int run) { return run == 64 ? 8.f : run == 32 ? 5.65685425f : 4.f; }
 
+// value = (code - kMiddle) * scale
 struct Int8Row {
   static constexpr int kBits = 8;
   static constexpr int kMiddle = 128;
 
-  template <typename Numbers>
-  FD_RULE Numbers level(Numbers step) {
-    return step;
-  }
-
-  // It is rounded up to scale_dtype.
+  // It is rounded up to scale_dtype, or else is its largest value.
   FD_RULE float scale(float absmax, int run) { return absmax / 127 * root_of_run(run); }
 
   // code = 128 + z * this, rounded to the nearest even integer.
   FD_RULE float code_factor(float stored_scale, int run) { return root_of_run(run) / stored_scale; }
 };
 
+// value = level(code - kMiddle) * scale
+//
 // A spread row is close to normal, so the sixteen levels lie closest together near 0: they are
 // -128, -105, -84 ... -9, 0, 9 ... 84, 105. The scale takes the sign that puts the row's peak, its
 // z of the largest size (of two the positive one), on the longer side. Several sizes of it are
@@ -69,20 +67,19 @@ struct Int4Row {
   // The sizes, among the levels, that the peak may have.
   static constexpr int kFirstReach = 104, kLastReach = 146, kReachStride = 6;
 
-  template <typename Numbers>
-  FD_RULE Numbers level(Numbers step) {
+  template <typename Ints>
+  FD_RULE Ints level(Ints step) {
     return step * ((step < 0 ? -step : step) + 8);
   }
 
   // A value in fixed point is the odd number u = 2 * floor(z * this) + 1, where the peak is -1024.
   FD_RULE float fixed_point_factor(float peak) { return -512 / peak; }
 
-  // The step, from -8 to 7, whose level is nearest to u * reach / 1024. Of two it is the smaller in
-  // size.
+  // The step from -8 to 7 whose level is nearest to u * reach / 1024. A tie goes towards 0.
   template <typename Ints>
   FD_RULE Ints nearest_step(Ints u, int reach) {
     const Ints size = (u < 0 ? -u : u) * reach;
-    // A straight line is never too high, and one too low at most.
+    // A straight line gives the right number of steps, or one too few.
     const Ints line = (size + (8 << 10)) >> 14, low = line > 7 ? 7 : line;
     const Ints halfway = (low * (low + 9) << 10) + (9 << 9);
     const Ints steps = size > halfway ? low + 1 : low;

@@ -90,6 +90,14 @@ FD_INLINE Ints floor_of(Floats x) {
   return to_floats(truncated) > x ? truncated - 1 : truncated;
 }
 
+struct Int4Levels {
+  float of_code[16] = {};
+
+  constexpr Int4Levels() {
+    for (int code = 0; code < 16; ++code) of_code[code] = Int4Row::level(code - Int4Row::kMiddle);
+  }
+};
+
 // A struct as cache_formats.h describes them. `Rule` is Int8Row or Int4Row. kTurns: whether a row
 // is turned before it is rounded, as a 4-bit key is.
 template <typename Rule, bool kTurns = false>
@@ -104,18 +112,8 @@ struct IntegerCache {
   static Runs readable(const Runs& stored, int head_dim, Workspace& workspace) {
     constexpr int kStripBytes = kStrip * kBits / 8;
     return widen_runs<kStripBytes>(stored, head_dim, workspace, [](const char* from, char* to) {
-      Words even, odd;
-      if constexpr (kBits == 8) {
-        const Words both = widen(load<Shorts>(from));
-        even = both & 0xff, odd = both >> 8;
-      } else {
-        const Words both = widen(load<Bytes>(from));
-        even = both & 0xf, odd = both >> 4;
-      }
-      const auto level = [](Words code) {
-        return bits_of(to_floats(Rule::level(Ints(code) - Rule::kMiddle)));
-      };
-      store(to, level(even) >> 16 | level(odd));
+      const Pair levels = read_levels(Rule{}, from);
+      store(to, bits_of(levels.first) >> 16 | bits_of(levels.second));
     });
   }
 
@@ -150,6 +148,18 @@ struct IntegerCache {
   }
 
  private:
+  // Of a strip's even codes and of its odd ones.
+  static FD_INLINE Pair read_levels(Int8Row rule, const char* strip) {
+    const Ints both = Ints(widen(load<Shorts>(strip)));
+    return {to_floats((both & 0xff) - rule.kMiddle), to_floats((both >> 8) - rule.kMiddle)};
+  }
+
+  static FD_INLINE Pair read_levels(Int4Row, const char* strip) {
+    static constexpr Int4Levels kLevels;
+    const Words both = widen(load<Bytes>(strip));
+    return {look_up(kLevels.of_code, both), look_up(kLevels.of_code, both >> 4)};
+  }
+
   static void encode(Int8Row rule, const float* z, const float*, int count, float absmax,
                      FdDtype scale_dtype, char* to, char* scale_to) {
     constexpr float kRounder = 0x1.8p23f + Int8Row::kMiddle;  // leaves the code in the low bits

@@ -24,6 +24,12 @@ FD_INLINE Pair unzip_quads(Floats a, Floats b) {
   return {_mm256_permute2f128_ps(a, b, 0x20), _mm256_permute2f128_ps(a, b, 0x31)};
 }
 
+FD_INLINE Floats look_up(const float (&table)[16], Words index) {
+  return _mm256_blendv_ps(_mm256_permutevar8x32_ps(load(table), __m256i(index)),
+                          _mm256_permutevar8x32_ps(load(table + 8), __m256i(index)),
+                          from_bits(index << 28));
+}
+
 FD_INLINE Words widen(Shorts x) { return Words(_mm256_cvtepu16_epi32(__m128i(x))); }
 FD_INLINE Words widen(Bytes x) { return Words(_mm256_cvtepu8_epi32(__m128i{int64_t(x), 0})); }
 FD_INLINE Floats from_half(Shorts x) { return _mm256_cvtph_ps(__m128i(x)); }

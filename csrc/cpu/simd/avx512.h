@@ -31,6 +31,10 @@ FD_INLINE Pair unzip_quads(Floats a, Floats b) {
   return {_mm512_shuffle_f32x4(a, b, 0x88), _mm512_shuffle_f32x4(a, b, 0xdd)};
 }
 
+FD_INLINE Floats look_up(const float (&table)[16], Words index) {
+  return _mm512_permutexvar_ps(__m512i(index), load(table));
+}
+
 FD_INLINE Words widen(Shorts x) { return Words(_mm512_cvtepu16_epi32(__m256i(x))); }
 FD_INLINE Words widen(Bytes x) { return Words(_mm512_cvtepu8_epi32(__m128i(x))); }
 FD_INLINE Shorts narrow(Words x) { return Shorts(_mm512_cvtepi32_epi16(__m512i(x))); }

@@ -43,6 +43,12 @@ FD_INLINE Pair unzip_lanes(Floats a, Floats b) {
 // The even and the odd quads of a, then of b.
 FD_INLINE Pair unzip_quads(Floats a, Floats b) { return {a, b}; }
 
+// The entries that the low four bits of each index name.
+FD_INLINE Floats look_up(const float (&table)[16], Words index) {
+  return Floats{table[index[0] & 15], table[index[1] & 15], table[index[2] & 15],
+                table[index[3] & 15]};
+}
+
 FD_INLINE Words widen(Shorts x) { return __builtin_convertvector(x, Words); }
 FD_INLINE Words widen(Bytes x) { return __builtin_convertvector(x, Words); }
 
