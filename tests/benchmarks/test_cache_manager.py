@@ -2,15 +2,18 @@
 
 import gc
 import itertools
+import threading
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from fd_ops.cache import CacheLayout, CacheManager, ChunkRule, EventFeed, LayerGroup, WindowRule
-from tests.cache.engine import compute, serve, state_group
+from tests.cache.engine import Engine, compute, serve, small_layout, state_group
+from tests.cache.tier_setups import MemoryStore
 from tests.runner.tier_runs import from_each_tier, smollm2_prompts
 
 BLOCK_SIZE, TURN_BLOCKS = 16, 32
@@ -73,50 +76,113 @@ def layout_of(kind, num_blocks, num_tail_blocks):
 
 
 @pytest.fixture
-def own_objects_frozen():
-    """Walking those of the test process takes a full collection over 100 ms."""
+def capacity(benchmark):
+    """Walking the test process's own objects takes a full collection over 100 ms."""
     gc.collect()
     gc.freeze()
-    yield
+    yield 2000 if benchmark.disabled else 10**6
     gc.unfreeze()
 
 
-@pytest.mark.parametrize("kind", ["lru", "adaptive", "lru, events", "adaptive, state, one budget"])
-@pytest.mark.usefixtures("own_objects_frozen")
-def test_no_call_pauses_at_a_million_blocks(benchmark, kind):
-    """While the cache fills and turns over, and is then collected and reset."""
-    capacity = 2000 if benchmark.disabled else 10**6
-    manager = CacheManager.from_layout(
-        layout_of(kind, capacity, capacity // 10),
-        eviction=kind.split(",")[0],
-        events=EventFeed(len) if "events" in kind else None,
-    )
-    prompts, longest = conversations(capacity), Counter()
+class Pauses:
+    """The longest of each call, by the wall clock, so that waits for other threads count too."""
 
-    def timed(call, *arguments, **options):
-        started = time.thread_time()
-        result = call(*arguments, **options)
-        longest[call.__name__] = max(longest[call.__name__], 1e3 * (time.thread_time() - started))
+    def __init__(self, manager, prompts):
+        self.manager, self.prompts, self.longest = manager, prompts, Counter()
+
+    def timed(self, call, *arguments):
+        started = time.perf_counter()
+        result = call(*arguments)
+        milliseconds = 1e3 * (time.perf_counter() - started)
+        self.longest[call.__name__] = max(self.longest[call.__name__], milliseconds)
         return result
 
-    def serve_until(done):
+    def serve_until(self, done):
+        manager, timed = self.manager, self.timed
         while not done():
-            lease = timed(manager.match, tokens := next(prompts))
+            lease = timed(manager.match, tokens := next(self.prompts))
             while lease.computed_tokens < len(tokens):
                 timed(manager.allocate, lease, end := lease.step_end(len(tokens)))
                 timed(manager.commit, lease, end)
             timed(manager.release, lease)
 
-    def measure():
-        serve_until(lambda: manager.stats().evicted_blocks > capacity)
-        timed(gc.collect)
-        timed(manager.reset, "new weights")
-        serve_until(lambda: manager.usage(group="model").cached > capacity // 10)
+    def evict(self, count):
+        self.serve_until(lambda: self.manager.stats().evicted_blocks > count)
 
-    benchmark.pedantic(measure, rounds=1)
-    benchmark.extra_info["longest_ms"] = longest
-    print(f"\n{kind}:", ", ".join(f"{call} {ms:.1f} ms" for call, ms in longest.items()))
-    assert benchmark.disabled or max(longest.values()) < 50
+    def check(self, benchmark, scenario):
+        """Then the cache is collected, reset to the same identity, and partly filled again."""
+
+        def measure():
+            scenario()
+            self.timed(gc.collect)
+            wanted = self.manager.usage(group="model").cached // 10
+            self.timed(self.manager.reset, "weights")
+            self.serve_until(lambda: self.manager.usage(group="model").cached > wanted)
+
+        benchmark.pedantic(measure, rounds=1)
+        benchmark.extra_info["longest_ms"] = self.longest
+        times = ", ".join(f"{call} {ms:.1f} ms" for call, ms in self.longest.items())
+        print(f"\n{benchmark.name}: {times}")
+        assert benchmark.disabled or max(self.longest.values()) < 50
+
+
+@pytest.mark.parametrize("kind", ["lru", "adaptive", "adaptive, state, one budget"])
+def test_no_call_pauses_at_a_million_blocks(benchmark, capacity, kind):
+    layout = layout_of(kind, capacity, capacity // 10)
+    manager = CacheManager.from_layout(layout, eviction=kind.split(",")[0])
+    pauses = Pauses(manager, conversations(capacity))
+    pauses.check(benchmark, lambda: pauses.evict(capacity))
+
+
+def test_a_million_requests_of_one_block(benchmark, capacity):
+    prompts = (np.full(BLOCK_SIZE, name, np.int32) for name in itertools.count())
+    pauses = Pauses(CacheManager(capacity, BLOCK_SIZE), prompts)
+    pauses.check(benchmark, lambda: pauses.evict(capacity // 20))
+
+
+def test_a_million_blocks_with_a_follower_that_asks_for_them_again(benchmark, capacity):
+    feed = EventFeed(len)
+    manager = CacheManager(capacity, BLOCK_SIZE, eviction="lru", events=feed)
+    pauses = Pauses(manager, conversations(capacity))
+
+    def scenario():
+        pauses.evict(capacity // 2)
+        assert feed.flush(600)
+        pauses.timed(feed.resend)
+        with ThreadPoolExecutor(1) as thread:
+            pauses.serve_until(thread.submit(feed.flush, 600).done)
+
+    pauses.check(benchmark, scenario)
+
+
+def test_a_million_blocks_with_a_follower_that_hangs(benchmark, capacity):
+    gate = threading.Event()
+    feed = EventFeed(lambda _: gate.wait())
+    manager = CacheManager(capacity, BLOCK_SIZE, eviction="lru", events=feed)
+    pauses = Pauses(manager, conversations(capacity))
+    try:
+        pauses.check(benchmark, lambda: pauses.evict(3 * capacity))
+    finally:
+        gate.set()
+    assert feed.flush(600)
+
+
+class ForgetfulStore(MemoryStore):
+    def put(self, keys, buffers):
+        pass
+
+
+def test_a_million_blocks_with_a_store(benchmark, capacity):
+    """The prompts after the reset have the keys of blocks that are not freed yet."""
+    layout = small_layout(capacity, num_layers=1, block_size=BLOCK_SIZE)
+    with Engine(layout, tiers={"stores": [ForgetfulStore()]}) as engine:
+        pauses = Pauses(engine.manager, conversations(capacity))
+
+        def scenario():
+            pauses.evict(0)
+            pauses.prompts = conversations(capacity)
+
+        pauses.check(benchmark, scenario)
 
 
 class Decoding:

@@ -36,9 +36,9 @@ LAYOUTS = {
 class Server:
     """Random traffic in which sequences join, fork, change places, starve and end."""
 
-    def __init__(self, layout, eviction, batched):
+    def __init__(self, layout, eviction, batched, twins=True):
         self.manager = CacheManager.from_layout(layout, eviction=eviction, clock=lambda: 0.0)
-        self.rng, self.batched = random.Random(0), batched
+        self.rng, self.batched, self.twins = random.Random(0), batched, twins
         self.running, self.batch, self.num_starved = [], None, 0
 
     def step(self, ahead, drafts):
@@ -50,9 +50,9 @@ class Server:
         if running and not ahead and rng.random() < 0.05:
             manager.commit(running[0], int(self.batch.seq_lens[self.rows.index(running[0])]))
             running.append(manager.fork(running[0]))
-        tokens, prefills = {lease: int(rng.random() < 0.1) for lease in running}, {}
+        tokens, prefills = {lease: self.token(0.1) for lease in running}, {}
         if len(running) < 6 and rng.random() < 0.3:
-            lease = manager.match([int(rng.random() < 0.3)] * (length := rng.randint(1, 12)))
+            lease = manager.match([self.token(0.3)] * (length := rng.randint(1, 12)))
             if lease.step_end(length) == length and manager.allocate(lease, length):
                 prefills[lease] = length
             else:
@@ -67,6 +67,9 @@ class Server:
         self.num_starved += len(starved)
         self.running = [lease for lease in (*running, *prefills) if lease not in starved]
         self.rows = self.running.copy()
+
+    def token(self, share_of_ones):
+        return int(self.rng.random() < share_of_ones) if self.twins else self.rng.getrandbits(30)
 
     def single_calls(self, tokens, prefills, ahead, drafts):
         manager, ends = self.manager, {}
@@ -108,6 +111,23 @@ class Server:
         batch = {f.name: getattr(self.batch, f.name) for f in fields(self.batch) if f.repr}
         return pools, leases, self.manager.stats(), plain(batch)
 
+    def state_without_ids(self):
+        pools = [
+            (
+                {key: pool.references(block) for key, block in pool.index.items()},
+                getattr(pool, "_awaited", None),
+                pool.usage().held,
+            )
+            for pool in (tiered.device for tiered in self.manager._pools.values())
+        ]
+        tables = self.batch.block_tables | self.batch.state_blocks
+        keys = [self.keys(name, table) for name, table in tables.items()]
+        sources = {n: self.keys(n, np.array(c)[:, 0]) for n, c in self.batch.copies.items()}
+        return pools, keys, sources, self.batch.seq_lens.tolist()
+
+    def keys(self, group, blocks):
+        return np.where(blocks < 0, -1, self.manager._pools[group].device._keys[blocks]).tolist()
+
 
 def plain(value):
     if isinstance(value, dict):
@@ -115,9 +135,17 @@ def plain(value):
     return (value.dtype, value.tolist()) if isinstance(value, np.ndarray) else value
 
 
+def commit_in_turn(step, *rows, commit=Advance._commit):
+    """Other blocks are evicted later if a step's blocks are given back together."""
+    for row in sorted(set().union(*rows)):
+        commit(step, *([row] * (row in each) for each in rows))
+
+
 @pytest.mark.parametrize("mode", ["sampled", "ahead", "drafts"])
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_it_equals_the_single_calls(layout, mode, monkeypatch):
+    if any(group.rule.span for group in LAYOUTS[layout].groups):
+        monkeypatch.setattr(Advance, "_commit", commit_in_turn)
     if LAYOUTS[layout].shared:  # other slabs change hands if a step's blocks are taken together
         monkeypatch.setattr(Advance, "_add_blocks", lambda *_: False)
     eviction = "adaptive" if mode == "sampled" else "lru"
@@ -127,6 +155,27 @@ def test_it_equals_the_single_calls(layout, mode, monkeypatch):
             server.step(ahead=mode == "ahead", drafts=mode == "drafts" and step % 40 > 6)
         assert batched.state(step % 11 == 0) == single.state(step % 11 == 0), f"step {step}"
     assert batched.num_starved and batched.manager.stats().evicted_blocks
+
+
+@pytest.mark.parametrize("mode", ["sampled", "ahead", "drafts"])
+def test_without_evictions_only_the_ids_differ_from_those_of_the_single_calls(mode):
+    layout = motley_layout().fit(4_000_000)
+    batched, single = (Server(layout, "lru", each, twins=False) for each in (True, False))
+    for step in range(150):
+        for server in (batched, single):
+            server.step(ahead=mode == "ahead", drafts=mode == "drafts")
+        assert batched.state_without_ids() == single.state_without_ids(), f"step {step}"
+
+
+def test_of_twins_that_reach_a_boundary_together_the_first_leaves_the_checkpoint():
+    manager, batch = CacheManager.from_layout(hybrid_layout()), None
+    twins = [manager.match([1, 2]) for _ in range(2)]
+    for lease in twins:
+        compute(manager, lease, 2)
+    for _ in range(3):
+        batch, _ = manager.advance(dict.fromkeys(twins, 3), reuse=batch)
+    assert (batch.copies, batch.state_blocks["state"].tolist()) == ({"state": ((0, 2),)}, [2, 1])
+    assert manager.peek([1, 2, 3, 3, 3]).cached_tokens == 4
 
 
 @pytest.mark.parametrize(

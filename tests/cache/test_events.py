@@ -17,6 +17,7 @@ from fd_ops.cache import (
     Image,
     ZmqPublisher,
 )
+from fd_ops.cache.manager import journal
 
 from .engine import Engine, compute, motley_layout, prompt, serve, small_layout
 from .follower import Follower
@@ -107,13 +108,12 @@ def test_a_callback_that_hangs_holds_up_nothing_and_then_catches_up():
     assert len(follower.walk("model", prompt(199, 9))) == 2
 
 
-@pytest.mark.parametrize("backlog", [22, 23, 24])
-def test_a_follower_that_lags_learns_of_all_the_blocks_that_one_step_fills(backlog):
+def test_a_follower_that_lags_learns_of_all_the_blocks_that_one_step_fills():
     follower, entered, gate = Follower(), threading.Event(), threading.Event()
     follower.feed = EventFeed(lambda events: (entered.set(), gate.wait(), follower.apply(events)))
     manager, batch = CacheManager(8, 4, eviction="lru", events=follower.feed), None
     assert entered.wait(30)
-    for name in range(backlog):  # at three times the capacity, it is thinned out
+    for name in range(24):  # what has come and gone is thinned out
         serve(manager, prompt(name, 4))
     leases = [manager.match([token] * 3) for token in range(4)]
     for lease in leases:
@@ -126,7 +126,7 @@ def test_a_follower_that_lags_learns_of_all_the_blocks_that_one_step_fills(backl
 
 
 @pytest.mark.parametrize("capacity", [6000, 200_000])
-def test_a_long_backlog_comes_in_several_lists_with_parents_first(capacity):
+def test_a_long_backlog_and_a_resend_come_in_several_lists_with_parents_first(capacity):
     follower, entered, gate = Follower(), threading.Event(), threading.Event()
     sizes, orphans, known = [], [], {None}
 
@@ -146,9 +146,37 @@ def test_a_long_backlog_comes_in_several_lists_with_parents_first(capacity):
     for name in range(50):
         serve(manager, prompt(name, 401))
     gate.set()
+    for _ in range(2):
+        follower.catch_up()
+        assert len(follower.blocks) == sum(sizes) == 5000 and max(sizes) < 700 and not orphans
+        assert all(len(follower.walk("model", prompt(name, 401))) == 100 for name in range(50))
+        sizes, known = [], {None}
+        follower.feed.resend()
     follower.catch_up()
-    assert len(follower.blocks) == sum(sizes) == 5000 and max(sizes) < 2200 and not orphans
-    assert all(len(follower.walk("model", prompt(name, 401))) == 100 for name in range(50))
+
+
+def test_a_resend_ends_right_while_blocks_move_and_go(monkeypatch):
+    monkeypatch.setattr(journal, "_TURN_KEYS", 2)
+    follower, names = Follower(), []
+
+    def apply_and_serve(events):
+        follower.apply(events)
+        if names:
+            serve(engine.manager, prompt(names.pop(), 13))
+
+    follower.feed = EventFeed(apply_and_serve)
+    with Engine(small_layout(12), tiers={"num_host_blocks": 6}, events=follower.feed) as engine:
+        for name in range(6):
+            serve(engine.manager, prompt(name, 13))
+        follower.catch_up()
+        names += [7, 1, 6]
+        follower.feed.resend()
+        for _ in range(4):
+            follower.catch_up()
+        pool = engine.manager._pools["model"]
+        tiers = {"device": pool.device.index, "host": pool.host.index}
+        assert set(follower.blocks) == {("model", t, key) for t in tiers for key in tiers[t]}
+        assert not names and len(pool.journal._blocks) == len(follower.blocks)
 
 
 def test_resend_makes_up_for_a_callback_that_raised(caplog):

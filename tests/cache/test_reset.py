@@ -1,10 +1,13 @@
 """A cache that is larger than what `reset` frees at once."""
 
+import math
+
 import pytest
 
 from fd_ops.cache.manager.pools import leftovers
 
 from .engine import Engine, prompt
+from .follower import Follower
 from .tier_setups import LAYOUTS, MemoryStore, held
 
 
@@ -45,4 +48,26 @@ def test_with_stores_an_earlier_identity_finds_nothing_in_memory(identities, mon
         engine.tiers.flush()
         for identity in identities:
             engine.manager.reset(identity)
+        assert engine.manager._pools["model"].device.index
         assert [engine.manager.peek(prompt(n, 13)).remote_tokens for n in range(7)] == [12] * 7
+
+
+@pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
+def test_blocks_that_take_the_keys_of_leftovers_stay_cached_and_have_events(layout, monkeypatch):
+    monkeypatch.setattr(leftovers, "_STEP", 1)
+    follower, tiers = Follower(), {"num_host_blocks": 8, "stores": [MemoryStore()]}
+    with Engine(layout, tiers=tiers, events=follower.feed) as engine:
+        manager, pools = engine.manager, engine.manager._pools
+        for _ in range(2):
+            manager.reset("weights")
+            request = engine.match(prompt(0, 5))
+            engine.compute(request)
+            engine.answer(request, [1, 2, 3, 4])
+            manager.release(request.lease)
+        for pool in pools.values():
+            pool._left_on_device.free(math.inf)
+        assert manager.peek(request.tokens).device_tokens == 8
+        follower.catch_up()
+        assert set(follower.blocks) == {
+            (name, "device", key) for name, pool in pools.items() for key in pool.device.index
+        }

@@ -213,7 +213,7 @@ class Machine(RuleBasedStateMachine):
                     owned = {block // pool.pages for block in blocks}
                     assert len(blocks) == len(owned) * pool.pages
                     unheld = owned - {block // pool.pages for block in held}
-                    assert (set(pool.unheld), pool.unheld.size) == (unheld, len(unheld))
+                    assert (set(pool.unheld), len(pool.unheld)) == (unheld, len(unheld))
                     slabs += owned
                 else:
                     assert blocks == list(range(pool.capacity))

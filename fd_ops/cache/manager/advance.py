@@ -1,13 +1,14 @@
 """One decode step for many sequences: what `append`, `commit`, `allocate` and `batch` would do.
 
-Most sequences only grow by a token, which their `Pace` notes. The others are *due*: a block is
-full, a window leaves one behind, or a state has been copied. Those publish and take their blocks
-together. A sequence that has no pace, as after a call of its own, goes through the single calls.
+Most sequences only grow by a token, which their `Pace` notes. Those that fill a block, or leave one
+behind, go to each pool together. A sequence that has no pace, as after a call of its own, goes
+through the single calls.
 """
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import groupby
+from typing import TypeVar
 
 import numpy as np
 
@@ -21,7 +22,7 @@ from fd_ops.cache.manager.leases.state import LeaseState
 from fd_ops.cache.manager.leases.tables import Tables
 from fd_ops.cache.manager.pools.tiered_pool import TieredPool
 
-_Due = tuple[int, LeaseState, int]  # a row, its sequence, and the end of the step that has run
+_Holding = TypeVar("_Holding", bound=Holding)
 
 
 class Advance:
@@ -46,80 +47,98 @@ class Advance:
         self._tokens = np.frombuffer(pack_tokens(list(tokens.values())), "<i4")
         self._states: list[LeaseState] = []
         self._ends = np.empty(0, np.int64)  # of the step that has run
-        self._due: list[_Due] = []
+        self._growing: list[int] = []  # the rows that may need a block
+        self._passed: list[int] = []  # and those that have given one back
 
     def run(self) -> tuple[Batch, list[Lease]]:
         books, again = self._books, bool(self._states)
-        self._states = states = self._states or books.states(self._leases)
+        self._states = self._states or books.states(self._leases)
         # Another thread may have released some during the errand, too late to refuse the call.
         released = self._forget_released() if again else []
         prefills = {k: end for k, end in self._prefills.items() if not again or books.has(k)}
         spans = [checked_span(books.state(k), None, end, False) for k, end in prefills.items()]
-        try:
-            if not again:
-                self._append(states)
-                self._commit()
-            left_out = sorted(released + self._allocate())
-            batch = self._batch(states, spans, left_out)
-        except BaseException:
-            for _, state, _ in self._due:  # their seats are out of date
-                state.leave_pace()
-            raise
+        if not again:
+            self._end_step()
+        left_out = sorted(released + self._allocate())
+        batch = self._batch(spans, left_out)
         leases = [self._leases[row] for row in left_out]
         return batch, leases + [lease for lease in self._prefills if lease not in prefills]
 
     def give_up(self) -> None:
         """After `run` has raised. The batch that the pace has noted will never be computed."""
         for state in self._states if len(self._ends) else ():
-            if state.pace:
-                state.leave_pace()
-                state.batched = state.length
+            state.miss_step()
 
     def _forget_released(self) -> list[int]:
         """Returns their rows."""
         rows = [row for row, lease in enumerate(self._leases) if not self._books.has(lease)]
-        self._due = [each for each in self._due if each[0] not in rows]
+        self._growing = [row for row in self._growing if row not in rows]
         return rows
 
-    def _append(self, states: list[LeaseState]) -> None:
-        """Nothing changes before those without a pace have been checked."""
-        pace, seats = self._pace, self._pace.seats_of(states)
+    def _end_step(self) -> None:
+        """Appends and commits. Nothing changes before those without a pace have been checked."""
+        states, pace = self._states, self._pace
+        seats = pace.seats_of(states)
         alone = {row: states[row].step_done(pace) for row in (seats == 0).nonzero()[0].tolist()}
-        self._ends, rows, lacked = pace.step(seats, self._tokens)
-        for row, tokens in zip(rows.tolist(), lacked, strict=True):
-            state = states[row]
-            if state.pace:
-                state.catch_up(tokens, end := self._ends.item(row))
-            else:
-                end = self._ends[row] = alone[row]
-                if not pace.ahead or len(state.chain) < end:
-                    state.chain.packed += self._tokens[row : row + 1].tobytes()
-            self._due.append((row, state, end))
+        self._ends, filled, self._passed = pace.step(seats, self._tokens)
+        for row, tokens in zip(filled, pace.take_tokens(seats[filled]), strict=True):
+            states[row].chain.packed += tokens
+        for row, end in alone.items():
+            self._ends[row] = end
+            if not pace.ahead or len(states[row].chain) < end:
+                states[row].chain.packed += self._tokens[row : row + 1].tobytes()
+        self._growing = sorted([*filled, *alone])
+        self._commit(filled, self._passed, alone)
 
-    def _commit(self) -> None:
-        size, drafts = self._books.block_size, self._pace.drafts
-        for paced, run in _runs(self._due):
-            if not paced:
-                for _, state, end in run:
-                    if state.room:  # a fork has none, and nothing to commit
-                        state.commit(end, end if drafts else 0)
-                continue
-            filled = [state.moving for _, state, end in run if not end % size and state.publishes]
-            for holdings in _by_pool(filled).values():
-                holdings[0].publish_each(holdings)
-            for _, state, end in run:
-                state.move_to(end)
+    def _commit(self, filled: list[int], passed: list[int], alone: Iterable[int]) -> None:
+        states, ends = self._states, self._ends
+        publishing = [row for row in filled if states[row].publishes]
+        for holdings in _by_pool([states[row].moving for row in publishing]).values():
+            holdings[0].publish_each(holdings)
+        if passed:
+            self._give_back(passed)
+        if tailed := [row for row in publishing if states[row].tails]:
+            self._keep_latest(tailed)
+        for row in alone:
+            if states[row].room:  # a fork has none, and nothing to commit
+                end = ends.item(row)
+                states[row].commit(end, end if self._pace.drafts else 0)
+
+    def _give_back(self, rows: list[int]) -> None:
+        states, pools = [self._states[row] for row in rows], defaultdict(list)
+        for state, end in zip(states, self._ends[rows].tolist(), strict=True):
+            for holding in state.passing:
+                holding.length = end
+                pools[holding.pool].append(holding)
+        for holdings in pools.values():
+            holdings[0].pass_each(holdings)
+        self._pace.schedule(states, [state.keeps_until() for state in states])
+
+    def _keep_latest(self, rows: list[int]) -> None:
+        states = [self._states[row] for row in rows]
+        for each in _by_pool([state.states for state in states]).values():
+            each[0].checkpoint_each(each)
+        for state, end in zip(states, self._ends[rows].tolist(), strict=True):
+            state.note_resumable(end)
+        for tails in _by_pool([state.tails for state in states]).values():
+            tails[0].await_latest_each(tails)
+        if copying := [state for state in states if state.states]:
+            self._pace.schedule(copying, [0] * len(copying))
 
     def _allocate(self) -> list[int]:
         """Returns the rows that got no room."""
-        short = [(row, s, end) for row, s, end in self._due if end >= s.room or not s.pace]
+        states, ends = self._states, self._ends.tolist()
+        short = [
+            row for row in self._growing if ends[row] >= states[row].room or not states[row].pace
+        ]
         starved = []
-        for paced, run in _runs(short):
-            if paced and self._add_blocks([state for _, state, _ in run]):
+        for pace, run in groupby(short, lambda row: states[row].pace):
+            rows = list(run)
+            if pace and self._add_blocks([states[row] for row in rows]):
                 continue
-            for row, state, end in run:
-                state.leave_pace()
-                if self._books.allocate(state, end + 1, remote=False) is None:
+            for row in rows:
+                states[row].miss_step()
+                if self._books.allocate(states[row], ends[row] + 1, remote=False) is None:
                     starved.append(row)
         return starved
 
@@ -137,12 +156,9 @@ class Advance:
             state.note_room(state.room + self._books.block_size)
         return True
 
-    def _batch(
-        self, states: list[LeaseState], prefills: list[Span], left_out: Collection[int]
-    ) -> Batch:
-        books, starts = self._books, self._ends.astype(np.int32)
-        due = [each for each in self._due if each[0] not in left_out] if left_out else self._due
-        rows: Sequence[int] = [row for row, _, _ in due]
+    def _batch(self, prefills: list[Span], left_out: Collection[int]) -> Batch:
+        books, states, starts = self._books, self._states, self._ends.astype(np.int32)
+        rows: Sequence[int] = sorted({*self._growing, *self._passed})
         if left_out:
             kept = sorted(set(range(len(states))).difference(left_out))
             states, starts, rows = [states[row] for row in kept], starts[kept], range(len(kept))
@@ -155,17 +171,13 @@ class Advance:
         batch = build_batch(self._tables, states, starts, ends, rows, books.rules, books.block_size)
         for state, _, end in prefills:
             state.plan_step(end)
-        for _, state, end in due:
-            state.keep_pace(self._pace, end + 1)
+        for row in self._growing:
+            if not self._states[row].pace and row not in left_out:
+                self._states[row].join(self._pace, self._ends.item(row) + 1)
         return batch
 
 
-def _runs(due: list[_Due]) -> list[tuple[bool, list[_Due]]]:
-    """Neighbours that have a pace, or that have none."""
-    return [(bool(pace), list(run)) for pace, run in groupby(due, lambda each: each[1].pace)]
-
-
-def _by_pool(holdings: Iterable[Iterable[Holding]]) -> dict[TieredPool, list[Holding]]:
+def _by_pool(holdings: Iterable[Iterable[_Holding]]) -> dict[TieredPool, list[_Holding]]:
     pools = defaultdict(list)
     for each in holdings:
         for holding in each:

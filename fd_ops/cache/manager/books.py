@@ -36,7 +36,6 @@ class Books:
         self.caching, self.tiers, self.stored = caching, tiers, tiers.persistent
         self.block_size = block_size
         self.root = self._root_of(identity)
-        self._past_roots: set[bytes] = set()
         # A group that needs every block finds a miss at once, and spares the others their search.
         groups = sorted(groups, key=lambda group: (group.rule.optional, bool(group.rule.span)))
         movers = tiers._attach(groups, block_size)
@@ -151,12 +150,11 @@ class Books:
         del self._leases[lease]
 
     def reset(self, identity: str) -> None:
-        """A pool is emptied over time, so its keys must be out of reach even for the same identity.
+        """A pool is emptied over time, and the weights may have changed under the same identity.
 
-        With stores an identity always has the same keys, so going back to one empties it at once.
+        So the keys change in any case, unless there are stores, for which it names the weights.
         """
         root = self._root_of(identity)
-        self._past_roots.add(self.root)
         self.root = root if self.stored else fresh_root(root, self.root)
         if self._feed:
             self._feed._clear(self.root)
@@ -167,7 +165,7 @@ class Books:
                 self.cut(state, 0, StopReason.NEVER_SEEN)
                 state.chain.start(self.root)
         for pool in self.pools.values():
-            pool.clear(at_once=self.root in self._past_roots)
+            pool.clear()
         for budget in self.memory:
             budget.end_pins()
 

@@ -45,6 +45,8 @@ class EventFeed:
     def resend(self) -> None:
         """Sends `BlocksCleared` and then every cached block, for a follower that has lost track."""
         with self._lock:
+            for journal in self._journals:
+                journal.tell_again()
             self._cleared = True
             self._wake()
 
@@ -55,11 +57,11 @@ class EventFeed:
             self._clear(root)
 
     def _clear(self, root: bytes) -> None:
-        old = [table for journal in self._journals for table in journal.clear(root)]
+        calls = [call for journal in self._journals for call in journal.clear(root)]
         self._cleared = True
         self._wake()
-        for table in old:
-            self._thread.submit(table.clear)
+        for call in calls:
+            self._thread.submit(call)
 
     def _wake(self) -> None:
         if not self._due:
@@ -85,9 +87,7 @@ class EventFeed:
     def _take_events(self) -> list[CacheEvent]:
         with self._lock:
             cleared, self._cleared = self._cleared, False
-            news = {journal: journal.take_changes() for journal in self._journals}
-            sources = {journal: journal.all_told() for journal in news} if cleared else news
-        changes = [(journal, change) for journal, source in sources.items() for change in source]
+            changes = [(j, change) for j in self._journals for change in j.take_changes()]
         removed = [event for journal, change in changes for event in journal.removed(change)]
         stored = [event for journal, change in changes for event in journal.stored(change)]
         stored.sort(key=attrgetter("start"))  # parents first, even if they are in the other tier

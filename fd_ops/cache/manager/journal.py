@@ -1,26 +1,21 @@
 """Which of a group's blocks have come and gone since its followers were last told."""
 
 import pickle
-from collections.abc import (
-    Callable,
-    Container,
-    Iterable,
-    Iterator,
-    Mapping,
-    MutableMapping,
-    Sequence,
-)
+from collections import deque
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from itertools import product
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from fd_ops.cache.manager.events import BlocksRemoved, BlocksStored, EventTier
-from fd_ops.cache.manager.key_map import key_map
+from fd_ops.cache.manager.key_map import KeyMap, key_map
 from fd_ops.cache.manager.keys import Image, KeyChain
 from fd_ops.cache.manager.mover import PoolSpec
 
-_TURN_KEYS = 2048  # that are compared and told at a time, so that a backlog pauses nobody
+_TURN_KEYS = 512  # that are compared and told at a time, so that a backlog pauses nobody
+_TOUCHES = 8  # more than a block gets on its way through both tiers
 
 
 class _Block(NamedTuple):
@@ -66,25 +61,32 @@ class Journal:
         self._blocks = key_map(self._capacity)
         self._told = {tier: key_map(self._capacity) for tier in self._indexes}
         self._touched = key_map(self._capacity)
-        self._backlog = key_map(self._capacity)  # touched before `begin_telling`
+        self._backlog: list[KeyMap] = []  # what is being told. None of these is empty.
+        self._unchecked: deque[bytes] = deque()  # the touched keys that may be gone, oldest first
 
-    def clear(self, root: bytes) -> Sequence[MutableMapping[bytes, Any]]:
+    def clear(self, root: bytes) -> list[Callable[[], None]]:
         """Forgets everything, and from now on heeds only the chains that hang from `root`.
 
-        Returns its old tables, which take too long to free under the lock.
+        Returns calls that free its old tables, which takes too long to do under the lock.
         """
-        old = [self._blocks, self._touched, self._backlog, *self._told.values()]
+        old = [self._blocks, self._touched, *self._backlog, *self._told.values()]
+        calls = [self._unchecked.clear, *(table.clear for table in old)]
         self._start(root)
-        return old
+        return calls
+
+    def tell_again(self) -> None:
+        """For a follower that starts anew. What it has been told becomes backlog."""
+        self._backlog += filter(None, self._told.values())
+        self._told = {tier: key_map(self._capacity) for tier in self._indexes}
 
     def describe(self, chain: KeyChain, positions: Iterable[int]) -> None:
         """Learns what these blocks of a sequence hold, just before they are published."""
-        self.describe_each((chain, position) for position in positions)
+        self.describe_each([(chain, position) for position in positions])
 
-    def describe_each(self, blocks: Iterable[tuple[KeyChain, int]]) -> None:
+    def describe_each(self, blocks: Sequence[tuple[KeyChain, int]]) -> None:
         """Of several sequences. The next call may forget those that are not published by then."""
-        if len(self._touched) > 3 * self._capacity:  # at most two thirds are cached or told
-            self._drop_gone(list(self._touched))
+        count = min(len(self._unchecked), _TOUCHES * len(blocks))
+        self._drop_gone({self._unchecked.popleft() for _ in range(count)})
         size, lookahead = self._block_size, self._group.rule.lookahead
         for chain, position in blocks:
             if chain.root != self._root:
@@ -98,16 +100,21 @@ class Journal:
                 # next callers of `malloc`, so a copy is kept, in Python's own small-object heap.
                 self._blocks[key] = memoryview(pickle.dumps(fields)).tobytes()
                 self._touched[key] = None
+                self._unchecked.append(key)
 
     def touch(self, keys: Iterable[bytes]) -> None:
         """These keys may have entered or left a pool."""
-        self._touched.update((key, None) for key in keys if key in self._blocks)
+        known = dict.fromkeys(filter(self._blocks.__contains__, keys))
+        self._touched.update(known)
+        self._unchecked += known
         if self._touched:
             self._wake()
 
     def begin_telling(self) -> None:
-        """Makes the keys touched so far the backlog. Call it only while that is empty."""
-        self._touched, self._backlog = self._backlog, self._touched
+        """Adds the keys touched so far to the backlog."""
+        if self._touched:
+            self._backlog.append(self._touched)
+            self._touched = key_map(self._capacity)
 
     @property
     def behind(self) -> bool:
@@ -128,37 +135,39 @@ class Journal:
         return changes
 
     def _take_keys(self) -> list[bytes]:
-        if len(self._backlog) <= _TURN_KEYS:
-            keys = list(self._backlog)
-            self._backlog.clear()
-            return keys
+        if sum(map(len, self._backlog)) <= _TURN_KEYS:
+            backlog, self._backlog = self._backlog, []
+            return [*{key: None for keys in backlog for key in keys}]
         taken: set[bytes] = set()
-        while self._backlog and len(taken) < _TURN_KEYS:
-            key, _ = self._backlog.popitem()
+        while self._backlog[-1] and len(taken) < _TURN_KEYS:
+            key, _ = self._backlog[-1].popitem()
             taken.add(key)
             # Its parents come along, so that none is told after it.
-            while (key := self._touched_parent(key)) and key not in taken:
-                self._backlog.pop(key, None)
+            while (key := self._untold_parent(key)) and key not in taken:
                 taken.add(key)
+        self._strike(taken)
         return list(taken)
 
-    def _touched_parent(self, key: bytes) -> bytes:
-        """Empty if it has no parent, or one that has not been touched."""
+    def _untold_parent(self, key: bytes) -> bytes:
+        """Empty if it has no parent, or one of which there is nothing to tell."""
         parent = _Block(*pickle.loads(self._blocks[key])).parent
-        return parent if parent and (parent in self._backlog or parent in self._touched) else b""
-
-    def all_told(self) -> Iterator[Change]:
-        """What it has told so far. It can be iterated without the lock, until `take_changes`."""
-        blocks, tiers = self._blocks, self._told.items()
-        return (Change(tier, [], [blocks[key] for key in told]) for tier, told in tiers)
+        untold = parent and any(parent in keys for keys in (*self._backlog, self._touched))
+        return parent if parent and untold else b""
 
     def _drop_gone(self, keys: Iterable[bytes]) -> None:
+        """Forgets those that no pool has, and that no follower knows of."""
         for place in (*self._indexes.values(), *self._told.values()):
             keys = [key for key in keys if key not in place]
         for key in keys:
-            del self._blocks[key]
+            self._blocks.pop(key, None)
             self._touched.pop(key, None)
-            self._backlog.pop(key, None)
+        self._strike(keys)
+
+    def _strike(self, keys: Iterable[bytes]) -> None:
+        """Takes them off the backlog."""
+        for part, key in product(self._backlog, keys):
+            part.pop(key, None)
+        self._backlog = list(filter(None, self._backlog))
 
     def removed(self, change: Change) -> Iterator[BlocksRemoved]:
         if keys := tuple(change.removed):

@@ -10,7 +10,7 @@ from typing import Any
 _LARGEST_DICT = 1 << 17  # keys, which Python rehashes in a few milliseconds
 
 
-def key_map(capacity: int) -> _Plain | _Sharded:
+def key_map(capacity: int) -> KeyMap:
     """An empty mapping for up to `capacity` keys, in no particular order.
 
     Its methods for many keys spare a large one the cost of a call for each.
@@ -65,6 +65,10 @@ class _Sharded(MutableMapping[bytes, Any]):
     def __bool__(self) -> bool:
         return any(self._dicts)
 
+    def update(self, entries: Any) -> None:  # type: ignore[override]
+        for key, value in dict(entries).items():
+            self._shards[key[0]][key] = value
+
     def clear(self) -> None:
         for shard in self._dicts:
             shard.clear()
@@ -93,3 +97,6 @@ class _Sharded(MutableMapping[bytes, Any]):
     def setdefault_each(self, keys: Iterable[bytes], values: Iterable[Any]) -> list[Any]:
         shards, pairs = self._shards, zip(keys, values, strict=True)
         return [shards[key[0]].setdefault(key, value) for key, value in pairs]
+
+
+KeyMap = _Plain | _Sharded

@@ -373,8 +373,8 @@ class CacheManager:
 
         Each sequence gets its token, and those before it are committed. Then each gets room for
         the new one, in order, and the batch is made. That is what `append`, `commit`, `allocate`
-        and `batch` would do, at a fraction of the cost. In a shared budget it finds memory for many
-        sequences at once, so it may choose other blocks than those calls.
+        and `batch` would do, at a fraction of the cost. It takes and gives back the blocks of
+        many sequences at once, so it may choose other blocks than those calls.
 
         If a store or a swap makes an allocation raise, the tokens are appended and committed all
         the same: go on with `allocate` and `batch`.
@@ -473,8 +473,7 @@ class CacheManager:
         Running sequences keep their blocks and publish no more. Matches that have no
         allocation yet become misses.
 
-        A large cache frees its blocks during the next allocations, so that no call takes long. But
-        with stores, going back to an identity that this manager has had frees them all at once.
+        A large cache frees its blocks during the next allocations, so that no call takes long.
         """
         self._books.reset(identity)
 

@@ -26,7 +26,7 @@ class AdaptivePolicy:
         self._history = History(capacity)
         self._model = ReuseModel()
         self._shelf = Shelf(capacity)
-        self._shortlist: list[tuple[int, int]] = []  # requests and their valued runs, worst last
+        self._shortlist: list[tuple[bytes, int]] = []  # requests with their runs, worst last
         self._next_ranking = 0
         self._next_lesson = 16
 
@@ -46,7 +46,8 @@ class AdaptivePolicy:
         runs = self._history.runs_of(keys)
         for start, end in reversed(stretches(runs)):
             run = int(runs[start])
-            self._shelf.add(self._history.request_of(run), run, keys[start:end])
+            request = self._history.request_of(run).to_bytes(8, "little")
+            self._shelf.add(request, run, keys[start:end])
 
     def remove(self, keys: Sequence[bytes]) -> None:
         self._shelf.remove(keys)
@@ -57,7 +58,7 @@ class AdaptivePolicy:
             evicted += self._shelf.pop(self._worst(), count - len(evicted))
         return evicted
 
-    def _worst(self) -> int:
+    def _worst(self) -> bytes:
         """The request whose last cached blocks are worth least."""
         while self._shortlist and self._shortlist[-1][0] not in self._shelf:
             self._shortlist.pop()
@@ -71,13 +72,13 @@ class AdaptivePolicy:
     def _rank(self) -> None:
         shelf, history = self._shelf, self._history
         listed = (request for request, _ in self._shortlist if request in shelf)
-        requests = sorted({*listed, *shelf.sample(_SAMPLE)})
-        runs = np.array([shelf.next_run(request) for request in requests])
+        requests = {shelf.next_run(each): each for each in {*listed, *shelf.sample(_SAMPLE)}}
+        runs = np.array(sorted(requests))
         features, ages = history.describe(runs, self._ticker.now)
         values = self._model.value(features, ages) * history.remembers(runs)
         # Of those that are about as bad as the worst, the oldest goes first, as under LRU.
         margin = self._model.margin(ages[len(ages) // 2])
         order = values.clip(min=values.min() * margin).argsort(kind="stable")
-        self._shortlist = [(requests[i], runs.item(i)) for i in order[:_SHORTLIST][::-1].tolist()]
+        self._shortlist = [(requests[run], run) for run in runs[order[:_SHORTLIST][::-1]].tolist()]
         # Among many requests, a few more change little.
         self._next_ranking = shelf.num_arrivals + min(1 + len(shelf) // 32, 16)

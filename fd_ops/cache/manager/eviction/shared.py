@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
+from itertools import compress
 
 from fd_ops.cache.manager.eviction.policy import EvictionPolicy
 from fd_ops.cache.manager.key_map import key_map
@@ -21,22 +22,23 @@ class SharedPolicy:
         self.ranked = key_map(capacity)  # the tagged keys that the policy has, and whose they are
         self._shares: list[Share] = []
 
-    def new_share(self, on_doomed: Callable[[bytes], None]) -> Share:
+    def new_share(self, on_doomed: Callable[[list[bytes]], None]) -> Share:
         self._shares.append(Share(self, len(self._shares) + 1, on_doomed))
         return self._shares[-1]
 
     def doom(self, count: int) -> None:
-        for _ in range(count):
-            choice = self.policy.evict(1)
-            if len(choice) != 1 or choice[0] not in self.ranked:
-                raise RuntimeError(
-                    "the eviction policy's evict(1) must return one key that was added "
-                    "and not removed"
-                )
-            share = self._shares[self.ranked.pop(choice[0]) - 1]
-            key = choice[0].translate(share.untag)
-            share.doomed[key] = True
-            share.on_doomed(key)
+        choice = self.policy.evict(count)
+        owners = [self.ranked.pop(key, None) for key in choice]
+        if len(choice) != count or None in owners:
+            raise RuntimeError(
+                f"the eviction policy's evict({count}) must return as many different keys that "
+                "were added and not removed"
+            )
+        for share in self._shares:
+            its = compress(choice, map(share.number.__eq__, owners))
+            if keys := [key.translate(share.untag) for key in its]:
+                share.doomed.update(dict.fromkeys(keys, True))
+                share.on_doomed(keys)
 
     def record(self, uses: Iterable[tuple[Share, Iterable[int], Sequence[bytes]]]) -> None:
         """Tells the policy of one request, with its blocks of all groups by their positions."""
@@ -52,7 +54,7 @@ class Share:
     """What one group's pool takes for its policy."""
 
     def __init__(
-        self, shared: SharedPolicy, number: int, on_doomed: Callable[[bytes], None]
+        self, shared: SharedPolicy, number: int, on_doomed: Callable[[list[bytes]], None]
     ) -> None:
         self.number = number
         self.on_doomed = on_doomed

@@ -1,6 +1,5 @@
 """The evictable blocks, by the request that used them last."""
 
-from array import array
 from collections.abc import Iterable, MutableMapping, Sequence
 from itertools import groupby, islice, takewhile
 
@@ -12,39 +11,42 @@ from fd_ops.cache.manager.key_map import key_map
 class Shelf:
     """Each request has a queue of keys, from its tail to its head, with the run of each.
 
-    The queues are plain dicts of numbers, whose keys the garbage collector does not visit.
+    A request goes by a name whose first byte is evenly spread, as a key's is. The queues are plain
+    dicts of numbers in an array, so the garbage collector visits neither them nor their keys.
     """
 
     def __init__(self, capacity: int) -> None:
         self.num_arrivals = 0  # of requests
-        self._request_of: MutableMapping[bytes, int] = key_map(capacity)
-        self._requests = array("q")  # in no order
-        self._queues: list[dict[bytes, int]] = []  # in the same
-        self._places: dict[int, int] = {}  # of each request in those two
+        self._request_of: MutableMapping[bytes, bytes] = key_map(capacity)
+        self._size = 0
+        self._requests = np.empty(capacity, object)  # in no order
+        self._queues = np.empty(capacity, object)  # in the same
+        self._places: MutableMapping[bytes, int] = key_map(capacity)  # of each request in those two
         self._random = np.random.default_rng(0)
 
     def __len__(self) -> int:
-        return len(self._requests)
+        return self._size
 
-    def __contains__(self, request: int) -> bool:
+    def __contains__(self, request: bytes) -> bool:
         return request in self._places
 
-    def sample(self, count: int) -> Iterable[int]:
+    def sample(self, count: int) -> Iterable[bytes]:
         """All requests or, if there are more than `count`, so many draws from them."""
-        if len(self) <= count:
-            return self._requests
-        return np.asarray(self._requests)[self._random.integers(len(self), size=count)].tolist()
+        size = self._size
+        places = slice(size) if size <= count else self._random.integers(size, size=count)
+        return self._requests[places].tolist()
 
-    def next_run(self, request: int) -> int:
+    def next_run(self, request: bytes) -> int:
         """The run that `pop` would take from."""
-        return next(iter(self._queues[self._places[request]].values()))
+        queue: dict[bytes, int] = self._queues[self._places[request]]
+        return next(iter(queue.values()))
 
-    def add(self, request: int, run: int, keys: Sequence[bytes]) -> None:
+    def add(self, request: bytes, run: int, keys: Sequence[bytes]) -> None:
         """The keys are in sequence order, and come before those that the request has here."""
-        place = self._places.setdefault(request, len(self))
-        if place == len(self):
-            self._queues.append({})
-            self._requests.append(request)
+        place = self._places.setdefault(request, self._size)
+        if place == self._size:
+            self._requests[place], self._queues[place] = request, {}
+            self._size += 1
             self.num_arrivals += 1
         self._queues[place].update(dict.fromkeys(reversed(keys), run))
         self._request_of.update(dict.fromkeys(keys, request))
@@ -61,14 +63,17 @@ class Shelf:
             elif len(queue).bit_length() < before.bit_length():  # a dict never shrinks by itself
                 self._queues[place] = dict(queue)
 
-    def pop(self, request: int, count: int) -> list[bytes]:
+    def pop(self, request: bytes, count: int) -> list[bytes]:
         """Removes the last keys of a request: at most `count`, and all of one run."""
         queue, run = self._queues[self._places[request]], self.next_run(request)
         keys = list(takewhile(lambda key: queue[key] == run, islice(queue, count)))
         self.remove(keys)
         return keys
 
-    def _drop(self, request: int) -> None:
-        place, last, queue = self._places.pop(request), self._requests.pop(), self._queues.pop()
-        if last != request:
-            self._places[last], self._requests[place], self._queues[place] = place, last, queue
+    def _drop(self, request: bytes) -> None:
+        """The last request takes its place."""
+        self._size = last = self._size - 1
+        self._places[self._requests[last]] = place = self._places[request]
+        self._requests[place], self._queues[place] = self._requests[last], self._queues[last]
+        self._requests[last] = self._queues[last] = None
+        del self._places[request]

@@ -143,7 +143,7 @@ class Holding:
         """Takes the shared block out of the cache, to write to it."""
         block = self._to_copy()
         self.pool.mover.claim([block])
-        self.pool.device.unpublish(block)
+        self.pool.device.discard(self.pool.device.keys_of([block]))
         self._own_last_block()
 
     def _seize_if_private(self) -> None:
@@ -288,7 +288,7 @@ class Holding:
             keys.append(key)
             blocks.append(holding.blocks[position])
         if pool.journal:
-            pool.journal.describe_each((h.chain, len(h.written) - 1) for h in holdings)
+            pool.journal.describe_each([(h.chain, len(h.written) - 1) for h in holdings])
         return keys, blocks
 
     def _describe(self, positions: Iterable[int]) -> None:
@@ -309,22 +309,29 @@ class Holding:
         return keys, blocks
 
     def advance(self, num_tokens: int) -> bool:
-        """Notes that so many tokens are written. Returns whether the table has changed."""
+        """Notes that so many tokens are written. Returns whether it has given blocks back."""
         self.length = num_tokens
         if self._copy_source is not None:
             self.drop_copy_source()
-        if num_tokens < self.pool.passed_at(self.start):
-            return False
-        start = self.pool.needed(num_tokens).start
-        behind = self.blocks[self.start : start]
-        self.blocks[self.start : start] = no_blocks(len(behind))
-        self.start = start
-        self._give_back(behind)
-        return True
+        if passed := num_tokens >= self.keeps_until():
+            self.pass_each([self])
+        return passed
 
-    def keeps_until(self, limit: int) -> int:
-        """The first length, up to `limit`, at which `advance` gives a block back."""
-        return min(limit, self.pool.passed_at(self.start))
+    def keeps_until(self) -> int:
+        """The first length at which it has a block to give back."""
+        return self.pool.passed_at(self.start)
+
+    @staticmethod
+    def pass_each(holdings: Sequence[Holding]) -> None:
+        """Gives back the blocks that one group's holdings no longer need at their lengths."""
+        pool, behind = holdings[0].pool, []
+        for holding in holdings:
+            blocks, start = holding.blocks, pool.needed(holding.length).start
+            for position in range(holding.start, start):
+                behind.append(blocks[position])
+                blocks[position] = NO_BLOCK
+            holding.start = start
+        holdings[0]._give_back(behind)
 
     def fork(self, length: int) -> Holding:
         """A second holding of the first `length` tokens, which are committed."""

@@ -12,6 +12,7 @@ from fd_ops.cache.manager.leases.search import Match, Search, describe, longest_
 from fd_ops.cache.manager.leases.tails import StateHolding, TailHolding, new_holding
 from fd_ops.cache.manager.pools.budget import Arena, Budget, Memory, Use
 from fd_ops.cache.manager.pools.pool import BlockPool
+from fd_ops.cache.manager.pools.tiered_pool import LONGEST
 from fd_ops.cache.manager.results import Allocation, Lookup, StopReason, allocation_of
 from fd_ops.cache.manager.retention import Retention
 
@@ -27,10 +28,10 @@ class LeaseState:
     """
 
     __slots__ = (  # they spare a decode step a cache miss for each sequence that is due
-        "_allocation", "_branches", "_drafted", "_latest", "_memory", "_passing", "_regrouped",
-        "_retention", "_states", "_stuck", "_tails", "batched", "chain", "committed", "counted",
-        "holdings", "lookup", "moving", "pace", "prompt_tokens", "publishes", "room", "running",
-        "stale",
+        "_allocation", "_branches", "_drafted", "_latest", "_memory", "_regrouped", "_retention",
+        "_stuck", "batched", "chain", "committed", "counted", "holdings", "lookup", "moving",
+        "pace", "passing", "prompt_tokens", "publishes", "room", "running", "stale", "states",
+        "tails",
     )  # fmt: skip
 
     def __init__(self, chain: KeyChain, memory: Memory, retention: Retention) -> None:
@@ -47,12 +48,12 @@ class LeaseState:
         self.batched = 0  # the end of the last batch, which the states may have reached
         self.pace: Pace | None = None  # with one, its tokens and lengths lag until `leave_pace`
         self.moving: Sequence[Holding] = ()  # the holdings that its pace commits
-        self._passing: Sequence[Holding] = ()  # those of them that give blocks back
+        self.passing: Sequence[Holding] = ()  # those of them that give blocks back
         self._memory, self._retention = memory, retention
         self._branches: Sequence[int] = ()  # lengths at which other prompts have parted from this
-        self._states: Sequence[StateHolding] = ()
-        self._tails: Sequence[TailHolding] = ()  # states too
-        self._latest: tuple[int, ...] = ()  # the last lengths so far at which it can be resumed
+        self.states: Sequence[StateHolding] = ()
+        self.tails: Sequence[TailHolding] = ()  # states too
+        self._latest: tuple[int, ...] = (0,)  # the last lengths so far at which it can be resumed
         self._drafted = 0  # the end of the allocation, if that has tokens which may be rejected
         self._regrouped = False  # `holdings` has changed since the last commit
         self._stuck = False  # it is the only lease, and its own blocks leave it no room
@@ -67,8 +68,8 @@ class LeaseState:
         self.holdings, self._regrouped = tuple(holdings), True
         for holding in holdings:
             holding.chain = self.chain
-        self._tails = tuple(holding for holding in holdings if isinstance(holding, TailHolding))
-        self._states = tuple(holding for holding in holdings if isinstance(holding, StateHolding))
+        self.tails = tuple(holding for holding in holdings if isinstance(holding, TailHolding))
+        self.states = tuple(holding for holding in holdings if isinstance(holding, StateHolding))
 
     def cut(self, num_tokens: int, reason: StopReason) -> None:
         """Shortens the match to a length of at most `num_tokens` at which all groups can resume."""
@@ -96,12 +97,12 @@ class LeaseState:
 
     @property
     def length(self) -> int:
-        pace = self.pace
-        return self.holdings[0].length + (pace.steps_of(self) if pace else 0)
+        pace = self.pace  # another thread may end it meanwhile
+        return max(pace.length_of(self) if pace else 0, self.holdings[0].length)
 
     def checkpoints(self) -> list[int]:
         """The lengths after the match at which other requests are likely to resume."""
-        if not self.publishes or not self._tails:
+        if not self.publishes or not self.tails:
             return []
         # The same prompt again can hit all but its last token, and a longer one all of it.
         opening = min(_OPENING_TOKENS, self.chain.block_size // 4)
@@ -118,7 +119,7 @@ class LeaseState:
 
     def step_end(self, limit: int) -> int:
         limit, length = self.chain.boundary(limit), self.length
-        if not self._states or not self.publishes or limit <= length + 1:
+        if not self.states or not self.publishes or limit <= length + 1:
             return limit
         stops = (*self.checkpoints(), self._aligned(limit))
         return min([limit, *(stop for stop in stops if stop > length)])
@@ -128,7 +129,7 @@ class LeaseState:
 
     def allocate(self, num_tokens: int, remote: bool) -> Allocation | None:
         size, self._stuck = self.chain.block_size, False
-        if self._states:
+        if self.states:
             self._drafted = num_tokens if num_tokens > len(self.chain) else 0
         if self._allocation is not None and self.room - size < num_tokens <= self.room:
             return self._allocation  # as in most steps of decoding
@@ -157,9 +158,9 @@ class LeaseState:
         return allocation_of(tables, copies) if copies else self._allocation
 
     def _await_first_tails(self) -> None:
-        if self._tails and self.publishes:
+        if self.tails and self.publishes:
             lengths = [self._aligned(self.lookup.cached_tokens), *self.checkpoints()]
-            for holding in self._tails:
+            for holding in self.tails:
                 holding.await_early_tails(lengths)
 
     def _reserve(self, num_tokens: int) -> bool:
@@ -255,62 +256,49 @@ class LeaseState:
             )
         return end
 
-    def keep_pace(self, pace: Pace, end: int) -> None:
-        """It is in a batch with this end. Works out when a commit will next do more than count."""
-        self._drafted, self.batched = 0, end
-        if self.pace or self._join(pace):
-            due_at = end + -end % pace.block_size
-            for holding in self._passing:
-                due_at = holding.keeps_until(due_at)
-            pace.schedule(self, end, due_at)
-
-    def _join(self, pace: Pace) -> bool:
-        """Takes a seat, unless its next commits have more to do than `advance` does for a pace."""
+    def join(self, pace: Pace, end: int) -> None:
+        """It is in a batch with this end, and takes a seat unless its next commits need more."""
+        self.plan_step(end)
         full = self.length // self.chain.block_size if self.publishes else 0
         count = sum(pace.drafts or not holding.pool.rule.optional for holding in self.holdings)
         moving = self.holdings[:count]  # the optional ones come last
         lookahead = 0 if pace.ahead else 1  # the tokens that are known beyond a commit
         behind = any(len(h.written) < full or h.pool.rule.lookahead > lookahead for h in moving)
         copying = any(h.copies and not h.pool.rule.stateful for h in self.holdings)
-        if behind or copying or self._regrouped:
-            return False
-        pace.join(self)
-        self.pace, self.moving = pace, moving
-        self._passing = tuple(holding for holding in moving if not holding.pool.keeps_all)
-        return True
+        if not (behind or copying or self._regrouped):
+            self.passing = tuple(holding for holding in moving if not holding.pool.keeps_all)
+            pace.join(self, end - 1, self.keeps_until())
+            self.pace, self.moving, self._allocation = pace, moving, None
 
-    def catch_up(self, tokens: bytes, batched: int) -> None:
-        """With the steps that its pace has noted, the last of which is not committed."""
-        self.chain.packed += tokens
-        self.batched = batched
-        for holding in self.moving:
-            holding.length = batched - 1
+    def keeps_until(self) -> int:
+        """The first length at which its pace has to give a block back."""
+        first = LONGEST
+        for holding in self.passing:
+            first = min(first, holding.keeps_until())
+        return first
 
     def leave_pace(self) -> None:
         if pace := self.pace:
-            batched = self.batched + pace.steps_of(self)
-            self.pace = None
-            if tokens := pace.leave(self):
-                self.catch_up(tokens, batched)
+            length = pace.length_of(self)
+            for holding in self.moving:
+                holding.length = length
+            self.chain.packed += pace.leave(self)
+            self.pace, self.batched = None, length + 1
 
-    def move_to(self, num_tokens: int) -> None:
-        """What is left of a paced `commit` once its blocks are published."""
-        for holding in self.moving:
-            holding.length = num_tokens
-        for holding in self._passing:
-            if holding.advance(num_tokens):
-                self._allocation = None
-        if self._tails and self.publishes and not num_tokens % self.chain.block_size:
-            self._keep_latest(num_tokens, stepped=True)
+    def miss_step(self) -> None:
+        """It is not in the batch that its pace has noted."""
+        if self.pace:
+            self.leave_pace()
+            self.batched = self.length
 
     def full_holdings(self) -> Sequence[Holding]:
         """Those that need a block when a paced sequence has used its room."""
-        return [h for h in self.holdings if h.is_full(self.room)] if self._states else self.holdings
+        return [h for h in self.holdings if h.is_full(self.room)] if self.states else self.holdings
 
     def note_room(self, room: int) -> None:
         """What is left of a paced `allocate` once its blocks are taken."""
-        self.room, self._allocation = room, None
-        for holding in self._states:
+        self.room = room
+        for holding in self.states:
             holding.copy_reported = True
 
     def commit(self, num_tokens: int, num_optional_tokens: int) -> None:
@@ -326,27 +314,38 @@ class LeaseState:
                     self.void(self.room)
             elif stepped:
                 holding.drop_copy_source()
-        if self._tails and self.publishes:
+        if self.tails and self.publishes:
             self._keep_latest(self.holdings[0].length, stepped)
 
     def _keep_latest(self, length: int, stepped: bool) -> None:
-        """Keeps the last length at which it can be resumed, and the last that has drafts too."""
-        size = self.chain.block_size
-        reached = min([len(holding.written) for holding in self.holdings]) * size
-        last = length - length % size
-        if self._states:
-            kept = [0, *self._latest]
-            if stepped and last == length and length >= max(self._drafted, self.batched):
-                for state in self._states:
-                    state.checkpoint()
-                self.void(room=length)
-                kept.append(length)
-            last = max(kept)
-            reached = last if last <= reached else max(n for n in kept if n <= reached)
-        if (latest := (last,) if reached == last else (last, reached)) != self._latest:
-            self._latest = latest
-            for holding in self._tails:
-                holding.await_latest_tails(latest)
+        last = length - length % self.chain.block_size
+        if self.states and stepped and last == length >= max(self._drafted, self.batched):
+            for state in self.states:
+                state.checkpoint_each([state])
+            self._allocation = None
+        elif self.states:
+            last = self._latest[0]
+        if self.note_resumable(last):
+            for holding in self.tails:
+                holding.await_latest_each([holding])
+
+    def note_resumable(self, last: int) -> bool:
+        """Tells its tails the last length at which it can be resumed, and the last with drafts too.
+
+        Returns whether those have changed.
+        """
+        reached, before = last, self._latest
+        for holding in self.holdings:
+            if (written := len(holding.written) * self.chain.block_size) < reached:
+                reached = written
+        if self.states and last > before[0]:
+            self.room = last  # its states have become checkpoints
+        if self.states and reached < last:
+            reached = max(length for length in (0, *before) if length <= reached)
+        self._latest = (last, reached) if reached < last or len(before) > 1 else (last,)
+        for tail in self.tails:
+            tail.resumes_at = self._latest
+        return self._latest != before
 
     def fork(self) -> LeaseState:
         self.void(room=0)

@@ -1,6 +1,6 @@
 """The block tables of a batch, kept from step to step so that only their changes are written."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,20 +29,23 @@ class Table:
             self.array[: old.shape[0], : old.shape[1]] = old
             self._shown += [(None, 0, 0)] * (shape[0] - old.shape[0])
 
-    def show(self, row: int, holding: Holding, width: int) -> None:
-        """Makes a row the holding's first `width` entries."""
-        edition, start, done = self._shown[row]
-        if done > width:
-            self.array[row, width:done] = NO_BLOCK
-        if edition is not holding.edition:
-            done = 0
-        elif start < holding.start:
-            self.array[row, start : holding.start] = NO_BLOCK
-        if done + 1 == width:
-            self.array[row, done] = holding.blocks[done]
-        elif done < width:
-            self.array[row, done:width] = holding.blocks[done:width]
-        self._shown[row] = holding.edition, holding.start, width
+    def show(self, rows: Iterable[int], holdings: list[Holding], widths: list[int]) -> None:
+        """Makes each row the first so many entries of its holding."""
+        array, shown = self.array, self._shown
+        for row, holding, width in zip(rows, holdings, widths, strict=True):
+            edition, start, done = shown[row]
+            if done > width:
+                array[row, width:done] = NO_BLOCK
+            if edition is not holding.edition:
+                done = 0
+            else:
+                for position in range(start, holding.start):
+                    array[row, position] = NO_BLOCK
+            if done + 1 == width:
+                array[row, done] = holding.blocks[done]
+            elif done < width:
+                array[row, done:width] = holding.blocks[done:width]
+            shown[row] = holding.edition, holding.start, width
 
 
 def _enlarged(size: int, wanted: int) -> int:
@@ -93,12 +96,11 @@ class Tables:
         for name, rule in rules.items():
             table = self._tables.get(name) or self._tables.setdefault(name, Table())
             table.reserve(height, 1 if rule.stateful else width)
-            for row in rows:
-                holding = states[row].holding(name)
-                if rule.stateful:
-                    table.array[row, 0] = holding.table[0]
-                else:
-                    table.show(row, holding, widths.item(row))
+            holdings = [states[row].holding(name) for row in rows]
+            if rule.stateful:
+                table.array[rows, 0] = [holding.live for holding in holdings]
+            else:
+                table.show(rows, holdings, widths[rows].tolist())
             views[name] = table.array[:height, :width]
         self._states = states
         return views

@@ -7,10 +7,10 @@ from collections.abc import Iterable, Sequence
 from typing import cast
 
 from fd_ops.cache.batch import BlockCopy
-from fd_ops.cache.manager.leases.holding import Holding, no_blocks
+from fd_ops.cache.manager.leases.holding import Holding
 from fd_ops.cache.manager.pools.budget import Use
 from fd_ops.cache.manager.pools.ranked_pool import RankedPool
-from fd_ops.cache.manager.pools.tiered_pool import TieredPool
+from fd_ops.cache.manager.pools.tiered_pool import LONGEST, TieredPool
 from fd_ops.cache.manager.results import NO_BLOCK
 
 
@@ -29,60 +29,59 @@ class TailHolding(Holding):
     def __init__(self, pool: TieredPool, keys: list[bytes]) -> None:
         super().__init__(pool, keys)
         self._device = cast(RankedPool, pool.device)
-        self._awaited: dict[int, bytes] = {}  # the keys of those tails, by position
-        self._early: set[int] = set()  # the positions of the tails in the prompt
-        self._latest: list[range] = []  # and of those that move on with the sequence
-
-    def _tail(self, length: int) -> range:
-        needed, lookahead = self.pool.needed(length), self.pool.rule.lookahead
-        if not lookahead:
-            return needed
-        known = (len(self.chain) - lookahead) // self.pool.block_size
-        return range(needed.start, min(needed.stop, known))
+        self._early: dict[int, bytes] = {}  # the keys of the tails in the prompt, by position
+        self.resumes_at: Sequence[int] = ()  # one or two lengths, which move on with the sequence
+        self._latest = [range(0)] * 2  # the written positions of their tails
 
     def await_early_tails(self, lengths: Iterable[int]) -> None:
         """It starts to run, and will leave the tails at these lengths of its prompt."""
         self._await_nothing()  # a reset may have changed the keys
-        self._early = {position for length in lengths for position in self._tail(length)}
-        self._change_awaited((), sorted(self._early))
+        keys = self.chain.keys(len(self.chain), self.pool.rule.lookahead)
+        positions = sorted(set().union(*map(self.pool.needed, lengths)))
+        self._early = {position: keys[position] for position in positions if position < len(keys)}
+        self._device.change_awaited((), self._early.values())
 
-    def await_latest_tails(self, lengths: Iterable[int]) -> None:
-        """It will leave these too, instead of the last. That costs only as much as they moved."""
-        old, self._latest = self._latest, list(map(self._tail, lengths))
-        self._change_awaited(self._only_in(old, self._latest), self._only_in(self._latest, old))
+    @staticmethod
+    def await_latest_each(holdings: Sequence[TailHolding]) -> None:
+        """One group's holdings now await the tails at `resumes_at`, instead of those before."""
+        pool, leaving, entering = holdings[0].pool, [], []
+        for holding in holdings:
+            keys, latest = holding.written, holding._latest
+            for number, length in enumerate(holding.resumes_at):
+                old, new = latest[number], pool.needed(length)
+                if new.stop > len(keys):
+                    new = range(new.start, len(keys))
+                leaving += keys[old.start : min(old.stop, new.start)]
+                entering += keys[max(old.stop, new.start) : new.stop]
+                latest[number] = new
+        holdings[0]._device.change_awaited(leaving, entering)
 
-    def _only_in(self, tails: list[range], others: list[range]) -> list[int]:
-        """Their positions that neither the others have, nor an early tail."""
-        for other in others:
-            tails = [part for tail in tails for part in _outside(tail, other)]
-        return sorted(set().union(*tails) - self._early)
+    def _awaited(self) -> list[bytes]:
+        """Each key as often as the pool counts it."""
+        return [*self._early.values(), *(self.written[p] for tail in self._latest for p in tail)]
 
     def _await_nothing(self) -> None:
-        self._change_awaited(sorted(self._awaited), ())
-        self._early, self._latest = set(), []
-
-    def _change_awaited(self, leaving: Iterable[int], entering: Iterable[int]) -> None:
-        awaited, key, lookahead = self._awaited, self.chain.key, self.pool.rule.lookahead
-        new = [awaited.setdefault(position, key(position, lookahead)) for position in entering]
-        self._device.change_awaited(list(map(awaited.pop, leaving)), new)
+        self._device.change_awaited(self._awaited(), ())
+        self._early, self._latest = {}, [range(0)] * 2
 
     @classmethod
     def publish_each(cls, holdings: Sequence[Holding]) -> None:
         holdings[0]._publish(*cls._seal_each(holdings))
 
     def _publish(self, keys: list[bytes], blocks: list[int]) -> None:
-        self._device.publish_spare(keys, blocks)
-        self.pool.host.discard(keys)
+        self.pool.publish(keys, blocks)
+        self._device.make_spare(blocks)
 
     def fork(self, length: int) -> Holding:
-        self._device.change_awaited((), list(self._awaited.values()))
+        self._device.change_awaited((), self._awaited())
         child = cast(TailHolding, super().fork(length))
-        child._awaited = self._awaited.copy()
+        child._latest = self._latest.copy()
         return child
 
     def use(self) -> Use:
-        positions = sorted(position for position in self._awaited if position < len(self.written))
-        return Use(positions, [self._awaited[position] for position in positions])
+        awaited = sorted(set(self._early).union(*self._latest))
+        positions = [position for position in awaited if position < len(self.written)]
+        return Use(positions, [self.written[position] for position in positions])
 
     def finish(self) -> None:
         if kept := self._device.keep(self.use().keys):
@@ -96,11 +95,6 @@ class TailHolding(Holding):
         super().abandon()
 
 
-def _outside(positions: range, other: range) -> tuple[range, range]:
-    before = range(positions.start, min(positions.stop, other.start))
-    return before, range(max(positions.start, other.stop), positions.stop)
-
-
 class StateHolding(TailHolding):
     """The sequence runs in one live block of its own.
 
@@ -108,11 +102,11 @@ class StateHolding(TailHolding):
     that the live one is copied from. Otherwise it holds nothing.
     """
 
-    _live = NO_BLOCK
+    live = NO_BLOCK
 
     @property
     def table(self) -> array[int]:
-        return array("i", [self._live])
+        return array("i", [self.live])
 
     @property
     def _source(self) -> int:
@@ -122,10 +116,10 @@ class StateHolding(TailHolding):
         return num_tokens + -num_tokens % self.pool.block_size
 
     def _to_copy(self) -> int:
-        return self._source if self._live == NO_BLOCK else NO_BLOCK
+        return self._source if self.live == NO_BLOCK else NO_BLOCK
 
     def _own_last_block(self) -> None:
-        self._live, self.blocks[-1] = self._source, NO_BLOCK
+        self.live, self.blocks[-1] = self._source, NO_BLOCK
 
     def _lacking(self, num_tokens: int) -> Sequence[int]:
         return ()
@@ -134,26 +128,27 @@ class StateHolding(TailHolding):
         if self._absent:
             self._hold_resident()
         self._seize_if_private()
-        return len(self._absent) + (self._live == NO_BLOCK)
+        return len(self._absent) + (self.live == NO_BLOCK)
 
     def grow(self, num_tokens: int) -> None:
-        if self._live == NO_BLOCK:
-            self._live, self.copy_reported = self._take(1)[0], False
+        if self.live == NO_BLOCK:
+            self.live, self.copy_reported = self._take(1)[0], False
             if not self.length:
                 self.pool.mover.wait()  # it will be zeroed in all layers at once
 
     def is_full(self, num_tokens: int) -> bool:
-        return self._live == NO_BLOCK
+        return self.live == NO_BLOCK
 
     @classmethod
     def grow_each(cls, holdings: Sequence[Holding]) -> None:
         for holding, block in zip(holdings, cls._take_each(holdings), strict=True):
-            cast(StateHolding, holding)._live, holding.copy_reported = block, False
+            cast(StateHolding, holding).live, holding.copy_reported = block, False
         holdings[0].pool.mover.wait()  # as for `new_copies`
 
     @property
     def copies(self) -> tuple[BlockCopy, ...]:
-        return () if self._source == NO_BLOCK else (BlockCopy(self._source, self._live),)
+        source = self._source
+        return () if source == NO_BLOCK else (BlockCopy(source, self.live),)
 
     def publish(self, keys: list[bytes]) -> None:
         self.written += keys
@@ -164,40 +159,49 @@ class StateHolding(TailHolding):
         for holding in holdings:
             holding.written.append(holding.chain.key(len(holding.written), lookahead))
 
-    def advance(self, num_tokens: int) -> bool:
-        self.length = num_tokens
-        if self.blocks:
-            self._give_back(self.blocks[self.start :])
-            self.blocks, self.start = no_blocks(0), 0
-        return False
+    def keeps_until(self) -> int:
+        return 0 if self.blocks else LONGEST
 
-    def keeps_until(self, limit: int) -> int:
-        return 0 if self.blocks else limit
+    @staticmethod
+    def pass_each(holdings: Sequence[Holding]) -> None:
+        sources = [holding.blocks[-1] for holding in holdings if holding.blocks]
+        for holding in holdings:
+            del holding.blocks[:]
+            holding.start = 0
+        holdings[0]._give_back(sources)
 
-    def checkpoint(self) -> None:
-        """Keeps the live block, which has reached a block boundary, unless a twin is kept."""
-        if self.written[-1] not in self._device.index:
-            self._describe([len(self.written) - 1])
-            self._publish(self.written[-1:], [self._live])
-            self._share_live()
+    @staticmethod
+    def checkpoint_each(holdings: Sequence[StateHolding]) -> None:
+        """Keeps the live blocks, which have reached a block boundary, unless a twin is kept."""
+        first, keys = holdings[0], [holding.written[-1] for holding in holdings]
+        first.pool.free_leftovers(keys)
+        new: dict[bytes, StateHolding] = {}
+        for key, holding in zip(keys, holdings, strict=True):
+            if key not in first._device.index:
+                new.setdefault(key, holding)
+        if journal := first.pool.journal:
+            journal.describe_each([(h.chain, len(h.written) - 1) for h in new.values()])
+        first._publish(list(new), [holding._share_live() for holding in new.values()])
 
-    def _share_live(self) -> None:
-        self.blocks, self.start, self._live = self.table, 0, NO_BLOCK
+    def _share_live(self) -> int:
+        block, self.live = self.live, NO_BLOCK
+        self.blocks.append(block)
+        return block
 
     def _share_with(self, child: Holding, length: int) -> None:
         if self._source == NO_BLOCK:
             self._share_live()
         assert isinstance(child, StateHolding)
-        child.blocks, child.start, child._live = array("i", [self._source]), 0, NO_BLOCK
+        child.blocks, child.start, child.live = array("i", [self._source]), 0, NO_BLOCK
 
     def _held_from(self, start: int) -> tuple[list[bytes], list[int]]:
         return [], []
 
     def _truncate(self, num_tokens: int) -> None:
-        self._give_back([self._live])
-        self._live = NO_BLOCK
+        self._give_back([self.live])
+        self.live = NO_BLOCK
         super()._truncate(num_tokens)
 
     def finish(self) -> None:
         super().finish()
-        self._give_back([self._live])
+        self._give_back([self.live])

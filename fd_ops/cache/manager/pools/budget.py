@@ -1,5 +1,6 @@
 """The memory of one tier: a fixed number of blocks for each group, or slabs that they share."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -20,6 +21,8 @@ Demands = Mapping[BlockPool, int]  # how many more blocks each pool is to hand o
 # A slab with blocks of value is taken from a group only when this share of the group's blocks is
 # cheap. Less would move slabs to and fro in steady traffic, and cut a prefix short each time.
 _SURPLUS = 1 / 8
+# The share of the policy's blocks that is doomed at once. Fewer might have freed a slab already.
+_MOST_DOOMED = 1 / 256
 
 
 class Use(NamedTuple):
@@ -124,12 +127,12 @@ class Arena(Budget):
         return 1 - len(self._unowned) / self._num_slabs
 
     def room(self, pool: BlockPool) -> int:
-        foreign = sum(other.unheld.size for other in self._pools if other is not pool)
+        foreign = sum(len(other.unheld) for other in self._pools if other is not pool)
         return pool.available + (foreign + len(self._unowned)) * cast(SlabPool, pool).pages
 
     def fits(self, demands: Demands) -> bool:
         needed = sum(pool.slabs_for(demands.get(pool, 0)) for pool in self._pools)
-        return needed <= len(self._unowned) + sum(pool.unheld.size for pool in self._pools)
+        return needed <= len(self._unowned) + sum(len(pool.unheld) for pool in self._pools)
 
     def could_hold(self, blocks: Demands) -> bool:
         return sum(-(-blocks.get(pool, 0) // pool.pages) for pool in self._pools) <= self._num_slabs
@@ -138,13 +141,13 @@ class Arena(Budget):
         for pool in self._pools:
             count = demands.get(pool, 0)
             while pool.num_free < count and self._unowned:
-                pool.gain(self._unowned.pop())
+                pool.gain([self._unowned.pop()])
             while pool.num_cheap < count and self._help(pool, demands):
                 pass
 
     def _help(self, pool: SlabPool, demands: Demands) -> bool:
         """One step towards more cheap blocks. False if it must evict blocks that it awaits."""
-        others = [other for other in self._pools if other is not pool and other.unheld.size]
+        others = [other for other in self._pools if other is not pool and other.unheld]
         for other in others:
             surplus = other.num_cheap - demands.get(other, 0)
             if surplus < other.pages:
@@ -153,8 +156,9 @@ class Arena(Budget):
             idle = other.idle(min(wanted, surplus // other.pages))
             if idle or surplus >= _SURPLUS * other.size:
                 return self._move(other, pool, idle)
-        if self._policy.ranked:
-            pool.ask(self._policy.doom, 1)
+        if ranked := len(self._policy.ranked):
+            lacking = demands[pool] - pool.num_cheap
+            pool.ask(self._policy.doom, min(lacking, math.ceil(_MOST_DOOMED * ranked)))
             return True
         if pool.available >= demands[pool]:
             return False
@@ -165,8 +169,7 @@ class Arena(Budget):
     def _move(giver: SlabPool, taker: SlabPool, slabs: Sequence[int] = ()) -> bool:
         """These slabs, or else the lightest."""
         giver.surrender(slabs := slabs or [next(iter(giver.unheld))])
-        for slab in slabs:
-            taker.gain(slab)
+        taker.gain(slabs)
         return True
 
     def reclaim(self) -> None:

@@ -1,5 +1,6 @@
 """Emptying a large pool without a pause."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -11,29 +12,49 @@ _STEP = 1024  # blocks, which take a few milliseconds to free
 
 
 class Leftovers:
-    """The blocks that a pool had at a reset. No prompt leads to their keys any more.
+    """The blocks that a pool had cached at a reset.
 
     They count as free at once, and are really freed a step at a time, ahead of the allocations.
+    With stores an identity always has the same keys, so a later prompt may lead to some of them.
+    Those are freed on the spot.
     """
 
     def __init__(self, pool: BlockPool) -> None:
         self._pool = pool
-        self._keys = np.empty(0, object)  # by block, short of the blocks that are done
+        self._untouched = np.empty(0, bool)  # by block: it has not been taken since the reset
+        self._end = 0  # the blocks from here on are done
         self._count = 0
 
-    def adopt_all(self) -> None:
-        self._keys, self._count = self._pool.keys_by_block(), len(self._pool.index)
+    def __bool__(self) -> bool:
+        return self._end > 0
 
-    def free(self, wanted: float) -> None:
+    def adopt_all(self) -> None:
+        self._count = len(self._pool.index)
+        self._end = self._pool.capacity if self._count else 0
+        self._untouched = np.ones(self._end, bool)
+        self.free(0)
+
+    def free(self, wanted: int) -> None:
         """Frees a step of them, and more until `wanted` blocks are free."""
-        while self._count:
-            keys = list(filter(None, self._keys[-_STEP:].tolist()))
-            self._pool.discard(keys)
-            self._keys[-_STEP:] = None
-            self._keys, self._count = self._keys[:-_STEP], self._count - len(keys)
+        while self._end:
+            start = max(0, self._end - _STEP)
+            self._discard((start + self._untouched[start : self._end].nonzero()[0]).tolist())
+            self._end = start
             if self._pool.usage().free >= wanted:
                 return
 
+    def free_among(self, keys: Sequence[bytes]) -> None:
+        if self._end:
+            blocks = [b for b in self._pool.index.get_each(keys) if b is not None and b < self._end]
+            self._discard([block for block in blocks if self._untouched[block]])
+
+    def note_taken(self, blocks: list[int]) -> None:
+        if self._end:
+            self._untouched[blocks] = False
+
+    def _discard(self, blocks: list[int]) -> None:
+        self._count -= len(self._pool.discard(self._pool.keys_of(blocks)))
+
     def as_free(self, usage: Usage) -> Usage:
-        count = min(self._count, usage.cached)
+        count = min(max(0, self._count), usage.cached) if self._end else 0
         return replace(usage, free=usage.free + count, cached=usage.cached - count)

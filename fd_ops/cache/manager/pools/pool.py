@@ -5,7 +5,6 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 
 from fd_ops.cache.manager.eviction import EvictionPolicy
 from fd_ops.cache.manager.key_map import key_map
@@ -53,7 +52,7 @@ class BlockPool:
         self._keys = np.full(capacity, None, object)
         self._num_cached = 0
 
-    def add_free(self, blocks: range) -> None:
+    def add_free(self, blocks: Sequence[int]) -> None:
         self.size += len(blocks)
         self._free.extend(reversed(blocks))
 
@@ -75,13 +74,9 @@ class BlockPool:
     def findable(self, block: int) -> bool:
         return self._keys[block] is not None
 
-    def keys_of(self, blocks: Sequence[int] | slice) -> list[bytes]:
+    def keys_of(self, blocks: Sequence[int]) -> list[bytes]:
         """Those that these blocks have."""
-        return list(filter(None, self._keys[blocks].tolist()))
-
-    def keys_by_block(self) -> NDArray[np.object_]:
-        """A copy, with None where a block has no key."""
-        return self._keys.copy()
+        return list(filter(None, map(self._keys.item, blocks)))
 
     def hold_again(self, blocks: Sequence[int]) -> None:
         """Takes one more reference on each of these held blocks."""
@@ -102,10 +97,8 @@ class BlockPool:
         """Takes a reference on the block of each key."""
         if not keys:
             return []
-        references = self._references
-        blocks = self.index.get_each(keys)
-        cached = [key for key, block in zip(keys, blocks, strict=True) if not references[block]]
-        self._unshelve(cached)
+        references, blocks = self._references, self.index.get_each(keys)
+        self._unshelve(cached := [block for block in blocks if not references[block]])
         self._num_cached -= len(cached)
         for block in blocks:
             references[block] += 1
@@ -126,12 +119,14 @@ class BlockPool:
             self.on_change(evicted)
         return Taken(blocks, evicted)
 
-    def _shelve(self, keys: list[bytes]) -> None:
+    def _shelve(self, blocks: list[int]) -> None:
         """These blocks are now cached."""
-        self.ask(self._policy.add, keys)
+        if blocks:
+            self.ask(self._policy.add, self.keys_of(blocks))
 
-    def _unshelve(self, keys: list[bytes]) -> None:
-        self.ask(self._policy.remove, keys)
+    def _unshelve(self, blocks: list[int]) -> None:
+        if blocks:
+            self.ask(self._policy.remove, self.keys_of(blocks))
 
     def _victims(self, count: int) -> list[bytes]:
         """The policy may be anybody's, and a held block that it gave away would be overwritten."""
@@ -153,36 +148,30 @@ class BlockPool:
         if self.on_change:
             self.on_change(keys)
 
-    def unpublish(self, block: int) -> None:
-        """Takes the key from a held block, which will be free once released."""
-        key = self._keys[block]
-        if key is not None:
-            del self.index[key]
-            self._keys[block] = None
-            if self.on_change:
-                self.on_change([key])
-
     def release(self, blocks: Sequence[int]) -> None:
         """Drops a reference on each block, given in sequence order."""
         if not blocks:
             return
         references, keys = self._references, self._keys
-        cached, freed = [], []
+        cached: list[int] = []
+        freed: list[int] = []
         for block in blocks:
             references[block] -= 1
             if not references[block]:
-                key = keys[block]
-                if key is None:
-                    freed.append(block)
-                else:
-                    cached.append(key)
+                (cached if keys[block] else freed).append(block)
         self._free.extend(reversed(freed))
         self._num_cached += len(cached)
         self._shelve(cached)
 
-    def discard(self, keys: Sequence[bytes]) -> None:
-        """Forgets whichever of these keys are here. A key may be given twice."""
-        blocks = self.hold([*{key: None for key in keys if key in self.index}])
-        for block in blocks:
-            self.unpublish(block)
-        self.release(blocks)
+    def discard(self, keys: Sequence[bytes]) -> list[int]:
+        """Forgets whichever of these keys are here, and returns their blocks. Keys may repeat."""
+        if not (keys := [*{key: None for key in keys if key in self.index}]):
+            return []
+        blocks = self.index.pop_each(keys)
+        self._unshelve(cached := [block for block in blocks if not self._references[block]])
+        self._num_cached -= len(cached)
+        self._free.extend(reversed(cached))
+        self._keys[blocks] = None
+        if self.on_change:
+            self.on_change(keys)
+        return blocks

@@ -1,12 +1,13 @@
 """A pool for windows and states, most of whose blocks nobody will resume from."""
 
-from collections import OrderedDict
 from collections.abc import Callable, Collection, Sequence
+from itertools import repeat
 
 from fd_ops.cache.manager.eviction import EvictionPolicy
-from fd_ops.cache.manager.eviction.lru import LruPolicy
-from fd_ops.cache.manager.key_map import key_map
 from fd_ops.cache.manager.pools.pool import BlockPool, Taken
+from fd_ops.cache.manager.pools.queues import NO_QUEUE, Queues
+
+SPARE, _AWAITED, _RANKED = 0, 1, NO_QUEUE
 
 
 class RankedPool(BlockPool):
@@ -20,88 +21,72 @@ class RankedPool(BlockPool):
         self, policy: EvictionPolicy, on_failure: Callable[[str], None], capacity: int
     ) -> None:
         super().__init__(policy, on_failure, capacity)
-        self._spare = key_map(capacity)
+        self._spare = bytearray(capacity)
         self._awaited: dict[bytes, int] = {}  # by how many, whether they are here or not
-        # The cached blocks that the policy does not have, oldest first.
-        self._first = LruPolicy(capacity)
-        self._last: OrderedDict[bytes, bool] = OrderedDict()
+        self._unranked = Queues(capacity, 2)  # the cached blocks that the policy does not have
 
-    def publish_spare(self, keys: Sequence[bytes], blocks: Sequence[int]) -> None:
-        self._spare.update({key: None for key in keys if key not in self.index})
-        self.publish(keys, blocks)
+    def make_spare(self, blocks: Sequence[int]) -> None:
+        """Follows the `publish` of blocks that a sequence has written."""
+        for block in blocks:
+            self._spare[block] = self._keys[block] is not None
 
     def keep(self, keys: Sequence[bytes]) -> list[bytes]:
         """Makes sure that none of these blocks is spare. Returns those that were."""
-        kept = [key for key in keys if key in self._spare]
-        blocks = self.hold(kept)
-        self._forget_spare(kept)
+        kept = self.keys_of(
+            [b for b in self.index.get_each(keys) if b is not None and self._spare[b]]
+        )
+        for block in (blocks := self.hold(kept)):
+            self._spare[block] = False
         self.release(blocks)
         return kept
 
     def change_awaited(self, old: Collection[bytes], new: Collection[bytes]) -> None:
-        """One sequence now awaits the blocks `new` instead of `old`."""
-        awaited, index, references = self._awaited, self.index, self._references
+        """Sequences now await the blocks `new` instead of `old`. Keys count as often as given."""
+        awaited, references = self._awaited, self._references
         for key in new:
             awaited[key] = awaited.get(key, 0) + 1
         for key in old:
             if count := awaited.pop(key) - 1:
                 awaited[key] = count
-        cached = [k for k in (*old, *new) if (b := index.get(k)) is not None and not references[b]]
-        if cached:
+        blocks = self.index.get_each([*old, *new])
+        if cached := [*{b: None for b in blocks if b is not None and not references[b]}]:
             self._reshelve(cached)
 
-    def _reshelve(self, keys: list[bytes]) -> None:
+    def _reshelve(self, blocks: list[int]) -> None:
         """Makes these cached blocks the newest of the ranks that they have now."""
-        self._unshelve(keys)
-        self._shelve(keys)
+        self._take_from_policy(blocks)
+        self._shelve(blocks)
 
     def take(self, count: int) -> Taken:
-        num_spare = self._first.size
+        num_spare = self._unranked.sizes[SPARE]
         blocks, evicted, _ = super().take(count)
-        self._forget_spare(evicted)
+        for block in blocks:
+            self._spare[block] = False
         return Taken(blocks, evicted, min(num_spare, len(evicted)))
 
-    def unpublish(self, block: int) -> None:
-        self._forget_spare(self.keys_of(slice(block, block + 1)))
-        super().unpublish(block)
+    def _shelve(self, blocks: list[int]) -> None:
+        keys, awaited, spare = self._keys, self._awaited, self._spare
+        ranks = [_AWAITED if keys[b] in awaited else SPARE if spare[b] else _RANKED for b in blocks]
+        self._unranked.move(blocks, ranks)
+        if _RANKED in ranks:
+            super()._shelve([b for b, rank in zip(blocks, ranks, strict=True) if rank == _RANKED])
 
-    def _forget_spare(self, keys: list[bytes]) -> None:
-        for key in keys:
-            self._spare.pop(key, None)
+    def _unshelve(self, blocks: list[int]) -> None:
+        self._take_from_policy(blocks)
+        self._unranked.move(blocks, repeat(NO_QUEUE))
 
-    def _shelve(self, keys: list[bytes]) -> None:
-        ranked, spare = [], []
-        for key in keys:
-            if key in self._awaited:
-                self._last[key] = True
-            elif key in self._spare:
-                spare.append(key)
-            else:
-                ranked.append(key)
-        if spare:
-            self._first.add(spare[::-1])  # it evicts the last of a call first
-        if ranked:
-            super()._shelve(ranked)
-
-    def _unshelve(self, keys: list[bytes]) -> None:
-        ranked, spare = [], []
-        for key in keys:
-            if key in self._first:
-                spare.append(key)
-            elif not self._last.pop(key, False):
-                ranked.append(key)
-        if spare:
-            self._first.remove(spare)
-        if ranked:
-            super()._unshelve(ranked)
+    def _take_from_policy(self, blocks: list[int]) -> None:
+        ranks = self._unranked.queue_of
+        super()._unshelve([block for block in blocks if ranks[block] == _RANKED])
 
     def _victims(self, count: int) -> list[bytes]:
-        num_ranked = self._num_cached - self._first.size - len(self._last)
-        keys = self._first.evict(min(count, self._first.size))
+        num_ranked = self._num_cached - len(self._unranked)
+        keys = self._pop_oldest(SPARE, count)
         if wanted := min(num_ranked, count - len(keys)):
             keys += super()._victims(wanted)
-        return keys + _pop_oldest(self._last, count - len(keys))
+        return keys + self._pop_oldest(_AWAITED, count - len(keys))
 
-
-def _pop_oldest(queue: OrderedDict[bytes, bool], count: int) -> list[bytes]:
-    return [queue.popitem(last=False)[0] for _ in range(min(count, len(queue)))]
+    def _pop_oldest(self, rank: int, count: int) -> list[bytes]:
+        blocks = self._unranked.oldest(rank, count)
+        self._unranked.move(blocks, repeat(NO_QUEUE))
+        return self.keys_of(blocks)

@@ -3,13 +3,13 @@
 import heapq
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import compress, islice
+from itertools import compress, repeat
 from typing import Any
 
 from fd_ops.cache.manager.eviction.shared import SharedPolicy
 from fd_ops.cache.manager.pools.pool import Taken
-from fd_ops.cache.manager.pools.ranked_pool import RankedPool
-from fd_ops.cache.manager.pools.slab_queues import SlabQueues
+from fd_ops.cache.manager.pools.queues import NO_QUEUE, Queues
+from fd_ops.cache.manager.pools.ranked_pool import SPARE, RankedPool
 
 
 class LowestFirst:
@@ -65,13 +65,15 @@ class SlabPool(RankedPool):
         pages: int,
         vacate: Callable[[Taken], None],
     ) -> None:
-        self.share = policy.new_share(lambda key: self._weigh([self.index[key]]))
+        self.share = policy.new_share(lambda keys: self._weigh(self.index.get_each(keys)))
         super().__init__(self.share, on_failure, capacity)
         self.pages = pages
-        self.unheld = SlabQueues(-(-capacity // pages), pages)  # its slabs without a held block
+        num_slabs = -(-capacity // pages)
+        self.unheld = Queues(num_slabs, pages + 1)  # its slabs without a held block, by weight
         self._free: LowestFirst = LowestFirst(capacity)
         self._vacate = vacate
         self._block_weights = array("i", [0]) * capacity
+        self._slab_weights = array("q", [0]) * num_slabs
 
     @property
     def num_free(self) -> int:
@@ -79,37 +81,31 @@ class SlabPool(RankedPool):
 
     @property
     def num_cheap(self) -> int:
-        return len(self._free) + self._first.size + len(self.share.doomed)
+        return len(self._free) + self._unranked.sizes[SPARE] + len(self.share.doomed)
 
     def idle(self, count: int) -> list[int]:
         """At most so many of the slabs whose blocks are all cheap, oldest first."""
-        return list(islice(self.unheld.of_weights([0]), count))
+        return self.unheld.oldest(0, count)
 
     def slabs_for(self, count: int) -> int:
         """The slabs that `count` more blocks need, besides those that have a held block."""
-        among_held = self.available - self.unheld.size * self.pages
+        among_held = self.available - len(self.unheld) * self.pages
         return max(0, -(-(count - among_held) // self.pages))
 
-    def gain(self, slab: int) -> None:
-        self.add_free(self._blocks_of(slab))
-        self.unheld.add(slab)
+    def gain(self, slabs: Sequence[int]) -> None:
+        self.add_free(self._blocks_of(slabs))
+        self.unheld.move(slabs, repeat(0))
 
     def surrender(self, slabs: Sequence[int]) -> None:
         """Evicts what these unheld slabs have cached, and lets go of them."""
-        blocks = [block for slab in slabs for block in self._blocks_of(slab)]
-        keys = self.keys_of(blocks)
-        spare = [key for key in keys if key in self._first]
-        keys = spare + [key for key in keys if key not in self._first]
-        free = [block for block in blocks if block in self._free]
-        cached = self.hold(keys)
-        for block in cached:
-            self.unpublish(block)
-        self.release(cached)
-        self._vacate(Taken(free + cached, keys, len(spare)))
+        blocks, ranks = self._blocks_of(slabs), self._unranked.queue_of
+        free = [block for block in blocks if self._keys[block] is None]
+        spare = self.keys_of([block for block in blocks if ranks[block] == SPARE])
+        keys = spare + self.keys_of([block for block in blocks if ranks[block] != SPARE])
+        self._vacate(Taken(free + self.discard(keys), keys, len(spare)))
         self._free.discard(blocks)
         self.size -= len(blocks)
-        for slab in slabs:
-            self.unheld.remove(slab)
+        self.unheld.move(slabs, repeat(NO_QUEUE))
 
     def hold(self, keys: Sequence[bytes]) -> list[int]:
         blocks = super().hold(keys)
@@ -125,23 +121,32 @@ class SlabPool(RankedPool):
         super().release(blocks)
         self._weigh(blocks)
 
-    def _reshelve(self, keys: list[bytes]) -> None:
-        super()._reshelve(keys)
-        self._weigh(self.index.get_each(keys))
+    def discard(self, keys: Sequence[bytes]) -> list[int]:
+        blocks = super().discard(keys)
+        self._weigh(blocks)
+        return blocks
 
-    def _blocks_of(self, slab: int) -> range:
-        return range(slab * self.pages, (slab + 1) * self.pages)
+    def _reshelve(self, blocks: list[int]) -> None:
+        super()._reshelve(blocks)
+        self._weigh(blocks)
+
+    def _blocks_of(self, slabs: Iterable[int]) -> list[int]:
+        pages = self.pages
+        return [block for slab in slabs for block in range(slab * pages, (slab + 1) * pages)]
 
     def _weigh(self, blocks: Iterable[int]) -> None:
-        pages, weights = self.pages, self._block_weights
-        changes: dict[int, int] = {}  # by slab
+        pages, block_weights, slab_weights = self.pages, self._block_weights, self._slab_weights
+        references, ranks, doomed = self._references, self._unranked.queue_of, self.share.doomed
+        queues = {}  # by slab
         for block in blocks:
-            if self._references[block]:
+            if references[block]:
                 weight = pages + 1
+            elif ranks[block] == SPARE or (key := self._keys[block]) is None or key in doomed:
+                weight = 0
             else:
-                key = self._keys[block]
-                weight = not (key is None or key in self.share.doomed or key in self._first)
-            changes[block // pages] = changes.get(block // pages, 0) + weight - weights[block]
-            weights[block] = weight
-        for slab, change in changes.items():
-            self.unheld.add_weight(slab, change)
+                weight = 1
+            slab = block // pages
+            slab_weights[slab] = total = slab_weights[slab] + weight - block_weights[block]
+            block_weights[block] = weight
+            queues[slab] = total if total <= pages else NO_QUEUE
+        self.unheld.move(queues, queues.values())

@@ -1,6 +1,5 @@
 """The blocks of one group: a pool on the device, with the tiers below it."""
 
-import math
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -19,7 +18,7 @@ from fd_ops.cache.manager.pools.pool import Taken
 from fd_ops.cache.manager.results import Tier, Usage
 
 _PURGE_STEP = 2048  # blocks, which take a few milliseconds to forget
-_LONGEST = 1 << 31  # no sequence has so many tokens
+LONGEST = 1 << 31  # no sequence has so many tokens
 
 
 class TieredPool:
@@ -45,7 +44,7 @@ class TieredPool:
         self._left_on_device, self._left_on_host = Leftovers(self.device), Leftovers(self.host)
         self.journal: Journal | None = None
         self.passed_at = cache(partial(_passed_at, self.rule, block_size))
-        self.keeps_all = not self.rule.span and self.passed_at(0) == _LONGEST
+        self.keeps_all = not self.rule.span and self.passed_at(0) == LONGEST
         # The `Tenant.number` for which each block was last taken.
         self._device_tenants = np.zeros(self.capacity, np.int64)
         self._host_tenants = np.zeros(self.host.capacity, np.int64)
@@ -80,6 +79,7 @@ class TieredPool:
 
     def find(self, keys: Sequence[bytes], answers: Answers) -> list[Tier]:
         """The fastest tier of each key, up to the first that is nowhere."""
+        self.free_leftovers(keys)
         device, host = self.device.index, self.host.index
         tiers: list[Tier] = ["device"] * device.count_leading(keys)
         for key in keys[len(tiers) :]:
@@ -109,6 +109,7 @@ class TieredPool:
         self._left_on_device.free(count)
         self._left_on_host.free(count)
         taken = self.device.take(count)
+        self._left_on_device.note_taken(taken.blocks)
         try:
             if claim:
                 self.mover.claim(taken.blocks)
@@ -130,7 +131,8 @@ class TieredPool:
     def _vacate_device(self, taken: Taken) -> None:
         """Another group's layers lie elsewhere in the slab, so it must wait for all of ours."""
         self.mover.claim(taken.blocks)
-        self._evict(taken)
+        if not self._left_on_device:  # or some of these might be, and must not reach the host
+            self._evict(taken)
         self.mover.wait()
 
     def _vacate_host(self, taken: Taken) -> None:
@@ -145,6 +147,7 @@ class TieredPool:
             return
         self.memory.host.provide({self.host: len(moving)})
         host_blocks, dropped, _ = self.host.take(len(moving))
+        self._left_on_host.note_taken(host_blocks)
         self.evicted.put(dropped, 1)
         blocks = [block for _, block in moving]
         self._host_tenants[host_blocks] = self._device_tenants[blocks]
@@ -157,6 +160,7 @@ class TieredPool:
 
     def publish(self, keys: Sequence[bytes], blocks: Sequence[int]) -> None:
         """Makes device blocks findable, and frees the host's copies of them."""
+        self.free_leftovers(keys)
         self.device.publish(keys, blocks)
         if self.host.index:
             self.host.discard(keys)
@@ -170,15 +174,19 @@ class TieredPool:
                 return True
         return False
 
-    def clear(self, at_once: bool) -> None:
-        """Gives up every block that has a key now. Unless `at_once`, the keys stay for a while."""
-        for leftovers in (self._left_on_device, self._left_on_host):
-            leftovers.adopt_all()
-            leftovers.free(math.inf if at_once else 0)
+    def clear(self) -> None:
+        """Gives up every block that has a key now."""
+        self._left_on_device.adopt_all()
+        self._left_on_host.adopt_all()
+
+    def free_leftovers(self, keys: Sequence[bytes]) -> None:
+        """Comes before these keys are looked up or published."""
+        self._left_on_device.free_among(keys)
+        self._left_on_host.free_among(keys)
 
 
 def _passed_at(rule: KeepRule, block_size: int, position: int) -> int:
     """The first length at which a sequence no longer needs its block at this position."""
     end = (position + 1) * block_size
-    longest = end + rule.span if rule.span else _LONGEST
+    longest = end + rule.span if rule.span else LONGEST
     return bisect_left(range(longest), end, end, key=rule.first_needed)
