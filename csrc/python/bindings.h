@@ -5,6 +5,7 @@
 
 namespace fd::python {
 
+void bind_ledger(pybind11::module_& module);
 void bind_memory(pybind11::module_& module);
 void bind_ops(pybind11::module_& module);
 void bind_swap(pybind11::module_& module);

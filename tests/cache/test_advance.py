@@ -88,8 +88,12 @@ class Server:
     def state(self, caught_up):
         """A lease may lag until a call of its own, which also ends its pace."""
         pools = [
-            (dict(pool.device.index), list(pool.device._references), list(pool.device._free))
-            for pool in self.manager._pools.values()
+            (
+                dict(pool.index),
+                list(map(pool.ledger.references, range(pool.capacity))),
+                pool.usage(),
+            )
+            for pool in (tiered.device for tiered in self.manager._pools.values())
         ]
         leases = [
             (
@@ -114,8 +118,8 @@ class Server:
     def state_without_ids(self):
         pools = [
             (
-                {key: pool.references(block) for key, block in pool.index.items()},
-                getattr(pool, "_awaited", None),
+                {key: pool.ledger.references(block) for key, block in pool.index.items()},
+                pool._awaited,
                 pool.usage().held,
             )
             for pool in (tiered.device for tiered in self.manager._pools.values())
@@ -126,7 +130,8 @@ class Server:
         return pools, keys, sources, self.batch.seq_lens.tolist()
 
     def keys(self, group, blocks):
-        return np.where(blocks < 0, -1, self.manager._pools[group].device._keys[blocks]).tolist()
+        ledger = self.manager._pools[group].device.ledger
+        return [block >= 0 and ledger.keys_of([block]) for block in blocks.flat]
 
 
 def plain(value):

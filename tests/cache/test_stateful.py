@@ -202,21 +202,21 @@ class Machine(RuleBasedStateMachine):
             slabs = []
             for pool in pools:
                 usage = pool.usage()
-                held = [block for block in range(pool.capacity) if pool.references(block)]
-                cached = [block for block in pool.index.values() if not pool.references(block)]
-                blocks = sorted([*pool._free, *cached, *held])
-                assert len(set(blocks)) == len(blocks) == usage.capacity
-                assert (usage.free, usage.cached, usage.held) == tuple(
-                    map(len, (pool._free, cached, held))
-                )
+                held = [block for block in range(pool.capacity) if pool.ledger.references(block)]
+                cached = [
+                    block for block in pool.index.values() if not pool.ledger.references(block)
+                ]
+                assert (usage.cached, usage.held) == (len(set(cached)), len(held))
+                assert pool.ledger.keys_of(list(pool.index.values())) == list(pool.index)
                 if self.engine.layout.shared:
-                    owned = {block // pool.pages for block in blocks}
-                    assert len(blocks) == len(owned) * pool.pages
-                    unheld = owned - {block // pool.pages for block in held}
-                    assert (set(pool.unheld), len(pool.unheld)) == (unheld, len(unheld))
+                    unheld = pool.lightest(pool.capacity)
+                    owned = unheld + list({block // pool.pages for block in held})
+                    assert {block // pool.pages for block in cached} <= set(owned)
+                    assert usage.capacity == len(owned) * pool.pages
+                    assert pool.ledger.num_unheld_slabs == len(unheld)
                     slabs += owned
                 else:
-                    assert blocks == list(range(pool.capacity))
+                    assert usage.capacity == pool.capacity
             assert len(set(slabs)) == len(slabs)
 
     @invariant()
@@ -230,7 +230,7 @@ class Machine(RuleBasedStateMachine):
                 if stateful and request.lease.computed_tokens % 4 == 0 and request.committed:
                     continue  # it may have become a checkpoint
                 for block in table if stateful else table[request.computed // 4 :]:
-                    assert pool.references(block) == 1 and block not in pool.index.values()
+                    assert pool.ledger.references(block) == 1 and block not in pool.index.values()
 
     def teardown(self):
         with self.folder, self.engine:
@@ -239,7 +239,7 @@ class Machine(RuleBasedStateMachine):
             for group, pool in product(self.engine.layout.groups, ("device", "host")):
                 assert self.manager.usage(pool, group=group.name).held == 0
             for tiered in self.manager._pools.values():
-                assert not getattr(tiered.device, "_awaited", None)
+                assert not tiered.device._awaited
 
 
 @pytest.mark.parametrize("examples", [6, pytest.param(40, marks=pytest.mark.slow)])

@@ -65,7 +65,7 @@ class _Sharded(MutableMapping[bytes, Any]):
     def __bool__(self) -> bool:
         return any(self._dicts)
 
-    def update(self, entries: Any) -> None:  # type: ignore[override]
+    def update(self, entries: Any) -> None:
         for key, value in dict(entries).items():
             self._shards[key[0]][key] = value
 

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections import OrderedDict
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from itertools import compress
 
 from fd_ops.cache.manager.eviction.policy import EvictionPolicy
 from fd_ops.cache.manager.key_map import key_map
@@ -13,7 +12,7 @@ from fd_ops.cache.manager.key_map import key_map
 class SharedPolicy:
     """A group can use only its own blocks, but the policy's next choice may be anybody's.
 
-    So a choice is not evicted at once. It is *doomed*: it waits in its group's queue, where it can
+    So a choice is not evicted at once. It is *doomed*: it waits in its group's pool, where it can
     still hit, until that group needs a block or gives memory away.
     """
 
@@ -22,11 +21,12 @@ class SharedPolicy:
         self.ranked = key_map(capacity)  # the tagged keys that the policy has, and whose they are
         self._shares: list[Share] = []
 
-    def new_share(self, on_doomed: Callable[[list[bytes]], None]) -> Share:
+    def new_share(self, on_doomed: Callable[[list[bytes]], object]) -> Share:
         self._shares.append(Share(self, len(self._shares) + 1, on_doomed))
         return self._shares[-1]
 
-    def doom(self, count: int) -> None:
+    def doom(self, count: int, but: Share | None = None) -> list[bytes]:
+        """Dooms the policy's next choices. Those of one share are returned instead."""
         choice = self.policy.evict(count)
         owners = [self.ranked.pop(key, None) for key in choice]
         if len(choice) != count or None in owners:
@@ -34,11 +34,14 @@ class SharedPolicy:
                 f"the eviction policy's evict({count}) must return as many different keys that "
                 "were added and not removed"
             )
+        chosen: dict[Share | None, list[bytes]] = defaultdict(list)
+        for key, owner in zip(choice, owners, strict=True):
+            share = self._shares[owner - 1]
+            chosen[share].append(key.translate(share.untag))
         for share in self._shares:
-            its = compress(choice, map(share.number.__eq__, owners))
-            if keys := [key.translate(share.untag) for key in its]:
-                share.doomed.update(dict.fromkeys(keys, True))
-                share.on_doomed(keys)
+            if share is not but and share in chosen:
+                share.on_doomed(chosen[share])
+        return chosen[but]
 
     def record(self, uses: Iterable[tuple[Share, Iterable[int], Sequence[bytes]]]) -> None:
         """Tells the policy of one request, with its blocks of all groups by their positions."""
@@ -54,11 +57,10 @@ class Share:
     """What one group's pool takes for its policy."""
 
     def __init__(
-        self, shared: SharedPolicy, number: int, on_doomed: Callable[[list[bytes]], None]
+        self, shared: SharedPolicy, number: int, on_doomed: Callable[[list[bytes]], object]
     ) -> None:
         self.number = number
         self.on_doomed = on_doomed
-        self.doomed: OrderedDict[bytes, bool] = OrderedDict()  # oldest first
         self._shared = shared
         self._tag = bytes((byte + number) % 256 for byte in range(256))
         self.untag = bytes.maketrans(self._tag, bytes(range(256)))
@@ -76,12 +78,14 @@ class Share:
         self._shared.policy.add(tagged)
 
     def remove(self, keys: Sequence[bytes]) -> None:
-        tagged = self.tagged(key for key in keys if not self.doomed.pop(key, False))
+        tagged = self.tagged(keys)
         for key in tagged:
             del self._shared.ranked[key]
         self._shared.policy.remove(tagged)
 
     def evict(self, count: int) -> list[bytes]:
-        while len(self.doomed) < count:
-            self._shared.doom(count - len(self.doomed))
-        return [self.doomed.popitem(last=False)[0] for _ in range(count)]
+        """The policy's choices may be other groups', so it goes on until it has so many."""
+        keys: list[bytes] = []
+        while len(keys) < count:
+            keys += self._shared.doom(count - len(keys), but=self)
+        return keys

@@ -137,18 +137,20 @@ class Holding:
     @property
     def sole_reader(self) -> bool:
         """Whether `seize` can save that copy."""
-        return (block := self._to_copy()) != NO_BLOCK and self.pool.device.references(block) == 1
+        return (block := self._to_copy()) != NO_BLOCK and self.pool.device.ledger.references(
+            block
+        ) == 1
 
     def seize(self) -> None:
         """Takes the shared block out of the cache, to write to it."""
         block = self._to_copy()
         self.pool.mover.claim([block])
-        self.pool.device.discard(self.pool.device.keys_of([block]))
+        self.pool.device.discard(self.pool.device.ledger.keys_of([block]))
         self._own_last_block()
 
     def _seize_if_private(self) -> None:
         """As when the other side of a fork has made its copy, or has ended."""
-        if self.sole_reader and not self.pool.device.findable(self._to_copy()):
+        if self.sole_reader and not self.pool.device.ledger.keys_of([self._to_copy()]):
             self.seize()
 
     def _lacking(self, num_tokens: int) -> Sequence[int]:
@@ -339,7 +341,7 @@ class Holding:
         child.edition = object()
         child.length, child.written, child.tiers = length, self.written.copy(), self.tiers.copy()
         self._share_with(child, length)
-        self.pool.device.hold_again([b for b in child.blocks[child.start :] if b != NO_BLOCK])
+        self.pool.device.hold_blocks([b for b in child.blocks[child.start :] if b != NO_BLOCK])
         return child
 
     def _share_with(self, child: Holding, length: int) -> None:

@@ -191,7 +191,9 @@ class LeaseState:
         if budget.fits(demands):
             return demands
         seizable = [holding for holding in holdings if holding.sole_reader]
-        seizable.sort(key=lambda each: demands[each.pool.device] <= each.pool.device.available)
+        seizable.sort(
+            key=lambda each: demands[each.pool.device] <= each.pool.device.ledger.available
+        )
         for count, holding in enumerate(seizable, 1):
             demands[holding.pool.device] -= 1
             if budget.fits(demands):

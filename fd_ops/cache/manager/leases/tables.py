@@ -1,6 +1,7 @@
 """The block tables of a batch, kept from step to step so that only their changes are written."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from typing import cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +11,7 @@ from fd_ops.cache.layout.rules import KeepRule
 from fd_ops.cache.manager.leases.holding import Holding
 from fd_ops.cache.manager.leases.pace import Pace
 from fd_ops.cache.manager.leases.state import LeaseState
+from fd_ops.cache.manager.leases.tails import StateHolding
 from fd_ops.cache.manager.results import NO_BLOCK
 
 
@@ -98,7 +100,7 @@ class Tables:
             table.reserve(height, 1 if rule.stateful else width)
             holdings = [states[row].holding(name) for row in rows]
             if rule.stateful:
-                table.array[rows, 0] = [holding.live for holding in holdings]
+                table.array[rows, 0] = [each.live for each in cast(list[StateHolding], holdings)]
             else:
                 table.show(rows, holdings, widths[rows].tolist())
             views[name] = table.array[:height, :width]

@@ -9,7 +9,6 @@ from typing import cast
 from fd_ops.cache.batch import BlockCopy
 from fd_ops.cache.manager.leases.holding import Holding
 from fd_ops.cache.manager.pools.budget import Use
-from fd_ops.cache.manager.pools.ranked_pool import RankedPool
 from fd_ops.cache.manager.pools.tiered_pool import LONGEST, TieredPool
 from fd_ops.cache.manager.results import NO_BLOCK
 
@@ -28,7 +27,6 @@ class TailHolding(Holding):
 
     def __init__(self, pool: TieredPool, keys: list[bytes]) -> None:
         super().__init__(pool, keys)
-        self._device = cast(RankedPool, pool.device)
         self._early: dict[int, bytes] = {}  # the keys of the tails in the prompt, by position
         self.resumes_at: Sequence[int] = ()  # one or two lengths, which move on with the sequence
         self._latest = [range(0)] * 2  # the written positions of their tails
@@ -39,7 +37,7 @@ class TailHolding(Holding):
         keys = self.chain.keys(len(self.chain), self.pool.rule.lookahead)
         positions = sorted(set().union(*map(self.pool.needed, lengths)))
         self._early = {position: keys[position] for position in positions if position < len(keys)}
-        self._device.change_awaited((), self._early.values())
+        self.pool.device.change_awaited((), self._early.values())
 
     @staticmethod
     def await_latest_each(holdings: Sequence[TailHolding]) -> None:
@@ -54,14 +52,14 @@ class TailHolding(Holding):
                 leaving += keys[old.start : min(old.stop, new.start)]
                 entering += keys[max(old.stop, new.start) : new.stop]
                 latest[number] = new
-        holdings[0]._device.change_awaited(leaving, entering)
+        pool.device.change_awaited(leaving, entering)
 
     def _awaited(self) -> list[bytes]:
         """Each key as often as the pool counts it."""
         return [*self._early.values(), *(self.written[p] for tail in self._latest for p in tail)]
 
     def _await_nothing(self) -> None:
-        self._device.change_awaited(self._awaited(), ())
+        self.pool.device.change_awaited(self._awaited(), ())
         self._early, self._latest = {}, [range(0)] * 2
 
     @classmethod
@@ -69,11 +67,10 @@ class TailHolding(Holding):
         holdings[0]._publish(*cls._seal_each(holdings))
 
     def _publish(self, keys: list[bytes], blocks: list[int]) -> None:
-        self.pool.publish(keys, blocks)
-        self._device.make_spare(blocks)
+        self.pool.publish(keys, blocks, spare=True)
 
     def fork(self, length: int) -> Holding:
-        self._device.change_awaited((), self._awaited())
+        self.pool.device.change_awaited((), self._awaited())
         child = cast(TailHolding, super().fork(length))
         child._latest = self._latest.copy()
         return child
@@ -84,9 +81,9 @@ class TailHolding(Holding):
         return Use(positions, [self.written[position] for position in positions])
 
     def finish(self) -> None:
-        if kept := self._device.keep(self.use().keys):
-            blocks = [self._device.index[key] for key in kept]
-            self.pool.mover.save(self.chain.tenant.marked(kept), blocks)
+        device = self.pool.device
+        if kept := device.keep(self.use().keys):
+            self.pool.mover.save(self.chain.tenant.marked(device.ledger.keys_of(kept)), kept)
         self._await_nothing()
         super().finish()
 
@@ -177,7 +174,7 @@ class StateHolding(TailHolding):
         first.pool.free_leftovers(keys)
         new: dict[bytes, StateHolding] = {}
         for key, holding in zip(keys, holdings, strict=True):
-            if key not in first._device.index:
+            if key not in first.pool.device.index:
                 new.setdefault(key, holding)
         if journal := first.pool.journal:
             journal.describe_each([(h.chain, len(h.written) - 1) for h in new.values()])

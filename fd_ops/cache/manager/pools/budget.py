@@ -11,7 +11,6 @@ from fd_ops.cache.manager.eviction.shared import SharedPolicy
 from fd_ops.cache.manager.mover import PoolSpec
 from fd_ops.cache.manager.pools.pins import Pins
 from fd_ops.cache.manager.pools.pool import BlockPool, Taken
-from fd_ops.cache.manager.pools.ranked_pool import RankedPool
 from fd_ops.cache.manager.pools.slab_pool import SlabPool
 from fd_ops.cache.manager.results import Usage
 from fd_ops.cache.manager.retention import Retention
@@ -45,10 +44,9 @@ class Budget:
     def new_pool(
         self, group: PoolSpec, capacity: int, vacate: Callable[[Taken], None]
     ) -> BlockPool:
-        kind = RankedPool if group.rule.span else BlockPool
-        pool = kind(pins := self._make_policy(capacity), self._on_failure, capacity)
+        pool = BlockPool(pins := self._make_policy(capacity), self._on_failure, capacity)
         self._pins[pool] = pins
-        pool.add_free(range(capacity))
+        pool.ledger.gain(range(capacity))
         return pool
 
     def usage(self, pool: BlockPool) -> Usage:
@@ -56,14 +54,14 @@ class Budget:
 
     def fullness(self, pool: BlockPool) -> float:
         """From 0 to 1, at which the pool may begin to evict."""
-        return pool.num_used / pool.capacity
+        return 1 - pool.ledger.num_free / pool.capacity
 
     def room(self, pool: BlockPool) -> int:
         """The most blocks that this pool alone could hand out now."""
-        return pool.available
+        return pool.ledger.available
 
     def fits(self, demands: Demands) -> bool:
-        return all(count <= pool.available for pool, count in demands.items())
+        return all(count <= pool.ledger.available for pool, count in demands.items())
 
     def could_hold(self, blocks: Demands) -> bool:
         """Whether so many blocks would fit if the pools had no others."""
@@ -127,12 +125,14 @@ class Arena(Budget):
         return 1 - len(self._unowned) / self._num_slabs
 
     def room(self, pool: BlockPool) -> int:
-        foreign = sum(len(other.unheld) for other in self._pools if other is not pool)
-        return pool.available + (foreign + len(self._unowned)) * cast(SlabPool, pool).pages
+        foreign = sum(other.ledger.num_unheld_slabs for other in self._pools if other is not pool)
+        return pool.ledger.available + (foreign + len(self._unowned)) * cast(SlabPool, pool).pages
 
     def fits(self, demands: Demands) -> bool:
         needed = sum(pool.slabs_for(demands.get(pool, 0)) for pool in self._pools)
-        return needed <= len(self._unowned) + sum(len(pool.unheld) for pool in self._pools)
+        return needed <= len(self._unowned) + sum(
+            pool.ledger.num_unheld_slabs for pool in self._pools
+        )
 
     def could_hold(self, blocks: Demands) -> bool:
         return sum(-(-blocks.get(pool, 0) // pool.pages) for pool in self._pools) <= self._num_slabs
@@ -140,42 +140,46 @@ class Arena(Budget):
     def provide(self, demands: Demands) -> None:
         for pool in self._pools:
             count = demands.get(pool, 0)
-            while pool.num_free < count and self._unowned:
+            while pool.ledger.num_free < count and self._unowned:
                 pool.gain([self._unowned.pop()])
-            while pool.num_cheap < count and self._help(pool, demands):
+            while pool.ledger.num_cheap < count and self._help(pool, demands):
                 pass
 
     def _help(self, pool: SlabPool, demands: Demands) -> bool:
         """One step towards more cheap blocks. False if it must evict blocks that it awaits."""
-        others = [other for other in self._pools if other is not pool and other.unheld]
+        others = [
+            other for other in self._pools if other is not pool and other.ledger.num_unheld_slabs
+        ]
         for other in others:
-            surplus = other.num_cheap - demands.get(other, 0)
+            surplus = other.ledger.num_cheap - demands.get(other, 0)
             if surplus < other.pages:
                 continue
-            wanted = -((pool.num_cheap - demands[pool]) // pool.pages)
+            wanted = -((pool.ledger.num_cheap - demands[pool]) // pool.pages)
             idle = other.idle(min(wanted, surplus // other.pages))
-            if idle or surplus >= _SURPLUS * other.size:
+            if idle or surplus >= _SURPLUS * other.ledger.size:
                 return self._move(other, pool, idle)
         if ranked := len(self._policy.ranked):
-            lacking = demands[pool] - pool.num_cheap
+            lacking = demands[pool] - pool.ledger.num_cheap
             pool.ask(self._policy.doom, min(lacking, math.ceil(_MOST_DOOMED * ranked)))
             return True
-        if pool.available >= demands[pool]:
+        if pool.ledger.available >= demands[pool]:
             return False
-        givers = (each for each in others if each.available - each.pages >= demands.get(each, 0))
+        givers = (
+            each for each in others if each.ledger.available - each.pages >= demands.get(each, 0)
+        )
         return self._move(next(givers), pool)
 
     @staticmethod
     def _move(giver: SlabPool, taker: SlabPool, slabs: Sequence[int] = ()) -> bool:
         """These slabs, or else the lightest."""
-        giver.surrender(slabs := slabs or [next(iter(giver.unheld))])
+        giver.surrender(slabs := slabs or giver.lightest(1))
         taker.gain(slabs)
         return True
 
     def reclaim(self) -> None:
         """Evicts every slab without a held block."""
         for pool in self._pools:
-            for slab in sorted(pool.unheld, reverse=True):
+            for slab in sorted(pool.lightest(self._num_slabs), reverse=True):
                 pool.surrender([slab])
                 self._unowned.append(slab)
 

@@ -40,20 +40,20 @@ class Leftovers:
             start = max(0, self._end - _STEP)
             self._discard((start + self._untouched[start : self._end].nonzero()[0]).tolist())
             self._end = start
-            if self._pool.usage().free >= wanted:
+            if self._pool.ledger.num_free >= wanted:
                 return
 
     def free_among(self, keys: Sequence[bytes]) -> None:
         if self._end:
-            blocks = [b for b in self._pool.index.get_each(keys) if b is not None and b < self._end]
-            self._discard([block for block in blocks if self._untouched[block]])
+            blocks = self._pool.blocks_of(keys)
+            self._discard([b for b in blocks if b < self._end and self._untouched[b]])
 
     def note_taken(self, blocks: list[int]) -> None:
         if self._end:
             self._untouched[blocks] = False
 
     def _discard(self, blocks: list[int]) -> None:
-        self._count -= len(self._pool.discard(self._pool.keys_of(blocks)))
+        self._count -= len(self._pool.discard(self._pool.ledger.keys_of(blocks)))
 
     def as_free(self, usage: Usage) -> Usage:
         count = min(max(0, self._count), usage.cached) if self._end else 0

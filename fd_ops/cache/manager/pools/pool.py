@@ -1,11 +1,9 @@
 """The blocks of one memory: who holds them, and under which key they can be found."""
 
-from array import array
-from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import NamedTuple, Protocol, TypeVar
+from collections.abc import Callable, Collection, Sequence
+from typing import NamedTuple, TypeVar
 
-import numpy as np
-
+from fd_ops._native import Ledger
 from fd_ops.cache.manager.eviction import EvictionPolicy
 from fd_ops.cache.manager.key_map import key_map
 from fd_ops.cache.manager.pools.pins import name_of
@@ -23,65 +21,37 @@ class Taken(NamedTuple):
     num_spare: int = 0  # so many of the keys are not worth moving to a lower tier
 
 
-class _Free(Collection[int], Protocol):
-    def pop(self) -> int: ...
-
-    def extend(self, blocks: Iterable[int], /) -> None: ...
-
-
 class BlockPool:
     """A block is free, held (it has references), or cached (it has only a key).
 
-    It has the blocks that its budget gives it, whose ids are below `capacity`.
-    The state is flat arrays indexed by block id, which the garbage collector does not walk.
+    Cached blocks are evicted in three ranks. *Spare* blocks go first: a window or a state only
+    passed through them. Then the policy chooses among the *ranked* ones, and its choice is
+    *doomed*. Last go *awaited* blocks, which a running sequence will hand to the policy at its end.
+
+    It has the blocks that its budget gives it, whose ids are below `capacity`. Their states are in
+    the `ledger`, which is in C++ because a decode step changes hundreds of them.
 
     If the policy raises, nobody knows what it still has, so `on_failure` is told the cause.
     """
 
     def __init__(
-        self, policy: EvictionPolicy, on_failure: Callable[[str], None], capacity: int
+        self,
+        policy: EvictionPolicy,
+        on_failure: Callable[[str], None],
+        capacity: int,
+        slab_pages: int = 0,
     ) -> None:
         self.capacity = capacity
-        self.size = 0
+        self.ledger = Ledger(capacity, slab_pages)
         self.index = key_map(capacity)
         self.on_change: Callable[[Sequence[bytes]], None] | None = None  # of these keys in `index`
         self._policy = policy
         self._on_failure = on_failure
-        self._free: _Free = array("i")
-        self._references = array("i", [0]) * capacity
-        self._keys = np.full(capacity, None, object)
-        self._num_cached = 0
-
-    def add_free(self, blocks: Sequence[int]) -> None:
-        self.size += len(blocks)
-        self._free.extend(reversed(blocks))
-
-    @property
-    def available(self) -> int:
-        return len(self._free) + self._num_cached
-
-    @property
-    def num_used(self) -> int:
-        return self.size - len(self._free)
+        self._awaited: dict[bytes, int] = {}  # by how many, whether they are here or not
 
     def usage(self) -> Usage:
-        free, held = len(self._free), self.size - self.available
-        return Usage(capacity=self.size, free=free, cached=self._num_cached, held=held)
-
-    def references(self, block: int) -> int:
-        return self._references[block]
-
-    def findable(self, block: int) -> bool:
-        return self._keys[block] is not None
-
-    def keys_of(self, blocks: Sequence[int]) -> list[bytes]:
-        """Those that these blocks have."""
-        return list(filter(None, map(self._keys.item, blocks)))
-
-    def hold_again(self, blocks: Sequence[int]) -> None:
-        """Takes one more reference on each of these held blocks."""
-        for block in blocks:
-            self._references[block] += 1
+        size, free, available = self.ledger.size, self.ledger.num_free, self.ledger.available
+        return Usage(capacity=size, free=free, cached=available - free, held=size - available)
 
     def record(self, keys: Sequence[bytes]) -> None:
         self.ask(self._policy.record, keys)
@@ -93,85 +63,81 @@ class BlockPool:
             self._on_failure(f"{error!r} from {name_of(self._policy)}")
             raise
 
+    def blocks_of(self, keys: Sequence[bytes]) -> list[int]:
+        """Those that these keys have here."""
+        return [block for block in self.index.get_each(keys) if block is not None]
+
     def hold(self, keys: Sequence[bytes]) -> list[int]:
         """Takes a reference on the block of each key."""
-        if not keys:
-            return []
-        references, blocks = self._references, self.index.get_each(keys)
-        self._unshelve(cached := [block for block in blocks if not references[block]])
-        self._num_cached -= len(cached)
-        for block in blocks:
-            references[block] += 1
+        self.hold_blocks(blocks := self.index.get_each(keys))
         return blocks
 
-    def take(self, count: int) -> Taken:
-        """Holds `count` blocks without keys; the caller has checked that they are available."""
-        num_free = min(count, len(self._free))
-        evicted = self.ask(self._victims, count - num_free) if count > num_free else []
-        blocks = [self._free.pop() for _ in range(num_free)]
-        self._num_cached -= len(evicted)
-        blocks += self.index.pop_each(evicted)
-        references, keys = self._references, self._keys
-        for block in blocks:
-            references[block] = 1
-            keys[block] = None
-        if self.on_change:
-            self.on_change(evicted)
-        return Taken(blocks, evicted)
-
-    def _shelve(self, blocks: list[int]) -> None:
-        """These blocks are now cached."""
-        if blocks:
-            self.ask(self._policy.add, self.keys_of(blocks))
-
-    def _unshelve(self, blocks: list[int]) -> None:
-        if blocks:
-            self.ask(self._policy.remove, self.keys_of(blocks))
-
-    def _victims(self, count: int) -> list[bytes]:
-        """The policy may be anybody's, and a held block that it gave away would be overwritten."""
-        keys, index, references = self._policy.evict(count), self.index, self._references
-        cached = {b for b in index.get_each(keys) if b is not None and not references[b]}
-        if not len(keys) == len(cached) == count:
-            raise RuntimeError(
-                f"{name_of(self._policy)}.evict({count}) must return as many different keys "
-                f"that were added and not removed, got {len(cached)} such among {len(keys)}"
-            )
-        return keys
-
-    def publish(self, keys: Sequence[bytes], blocks: Sequence[int]) -> None:
-        """Makes held blocks findable. A twin of a findable block stays private."""
-        found = self.index.setdefault_each(keys, blocks)
-        for key, block, first in zip(keys, blocks, found, strict=True):
-            if first == block:
-                self._keys[block] = key
-        if self.on_change:
-            self.on_change(keys)
+    def hold_blocks(self, blocks: Sequence[int]) -> None:
+        if blocks and (ranked := self.ledger.hold(blocks)):
+            self.ask(self._policy.remove, ranked)
 
     def release(self, blocks: Sequence[int]) -> None:
         """Drops a reference on each block, given in sequence order."""
-        if not blocks:
-            return
-        references, keys = self._references, self._keys
-        cached: list[int] = []
-        freed: list[int] = []
-        for block in blocks:
-            references[block] -= 1
-            if not references[block]:
-                (cached if keys[block] else freed).append(block)
-        self._free.extend(reversed(freed))
-        self._num_cached += len(cached)
-        self._shelve(cached)
+        if blocks and (ranked := self.ledger.release(blocks, self._awaited)):
+            self.ask(self._policy.add, ranked)
+
+    def take(self, count: int) -> Taken:
+        """Holds `count` blocks without keys; the caller has checked that they are available."""
+        ledger = self.ledger
+        if (lacking := count - ledger.num_cheap) > 0 and ledger.num_ranked:
+            self.ask(self._doom_some, min(lacking, ledger.num_ranked))
+        num_spare = ledger.num_spare
+        blocks, evicted = ledger.take(count)
+        self.index.pop_each(evicted)
+        if self.on_change:
+            self.on_change(evicted)
+        return Taken(blocks, evicted, min(num_spare, len(evicted)))
+
+    def _doom_some(self, count: int) -> None:
+        """The policy may be anybody's, and a held block that it gave away would be overwritten."""
+        keys = self._policy.evict(count)
+        if not len(keys) == (doomed := self.doom(keys)) == count:
+            raise RuntimeError(
+                f"{name_of(self._policy)}.evict({count}) must return as many different keys "
+                f"that were added and not removed, got {doomed} such among {len(keys)}"
+            )
+
+    def doom(self, keys: Sequence[bytes]) -> int:
+        """They can still hit until they are taken. Returns how many of them were ranked."""
+        return self.ledger.doom(self.index.get_each(keys))
+
+    def publish(self, keys: list[bytes], blocks: Sequence[int], spare: bool = False) -> None:
+        """Makes held blocks findable. A twin of a findable block stays private."""
+        self.ledger.publish(keys, blocks, self.index.setdefault_each(keys, blocks), spare)
+        if self.on_change:
+            self.on_change(keys)
 
     def discard(self, keys: Sequence[bytes]) -> list[int]:
         """Forgets whichever of these keys are here, and returns their blocks. Keys may repeat."""
         if not (keys := [*{key: None for key in keys if key in self.index}]):
             return []
-        blocks = self.index.pop_each(keys)
-        self._unshelve(cached := [block for block in blocks if not self._references[block]])
-        self._num_cached -= len(cached)
-        self._free.extend(reversed(cached))
-        self._keys[blocks] = None
+        if ranked := self.ledger.unpublish(blocks := self.index.pop_each(keys)):
+            self.ask(self._policy.remove, ranked)
         if self.on_change:
             self.on_change(keys)
         return blocks
+
+    def keep(self, keys: Sequence[bytes]) -> list[int]:
+        """Makes sure that none of their blocks is spare. Returns those that were."""
+        self._rank_anew(kept := self.ledger.keep(self.blocks_of(keys)))
+        return kept
+
+    def change_awaited(self, old: Collection[bytes], new: Collection[bytes]) -> None:
+        """Sequences now await the blocks `new` instead of `old`. Keys count as often as given."""
+        awaited = self._awaited
+        for key in new:
+            awaited[key] = awaited.get(key, 0) + 1
+        for key in old:
+            if count := awaited.pop(key) - 1:
+                awaited[key] = count
+        self._rank_anew(self.blocks_of([*old, *new]))
+
+    def _rank_anew(self, blocks: list[int]) -> None:
+        """Those that are cached become the newest of the ranks that they have now."""
+        self.hold_blocks(blocks)
+        self.release(blocks)

@@ -158,10 +158,10 @@ class TieredPool:
             self.host.release(host_blocks)
         self.totals["swapped_out_blocks"] += len(moving)
 
-    def publish(self, keys: Sequence[bytes], blocks: Sequence[int]) -> None:
+    def publish(self, keys: list[bytes], blocks: Sequence[int], spare: bool = False) -> None:
         """Makes device blocks findable, and frees the host's copies of them."""
         self.free_leftovers(keys)
-        self.device.publish(keys, blocks)
+        self.device.publish(keys, blocks, spare)
         if self.host.index:
             self.host.discard(keys)
 
@@ -169,7 +169,7 @@ class TieredPool:
         """Forgets a step of a tenant's blocks, the device's first. False if there were none."""
         for pool, tenants in ((self.device, self._device_tenants), (self.host, self._host_tenants)):
             if blocks := np.flatnonzero(tenants == tenant)[:_PURGE_STEP].tolist():
-                pool.discard(pool.keys_of(blocks))
+                pool.discard(pool.ledger.keys_of(blocks))
                 tenants[blocks] = 0
                 return True
         return False
