@@ -56,7 +56,9 @@ class Advance:
         # Another thread may have released some during the errand, too late to refuse the call.
         released = self._forget_released() if again else []
         prefills = {k: end for k, end in self._prefills.items() if not again or books.has(k)}
-        spans = [checked_span(books.state(k), None, end, False) for k, end in prefills.items()]
+        spans = [
+            checked_span(books.state(k), None, end, books.required) for k, end in prefills.items()
+        ]
         if not again:
             self._end_step()
         left_out = sorted(released + self._allocate())
@@ -127,18 +129,16 @@ class Advance:
 
     def _allocate(self) -> list[int]:
         """Returns the rows that got no room."""
-        states, ends = self._states, self._ends.tolist()
-        short = [
-            row for row in self._growing if ends[row] >= states[row].room or not states[row].pace
-        ]
-        starved = []
+        states, starved = self._states, []
+        steps = zip(self._growing, self._ends[self._growing].tolist(), strict=True)
+        short = [row for row, end in steps if end >= states[row].room or not states[row].pace]
         for pace, run in groupby(short, lambda row: states[row].pace):
             rows = list(run)
             if pace and self._add_blocks([states[row] for row in rows]):
                 continue
             for row in rows:
                 states[row].miss_step()
-                if self._books.allocate(states[row], ends[row] + 1, remote=False) is None:
+                if not self._books.allocate(states[row], self._ends.item(row) + 1, remote=False):
                     starved.append(row)
         return starved
 
@@ -158,7 +158,7 @@ class Advance:
 
     def _batch(self, prefills: list[Span], left_out: Collection[int]) -> Batch:
         books, states, starts = self._books, self._states, self._ends.astype(np.int32)
-        rows: Sequence[int] = sorted({*self._growing, *self._passed})
+        rows: Sequence[int] = self._growing
         if left_out:
             kept = sorted(set(range(len(states))).difference(left_out))
             states, starts, rows = [states[row] for row in kept], starts[kept], range(len(kept))
@@ -168,7 +168,10 @@ class Advance:
             states = states + [span.state for span in prefills]
             starts = np.append(starts, np.array([span.start for span in prefills], np.int32))
             ends = np.append(ends, np.array([span.end for span in prefills], np.int32))
-        batch = build_batch(self._tables, states, starts, ends, rows, books.rules, books.block_size)
+        passed = () if left_out else self._passed
+        batch = build_batch(
+            self._tables, states, starts, ends, rows, passed, books.required, books.block_size
+        )
         for state, _, end in prefills:
             state.plan_step(end)
         for row in self._growing:

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
+from fd_ops.cache.layout.rules import most_blocks
 from fd_ops.cache.manager.answers import Answers
 from fd_ops.cache.manager.feed import EventFeed
 from fd_ops.cache.manager.key_table import KeyTable
@@ -55,7 +56,9 @@ class Books:
             group.name: TieredPool(group, block_size, self.memory, mover, self.totals.counts)
             for group, mover in zip(groups, movers, strict=True)
         }
-        self.rules = {group.name: group.rule for group in groups if not group.rule.optional}
+        places = list(enumerate(self.pools.values()))
+        self.required = {place: pool for place, pool in places if not pool.rule.optional}
+        self.optional = {place: pool for place, pool in places if pool.rule.optional}
         self._leases: dict[Lease, LeaseState] = {}
         self._feed: EventFeed | None = None
 
@@ -69,6 +72,27 @@ class Books:
         if self.stored and identity == "":
             raise ValueError("stored blocks outlive the process: identity must name the weights")
         return root_key(identity, self.block_size)
+
+    def hang(self, chain: KeyChain) -> KeyChain:
+        """Starts a prompt's chain and hashes it. This needs no lock."""
+        if not len(chain):
+            raise ValueError("token_ids must hold at least one token")
+        chain.tenant = self.tenants.of(chain.salt)
+        chain.start(self.root)
+        if self.caching:
+            chain.keys(len(chain) - 1)
+        return chain
+
+    def questions(self, chain: KeyChain, ask_stores: bool = True) -> dict[str, Answers]:
+        stored, pools = ask_stores and self.stored, self.pools.items()
+        return {name: Answers(p.mover.find if stored else None, chain.tenant) for name, p in pools}
+
+    def can_fit(self, num_tokens: int, step_tokens: int | None) -> bool:
+        blocks = {
+            p.device: most_blocks(p.rule, self.block_size, num_tokens, step_tokens, p.slab_pages)
+            for p in self.required.values()
+        }
+        return self.memory.device.could_hold(blocks)
 
     def find(self, chain: KeyChain, answers: Mapping[str, Answers]) -> Match:
         if chain.root != self.root:

@@ -7,24 +7,20 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Literal, get_args
 
-import numpy as np
-
 from fd_ops.cache import display
 from fd_ops.cache.batch import Batch
 from fd_ops.cache.daemons import Daemons
 from fd_ops.cache.layout.layout import CacheLayout
-from fd_ops.cache.layout.rules import DraftRule, FullRule, choose_group, most_blocks
+from fd_ops.cache.layout.rules import DraftRule, FullRule, choose_group
 from fd_ops.cache.manager.advance import Advance
-from fd_ops.cache.manager.answers import Answers
 from fd_ops.cache.manager.books import Books
 from fd_ops.cache.manager.clock import checked_clock
 from fd_ops.cache.manager.eviction import PolicyFactory, policy_factory
 from fd_ops.cache.manager.feed import EventFeed, check_feed
 from fd_ops.cache.manager.guard import Guard, exclusive
 from fd_ops.cache.manager.keys import Image, KeyChain, TokenIds
-from fd_ops.cache.manager.leases.builder import build_batch, checked_span
+from fd_ops.cache.manager.leases.builder import batch_of, checked_span
 from fd_ops.cache.manager.leases.lease import Lease
-from fd_ops.cache.manager.leases.state import LeaseState
 from fd_ops.cache.manager.leases.tables import tables_of
 from fd_ops.cache.manager.mover import PoolSpec, Tiers, check_seconds
 from fd_ops.cache.manager.pools.pins import pinning
@@ -214,7 +210,7 @@ class CacheManager:
             raise TypeError(f"retention must be a Retention, got {retention!r}")
         if not isinstance(prefetched, Prefetch | None):
             raise TypeError(f"prefetched must be a Prefetch from prefetch(), got {prefetched!r}")
-        answers = self._questions(chain, stores=ask_stores or prefetched is None)
+        answers = self._books.questions(chain, ask_stores or prefetched is None)
         if prefetched is not None:
             prefetched._hand_over(self._pools, answers)
         return self._guard.run(self._books.admit, chain, answers, retention or _NO_HINT)
@@ -232,7 +228,7 @@ class CacheManager:
         The order of eviction stays as it is, but a store takes the question for a use.
         """
         chain = self._chain(token_ids, images, cache_salt, adapter)
-        return self._guard.run(self._books.find, chain, self._questions(chain)).lookup()
+        return self._guard.run(self._books.find, chain, self._books.questions(chain)).lookup()
 
     def prefetch(
         self,
@@ -258,17 +254,7 @@ class CacheManager:
         self, token_ids: TokenIds, images: Iterable[Image], salt: str | None, adapter: str | None
     ) -> KeyChain:
         chain = KeyChain(self.block_size, token_ids, images, salt, self._whole_images, adapter)
-        if not len(chain):
-            raise ValueError("token_ids must hold at least one token")
-        chain.tenant = self._books.tenants.of(salt)
-        chain.start(self._books.root)
-        if self._books.caching:
-            chain.keys(len(chain) - 1)  # hash outside the lock
-        return chain
-
-    def _questions(self, chain: KeyChain, stores: bool = True) -> dict[str, Answers]:
-        stored, pools = stores and self._books.stored, self._pools.items()
-        return {name: Answers(p.mover.find if stored else None, chain.tenant) for name, p in pools}
+        return self._books.hang(chain)
 
     def can_fit(self, num_tokens: int, step_tokens: int | None = None) -> bool:
         """Whether a sequence of `num_tokens` tokens could run, if it had the cache to itself.
@@ -279,14 +265,7 @@ class CacheManager:
         In a shared budget the answer allows for a window that is strewn over several slabs. A
         running sequence can still be in its own way: release it, and match it again.
         """
-        blocks = {
-            pool.device: most_blocks(
-                pool.rule, self.block_size, num_tokens, step_tokens, pool.slab_pages
-            )
-            for pool in self._pools.values()
-            if not pool.rule.optional
-        }
-        return self._books.memory.device.could_hold(blocks)
+        return self._books.can_fit(num_tokens, step_tokens)
 
     @exclusive
     def cut(self, lease: Lease, num_tokens: int) -> Lookup:
@@ -346,19 +325,12 @@ class CacheManager:
         """
         if not isinstance(ends, Mapping) or not isinstance(starts, Mapping | None):
             raise TypeError("ends and starts must map each lease to a length, as {lease: 16} does")
-        rules = {name: rule for name, rule in self._rules.items() if rule.optional == draft}
-        spans = [
-            checked_span(
-                self._books.state(lease), starts.get(lease) if starts else None, end, draft
-            )
-            for lease, end in ends.items()
-        ]
-        tables, states = tables_of(reuse), [span.state for span in spans]
+        books, tables, starts = self._books, tables_of(reuse), starts or {}
+        groups = books.optional if draft else books.required
+        spans = [checked_span(books.state(k), starts.get(k), n, groups) for k, n in ends.items()]
         for span in () if draft else spans:
             span.state.plan_step(span.end)
-        first = np.array([span.start for span in spans], np.int32)
-        last = np.array([span.end for span in spans], np.int32)
-        return build_batch(tables, states, first, last, range(len(spans)), rules, self.block_size)
+        return batch_of(tables, spans, groups, self.block_size)
 
     def advance(
         self,
@@ -446,20 +418,9 @@ class CacheManager:
         boundary it becomes a checkpoint, unless the step had drafts beyond that boundary.
         """
         state = self._books.state(lease)
-        self._check_written(state, "num_tokens", num_tokens)
-        self._check_written(state, "num_draft_tokens", num_draft_tokens)
+        state.check_written("num_tokens", num_tokens)
+        state.check_written("num_draft_tokens", num_draft_tokens)
         state.commit(num_tokens, num_draft_tokens)
-
-    @staticmethod
-    def _check_written(state: LeaseState, name: str, count: int) -> None:
-        check_integer(count, name)
-        if not state.room or count > state.room:
-            raise ValueError(f"{name} is {count}, but room is allocated for {state.room} tokens")
-        if count > len(state.chain):
-            raise ValueError(
-                f"{name} is {count}, but the sequence has {len(state.chain)} tokens; "
-                "append generated tokens before committing them"
-            )
 
     def release(self, lease: Lease) -> None:
         """Ends a lease: finished, aborted or preempted. Committed full blocks stay cached."""

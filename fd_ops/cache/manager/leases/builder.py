@@ -1,15 +1,14 @@
 """From leases to the index arrays of a step."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fd_ops.cache.batch import Batch, BlockCopy
-from fd_ops.cache.layout.rules import KeepRule
 from fd_ops.cache.manager.leases.state import LeaseState
-from fd_ops.cache.manager.leases.tables import Tables
+from fd_ops.cache.manager.leases.tables import Groups, Tables
 from fd_ops.cache.manager.results import NO_BLOCK
 from fd_ops.runtime.scalars import check_integer
 
@@ -22,15 +21,21 @@ class Span(NamedTuple):
     end: int
 
 
-def checked_span(state: LeaseState, start: int | None, end: int, draft: bool) -> Span:
-    holdings = [holding for holding in state.holdings if holding.pool.rule.optional == draft]
-    if not holdings:
+def checked_span(state: LeaseState, start: int | None, end: int, groups: Groups) -> Span:
+    if max(groups, default=len(state.holdings)) >= len(state.holdings):
         raise ValueError("this sequence runs without draft layers")
-    committed = holdings[0].length
+    committed = state.holdings[min(groups)].length
     start = committed if start is None else check_integer(start, "a step's start", committed)
     if check_integer(end, "a step's end", start + 1) > state.room:
         raise ValueError(f"a step ends at {end}, but room is allocated for {state.room} tokens")
     return Span(state, start, end)
+
+
+def batch_of(memory: Tables, spans: Sequence[Span], groups: Groups, block_size: int) -> Batch:
+    states, rows = [span.state for span in spans], range(len(spans))
+    starts = np.array([span.start for span in spans], np.int32)
+    ends = np.array([span.end for span in spans], np.int32)
+    return build_batch(memory, states, starts, ends, rows, (), groups, block_size)
 
 
 def build_batch(
@@ -39,10 +44,11 @@ def build_batch(
     starts: NDArray[np.int32],
     ends: NDArray[np.int32],
     changed: Sequence[int],
-    rules: Mapping[str, KeepRule],
+    passed: Sequence[int],
+    groups: Groups,
     block_size: int,
 ) -> Batch:
-    """With the groups in `rules`. Only the `changed` rows have new blocks or copies."""
+    """Only the `changed` rows have new blocks or copies. The `passed` ones have given some back."""
     offsets = np.zeros(len(states) + 1, np.int32)
     (counts := ends - starts).cumsum(out=offsets[1:])
     owners, positions = np.arange(len(states)), starts
@@ -51,11 +57,12 @@ def build_batch(
         positions = np.arange(offsets[-1], dtype=np.int32) + (starts - offsets[:-1])[owners]
     columns = positions // block_size
     rows = positions - columns * block_size
-    tables = memory.update(states, ends, changed, rules, block_size)
+    tables = memory.update(states, ends, changed, passed, groups, block_size)
+    rules = {pool.name: pool.rule for pool in groups.values()}
     live = {name: tables.pop(name)[:, 0].copy() for name, rule in rules.items() if rule.stateful}
     slots = {}
     for name, table in tables.items():
-        if ((blocks := table[owners, columns]) == NO_BLOCK).any():
+        if np.count_nonzero((blocks := table[owners, columns]) == NO_BLOCK):
             raise ValueError(f"group {name!r} lacks blocks for this step: allocate them first")
         slots[name] = blocks.astype(np.int64) * block_size + rows
     new = {name: tuple(blocks[starts == 0].tolist()) for name, blocks in live.items()}
@@ -82,15 +89,16 @@ def _copies(
     """
     copies: dict[str, list[BlockCopy]] = {}
     for row in rows:
-        for holding in states[row].holdings:
+        state = states[row]
+        for holding in state.holdings:
             if not (pending := holding.copies):
                 continue
-            start = starts.item(row)
             if draft:
-                due = holding.pool.rule.optional and start == holding.length
+                due = holding.pool.rule.optional and starts.item(row) == holding.length
                 holding.copy_drafted |= due
             else:
-                due = start == states[row].length and not holding.copy_drafted
+                first = state.pace is not None or starts.item(row) == state.length
+                due = first and not holding.copy_drafted
             if due:
                 copies.setdefault(holding.pool.name, []).extend(pending)
     return {group: tuple(each) for group, each in copies.items()}

@@ -15,6 +15,7 @@ from fd_ops.cache.manager.pools.pool import BlockPool
 from fd_ops.cache.manager.pools.tiered_pool import LONGEST
 from fd_ops.cache.manager.results import Allocation, Lookup, StopReason, allocation_of
 from fd_ops.cache.manager.retention import Retention
+from fd_ops.runtime.scalars import check_integer
 
 # Chat templates open an answer with a few tokens, such as "<think>", which the next turn lacks.
 _OPENING_TOKENS = 8
@@ -240,12 +241,6 @@ class LeaseState:
         budget.reclaim()
         return True
 
-    def holding(self, group: str) -> Holding:
-        for holding in self.holdings:
-            if holding.pool.name == group:
-                return holding
-        raise ValueError(f"this sequence runs without the group {group!r}")
-
     def step_done(self, pace: Pace) -> int:
         """The length that `advance` is to commit, if a step can have written so many tokens."""
         self.leave_pace()
@@ -276,7 +271,8 @@ class LeaseState:
         """The first length at which its pace has to give a block back."""
         first = LONGEST
         for holding in self.passing:
-            first = min(first, holding.keeps_until())
+            if (length := holding.keeps_until()) < first:
+                first = length
         return first
 
     def leave_pace(self) -> None:
@@ -302,6 +298,16 @@ class LeaseState:
         self.room = room
         for holding in self.states:
             holding.copy_reported = True
+
+    def check_written(self, name: str, count: int) -> None:
+        check_integer(count, name)
+        if not self.room or count > self.room:
+            raise ValueError(f"{name} is {count}, but room is allocated for {self.room} tokens")
+        if count > len(self.chain):
+            raise ValueError(
+                f"{name} is {count}, but the sequence has {len(self.chain)} tokens; "
+                "append generated tokens before committing them"
+            )
 
     def commit(self, num_tokens: int, num_optional_tokens: int) -> None:
         size, stepped = self.chain.block_size, num_tokens > self.holdings[0].length

@@ -7,12 +7,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fd_ops.cache.batch import Batch
-from fd_ops.cache.layout.rules import KeepRule
 from fd_ops.cache.manager.leases.holding import Holding
 from fd_ops.cache.manager.leases.pace import Pace
 from fd_ops.cache.manager.leases.state import LeaseState
 from fd_ops.cache.manager.leases.tails import StateHolding
+from fd_ops.cache.manager.pools.tiered_pool import TieredPool
 from fd_ops.cache.manager.results import NO_BLOCK
+
+Groups = Mapping[int, TieredPool]  # by the place of their holdings in a lease
 
 
 class Table:
@@ -40,7 +42,7 @@ class Table:
                 array[row, width:done] = NO_BLOCK
             if edition is not holding.edition:
                 done = 0
-            else:
+            elif start < holding.start:
                 for position in range(start, holding.start):
                     array[row, position] = NO_BLOCK
             if done + 1 == width:
@@ -86,23 +88,27 @@ class Tables:
         states: Sequence[LeaseState],
         ends: NDArray[np.int32],
         rows: Sequence[int],
-        rules: Mapping[str, KeepRule],
+        passed: Sequence[int],
+        groups: Groups,
         block_size: int,
     ) -> dict[str, NDArray[np.int32]]:
-        """The tables of the groups in `rules`. Only the leases in `rows` can have changed."""
+        """The groups' tables. Only the leases in `rows` can have new blocks, and those in `passed`
+        have only given some back."""
         if moved := self._moved(states):
             rows = [*{*rows, *moved}]
         widths = (ends + (block_size - 1)) // block_size
         height, width, views = len(states), int(widths.max(initial=1)), {}
         self._states = ()  # until every row is right
-        for name, rule in rules.items():
+        for place, pool in groups.items():
+            name, stateful = pool.name, pool.rule.stateful
             table = self._tables.get(name) or self._tables.setdefault(name, Table())
-            table.reserve(height, 1 if rule.stateful else width)
-            holdings = [states[row].holding(name) for row in rows]
-            if rule.stateful:
-                table.array[rows, 0] = [each.live for each in cast(list[StateHolding], holdings)]
+            table.reserve(height, 1 if stateful else width)
+            changed = rows if stateful or pool.keeps_all else [*rows, *passed]
+            holdings = [states[row].holdings[place] for row in changed]
+            if stateful:
+                table.array[changed, 0] = [each.live for each in cast(list[StateHolding], holdings)]
             else:
-                table.show(rows, holdings, widths[rows].tolist())
+                table.show(changed, holdings, widths.take(changed).tolist())
             views[name] = table.array[:height, :width]
         self._states = states
         return views

@@ -49,8 +49,12 @@ class TailHolding(Holding):
                 old, new = latest[number], pool.needed(length)
                 if new.stop > len(keys):
                     new = range(new.start, len(keys))
-                leaving += keys[old.start : min(old.stop, new.start)]
-                entering += keys[max(old.stop, new.start) : new.stop]
+                if new.start < old.stop:
+                    leaving += keys[old.start : new.start]
+                    entering += keys[old.stop : new.stop]
+                else:
+                    leaving += keys[old.start : old.stop]
+                    entering += keys[new.start : new.stop]
                 latest[number] = new
         pool.device.change_awaited(leaving, entering)
 
