@@ -299,7 +299,7 @@ def _encode_8_bits(z: Any, absmax: Any, root: Any, dtype: DTypeLike) -> tuple[An
 def _encode_4_bits(
     z: Any, tangent: Any, absmax: Any, root: Any, dtype: DTypeLike
 ) -> tuple[Any, Any]:
-    """Of eight step sizes the one that fits best, with the scale that does not shrink the row."""
+    """Of eight reaches the one that fits best, with the scale that does not shrink the row."""
     peak = np.where(z.max(axis=-1, keepdims=True) == absmax, absmax, -absmax)
 
     def in_fixed_point(rows: Any) -> Any:

@@ -75,27 +75,38 @@ def test_cpu_speed(benchmark, shape):
         assert min(speeds[name] for name in FORMATS[2:]) >= 0.9 * speeds[FP8]
 
 
-@pytest.mark.hub
-@pytest.mark.benchmark(group="formats")
-@pytest.mark.parametrize("text", TEXTS)
-def test_quality(benchmark, text, tmp_path):
-    if benchmark.disabled:
-        pytest.skip("timing is disabled")
-    path = tmp_path / "prompts.json"
-    path.write_text(json.dumps([{"prompt": prompt} for prompt in TEXTS[text]]))
+def quality(prompts, path):
+    """`task=quality`'s result for each format."""
+    path.write_text(json.dumps([{"prompt": prompt} for prompt in prompts]))
     options = ["task=quality", "model=smollm2-135m", "device=cpu", "framework=numpy"]
     options += ["workload=file", f"workload.path='{path}'"]
-    results = benchmark.pedantic(
-        lambda: {name: runner.run([*options, f"cache={name}"]) for name in FORMATS}, rounds=1
+    return {name: runner.run([*options, f"cache={name}"]) for name in FORMATS}
+
+
+@pytest.mark.hub
+@pytest.mark.benchmark(group="formats")
+def test_quality(benchmark, tmp_path):
+    """k8v4 is judged on the mean over the texts, since it is so close to FP8.
+
+    Two equally good roundings differ by a tenth or more on one text, by chance.
+    """
+    if benchmark.disabled:
+        pytest.skip("timing is disabled")
+    texts = benchmark.pedantic(
+        lambda: [quality(prompts, tmp_path / "prompts.json") for prompts in TEXTS.values()],
+        rounds=1,
     )
-    for name, result in results.items():
-        ratio = result.kl_divergence / results[FP8].kl_divergence
-        benchmark.extra_info[name] = result.kl_divergence
+    ratios = {}
+    print("\ntexts:", *TEXTS)
+    for name in FORMATS:
+        divergences = [text[name].kl_divergence for text in texts]
+        ratios[name] = np.divide(divergences, [text[FP8].kl_divergence for text in texts])
+        agreement = np.mean([text[name].top1_agreement for text in texts])
+        benchmark.extra_info[name] = dict(zip(TEXTS, divergences, strict=True))
         print(
-            f"\n{name}: KL {result.kl_divergence:.3g}, {ratio:.2f} times FP8's; "
-            f"top-1 {result.top1_agreement:.1%}; perplexity "
-            f"{result.perplexity:.3f} against {result.exact_perplexity:.3f}; worst layer "
-            f"{max(result.layer_errors):.3f}, {result.override}; {result.positions} positions"
+            f"{name}: KL {np.mean(divergences):.2g}, {ratios[name].round(2)} times FP8's; "
+            f"same top token {agreement:.1%}"
         )
-    assert results["int8"].kl_divergence <= 0.2 * results[FP8].kl_divergence
-    assert results["int4"].kl_divergence <= 10 * results[FP8].kl_divergence
+    assert ratios["int8"].max() <= 0.2
+    assert ratios["k8v4"].mean() <= 1
+    assert ratios["int4"].max() <= 10
