@@ -100,7 +100,7 @@ class WindowRule(KeepRule):
         return self.window
 
     def first_needed(self, num_tokens: int) -> int:
-        return max(0, num_tokens - self.window + 1)
+        return num_tokens - self.window + 1 if num_tokens >= self.window else 0
 
 
 @dataclass(frozen=True)

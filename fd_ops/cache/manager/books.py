@@ -1,7 +1,7 @@
 """The pools of all groups, and the leases that start from them. The caller holds the lock."""
 
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 
 from fd_ops.cache.layout.rules import most_blocks
 from fd_ops.cache.manager.answers import Answers
@@ -60,6 +60,7 @@ class Books:
         self.required = {place: pool for place, pool in places if not pool.rule.optional}
         self.optional = {place: pool for place, pool in places if pool.rule.optional}
         self._leases: dict[Lease, LeaseState] = {}
+        self._last_batch: tuple[list[Lease], list[LeaseState]] = [], []  # of `states`
         self._feed: EventFeed | None = None
 
     def report_to(self, feed: EventFeed, groups: Iterable[PoolSpec], lock: threading.Lock) -> None:
@@ -134,12 +135,14 @@ class Books:
     def has(self, lease: Lease) -> bool:
         return lease in self._leases
 
-    def states(self, leases: Sequence[Lease]) -> list[LeaseState]:
+    def states(self, leases: list[Lease]) -> list[LeaseState]:
         """They keep their pace."""
-        try:
-            return list(map(self._leases.__getitem__, leases))
-        except KeyError:
-            return list(map(self.state, leases))
+        if leases != self._last_batch[0]:
+            try:
+                self._last_batch = leases, list(map(self._leases.__getitem__, leases))
+            except KeyError:
+                return list(map(self.state, leases))
+        return self._last_batch[1]
 
     def _longest_seen(self, chain: KeyChain) -> int:
         """The prefix that an earlier request had too, whether or not it is still cached."""
@@ -172,6 +175,7 @@ class Books:
             self._note_seen(state)
         state.release()
         del self._leases[lease]
+        self._last_batch = [], []
 
     def reset(self, identity: str) -> None:
         """A pool is emptied over time, and the weights may have changed under the same identity.

@@ -1,7 +1,7 @@
 """The evictable blocks, by the request that used them last."""
 
 from collections.abc import Iterable, MutableMapping, Sequence
-from itertools import groupby, islice, takewhile
+from itertools import groupby, islice
 
 import numpy as np
 
@@ -17,7 +17,7 @@ class Shelf:
 
     def __init__(self, capacity: int) -> None:
         self.num_arrivals = 0  # of requests
-        self._request_of: MutableMapping[bytes, bytes] = key_map(capacity)
+        self._request_of = key_map(capacity)
         self._size = 0
         self._requests = np.empty(capacity, object)  # in no order
         self._queues = np.empty(capacity, object)  # in the same
@@ -53,22 +53,26 @@ class Shelf:
 
     def remove(self, keys: Sequence[bytes]) -> None:
         for request, its_keys in groupby(keys, self._request_of.pop):
-            place = self._places[request]
-            queue = self._queues[place]
-            before = len(queue)
-            for key in its_keys:
-                del queue[key]
-            if not queue:
-                self._drop(request)
-            elif len(queue).bit_length() < before.bit_length():  # a dict never shrinks by itself
-                self._queues[place] = dict(queue)
+            self._dequeue(request, its_keys)
 
     def pop(self, request: bytes, count: int) -> list[bytes]:
         """Removes the last keys of a request: at most `count`, and all of one run."""
-        queue, run = self._queues[self._places[request]], self.next_run(request)
-        keys = list(takewhile(lambda key: queue[key] == run, islice(queue, count)))
-        self.remove(keys)
+        queue = self._queues[self._places[request]]
+        _, run = next(groupby(islice(queue.values(), count)))
+        keys = list(islice(queue, len(list(run))))
+        self._request_of.pop_each(keys)
+        self._dequeue(request, keys)
         return keys
+
+    def _dequeue(self, request: bytes, keys: Iterable[bytes]) -> None:
+        queue = self._queues[place := self._places[request]]
+        before = len(queue)
+        for key in keys:
+            del queue[key]
+        if not queue:
+            self._drop(request)
+        elif len(queue).bit_length() < before.bit_length():  # a dict never shrinks by itself
+            self._queues[place] = dict(queue)
 
     def _drop(self, request: bytes) -> None:
         """The last request takes its place."""

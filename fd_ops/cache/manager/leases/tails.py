@@ -25,6 +25,8 @@ class TailHolding(Holding):
     it awaits as blocks of full worth.
     """
 
+    __slots__ = ("_early", "_latest", "resumes_at")
+
     def __init__(self, pool: TieredPool, keys: list[bytes]) -> None:
         super().__init__(pool, keys)
         self._early: dict[int, bytes] = {}  # the keys of the tails in the prompt, by position
@@ -103,7 +105,11 @@ class StateHolding(TailHolding):
     that the live one is copied from. Otherwise it holds nothing.
     """
 
-    live = NO_BLOCK
+    __slots__ = ("live",)
+
+    def __init__(self, pool: TieredPool, keys: list[bytes]) -> None:
+        super().__init__(pool, keys)
+        self.live = NO_BLOCK
 
     @property
     def table(self) -> array[int]:
