@@ -1,3 +1,5 @@
+from itertools import product
+
 import pytest
 
 from fd_ops.cache import CacheManager, Lookup, StopReason, Usage
@@ -233,3 +235,15 @@ def test_misuse_is_refused_and_loses_nothing(manager):
 def test_bad_settings_are_named(options):
     with pytest.raises((TypeError, ValueError), match=next(iter(options))):
         CacheManager(**{"num_blocks": 4, "block_size": 4} | options)
+
+
+def test_the_ledger_refuses_blocks_that_it_lacks():
+    ledger = CacheManager(4, 4)._pools["model"].device.ledger
+    for call, block in product((ledger.hold, ledger.gain, ledger.doom, ledger.keys_of), (-1, 4)):
+        with pytest.raises(IndexError):
+            call([block])
+    with pytest.raises(ValueError, match="has 4 blocks to give, not 5"):
+        ledger.take(5)
+    assert ledger.take(4) == ([0, 1, 2, 3], [])
+    with pytest.raises(ValueError, match="block ids have 32 bits"):
+        CacheManager(1 << 31, 4, eviction=lambda _: LruPolicy(1))

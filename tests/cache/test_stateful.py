@@ -213,7 +213,7 @@ class Machine(RuleBasedStateMachine):
                     owned = unheld + list({block // pool.pages for block in held})
                     assert {block // pool.pages for block in cached} <= set(owned)
                     assert usage.capacity == len(owned) * pool.pages
-                    assert pool.ledger.num_unheld_slabs == len(unheld)
+                    assert pool.num_unheld == len(unheld)
                     slabs += owned
                 else:
                     assert usage.capacity == pool.capacity

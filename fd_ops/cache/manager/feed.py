@@ -21,8 +21,9 @@ class EventFeed:
     and `BlocksStored`, to be applied in order. The first list starts with `BlocksCleared`.
 
     It runs in the feed's thread, without the manager's lock, and may call the manager. It gets net
-    changes, so a slow callback gets fewer and longer lists, of up to a few thousand blocks. If it
-    raises, the error is logged and that list is lost: `resend` makes up for it.
+    changes, so a slow callback gets fewer and longer lists. A long backlog comes in parts of about
+    500 blocks, but never a block before its parent. If the callback raises, the error is logged and
+    that list is lost: `resend` makes up for it.
     """
 
     def __init__(self, callback: Callable[[list[CacheEvent]], object]) -> None:
@@ -43,7 +44,10 @@ class EventFeed:
         return bool(wait([self._thread.submit(self._deliver)], seconds).done)
 
     def resend(self) -> None:
-        """Sends `BlocksCleared` and then every cached block, for a follower that has lost track."""
+        """Sends `BlocksCleared` and then every cached block, for a follower that has lost track.
+
+        It returns at once, and `flush` waits for the last of them.
+        """
         with self._lock:
             for journal in self._journals:
                 journal.tell_again()

@@ -8,7 +8,8 @@ class EvictionPolicy(Protocol):
     """Chooses which cached blocks of one pool go first. Called under the manager's lock.
 
     Keys are uniformly random 32-byte strings. They come in sequence order, and a block is of
-    no use without the ones before it, so later keys should be evicted first.
+    no use without the ones before it, so later keys should be evicted first. One call of `add`
+    or `remove` may have the blocks that the windows of several sequences have passed.
 
     If a method raises, the error reaches the manager's caller, and the manager refuses later calls.
     """

@@ -125,14 +125,12 @@ class Arena(Budget):
         return 1 - len(self._unowned) / self._num_slabs
 
     def room(self, pool: BlockPool) -> int:
-        foreign = sum(other.ledger.num_unheld_slabs for other in self._pools if other is not pool)
+        foreign = sum(other.num_unheld for other in self._pools if other is not pool)
         return pool.ledger.available + (foreign + len(self._unowned)) * cast(SlabPool, pool).pages
 
     def fits(self, demands: Demands) -> bool:
         needed = sum(pool.slabs_for(demands.get(pool, 0)) for pool in self._pools)
-        return needed <= len(self._unowned) + sum(
-            pool.ledger.num_unheld_slabs for pool in self._pools
-        )
+        return needed <= len(self._unowned) + sum(pool.num_unheld for pool in self._pools)
 
     def could_hold(self, blocks: Demands) -> bool:
         return sum(-(-blocks.get(pool, 0) // pool.pages) for pool in self._pools) <= self._num_slabs
@@ -147,9 +145,7 @@ class Arena(Budget):
 
     def _help(self, pool: SlabPool, demands: Demands) -> bool:
         """One step towards more cheap blocks. False if it must evict blocks that it awaits."""
-        others = [
-            other for other in self._pools if other is not pool and other.ledger.num_unheld_slabs
-        ]
+        others = [other for other in self._pools if other is not pool and other.num_unheld]
         for other in others:
             surplus = other.ledger.num_cheap - demands.get(other, 0)
             if surplus < other.pages:

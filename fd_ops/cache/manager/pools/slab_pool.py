@@ -28,8 +28,13 @@ class SlabPool(BlockPool):
         self.pages = pages
         self._vacate = vacate
 
+    @property
+    def num_unheld(self) -> int:
+        """The slabs without a held block."""
+        return self.ledger.num_unheld_slabs
+
     def lightest(self, count: int) -> list[int]:
-        """At most so many of the slabs without a held block."""
+        """At most so many of those."""
         return self.ledger.lightest_slabs(count, self.pages)
 
     def idle(self, count: int) -> list[int]:
@@ -38,7 +43,7 @@ class SlabPool(BlockPool):
 
     def slabs_for(self, count: int) -> int:
         """The slabs that `count` more blocks need, besides those that have a held block."""
-        among_held = self.ledger.available - self.ledger.num_unheld_slabs * self.pages
+        among_held = self.ledger.available - self.num_unheld * self.pages
         return max(0, -(-(count - among_held) // self.pages))
 
     def gain(self, slabs: Sequence[int]) -> None:
