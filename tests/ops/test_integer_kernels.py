@@ -17,6 +17,7 @@ TILES = {
     "up_to_8_rows": dict(seqs=decode(1, 1500, 130)),
     "up_to_16_rows": dict(seqs=((4, 4), (3, 700), (2, 129))),
     "many_heads": dict(seqs=decode(900, 3), num_heads=40, num_kv_heads=1),
+    "like_drafts": dict(seqs=((1, 900), (15, 200))),
     "wide": dict(seqs=((1, 300), (50, 333)), dtype="float16"),
     "widened_beforehand": dict(seqs=((70, 200), (2, 40)), num_heads=32, num_kv_heads=1),
 }

@@ -77,10 +77,11 @@ void choose_kernels(AttentionArgs& a, const Bounds& most, const DeviceInfo& devi
   // even a Hopper tile that is mostly empty is faster.
   const int seqs = std::max(a.sequences.num_seqs, 1);
   const bool some_wide = most.rows > int64_t{kNarrowRows} * seqs;
-  // If each sequence verifies as many drafts, none is narrow, and so none shares a prefix.
-  const bool likely_drafts = a.num_tokens % seqs == 0 && a.num_tokens < kFewestBudgetTokens;
-  const bool one_launch = some_wide && (!may_share || seqs < kMinSharingSeqs || likely_drafts);
-  s.only_hopper = s.hopper && (a.group > kNarrowRows ||
+  // If each sequence verifies as many drafts, none is narrow, and the mma kernel has nothing to do.
+  const bool likely_drafts = some_wide && !a.deterministic && a.num_tokens % seqs == 0 &&
+                             a.num_tokens < kFewestBudgetTokens;
+  const bool one_launch = some_wide && (!may_share || seqs < kMinSharingSeqs);
+  s.only_hopper = s.hopper && (a.group > kNarrowRows || likely_drafts ||
                                (!quantized && (one_launch || a.deterministic || huge)));
   s.find_shared = may_share && a.group <= kNarrowRows && !s.only_hopper;
   if (s.only_hopper) {
