@@ -52,6 +52,16 @@ def test_other_shapes(backend, num_heads, block_size, top_k):
     check(backend, case.but(cache_dtype="uint8", scale_dtype="float32"), top_k)
 
 
+@pytest.mark.cuda
+@pytest.mark.sanitize
+@pytest.mark.parametrize("num_tokens", [1, 7, 33, 45, 66, 67])
+@bf16_and_fp8
+def test_any_number_of_parts_for_a_token(backend, base, num_tokens):
+    """Where its tiles divide well among the SMs, CUDA cuts a batch without the planner."""
+    lengths = np.resize([1000, 0, 65, 640, 1], num_tokens)
+    check(backend, in_format(MLA, base).but(seqs=decode(*lengths), num_heads=72), 960)
+
+
 def test_an_empty_batch(backend):
     check(backend, MLA, 8)
 

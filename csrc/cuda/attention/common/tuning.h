@@ -39,6 +39,7 @@ constexpr int kQuantizedPieceCost = 3;    // a narrow one, whose queries are con
 constexpr int kNarrowMergesPerStep = 16;  // partial results merged in the time of one step
 constexpr int kWideCutCost = 2;      // to store a cut wide piece's result; merging costs 1 for each
 constexpr int kHopperMergeCost = 2;  // of a tile, and 1 more for each kNarrowMergesPerStep parts
+constexpr int kPlannerCost = 3;      // of its launch, beside MLA's steps
 constexpr int kMinShareSteps =
     4;  // of the mma kernel: a shorter share saves less than its merge costs
 

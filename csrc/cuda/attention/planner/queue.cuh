@@ -68,7 +68,7 @@ class Queue {
  private:
   __device__ int64_t total_steps() const {
     const auto steps = [&](int i) { return int64_t{steps_of(tiles_[i], shift_)}; };
-    return scan(num_tiles_, steps, [](int, int64_t) {}) * a_.cache.num_kv_heads;
+    return sum_over(num_tiles_, steps) * a_.cache.num_kv_heads;
   }
 
   // The queue's time, in steps, with pieces of at most piece_steps_.

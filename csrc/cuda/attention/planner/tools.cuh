@@ -52,6 +52,11 @@ __device__ auto scan(int count, Value value, Store store) {
   return total;
 }
 
+template <int kThreads = kPlannerThreads, typename Value>
+__device__ auto sum_over(int count, Value value) {
+  return scan<kThreads>(count, value, [](int, auto) {});
+}
+
 __device__ inline uint32_t block_min(uint32_t value) {
   __shared__ uint32_t of_warp[32];
   __syncthreads();

@@ -5,7 +5,7 @@
 
 #include "cuda/attention/common/gather.cuh"
 #include "cuda/attention/common/kernels.h"
-#include "cuda/attention/planner/tools.cuh"
+#include "cuda/attention/planner/even.cuh"
 #include "cuda/ops.h"
 #include "cuda/ptx/grid.cuh"
 
@@ -22,49 +22,67 @@ constexpr int kListThreads = 256, kListBlocksPerSm = 8, kMostListSplits = 32;
 struct ListArgs : FdSparseAttentionParams {
   int first_token;
   int list_stride;
-  int splits;        // blocks for each token
-  int* lengths;      // [token of the round]
-  uint32_t* places;  // [token of the round][list_stride]
-  float* scales;     // the same, if the cache has any
+  int splits, stretch;  // the blocks for each token, and the slots of one
+  int even_parts;       // if not 0, the plan is made here too
+  int* lengths;         // [token of the round]
+  uint32_t* places;     // [token of the round][list_stride]
+  float* scales;        // the same, if the cache has any
   Divisor by_block;
   Fault* fault;
+
+  __device__ int64_t num_slots() const { return int64_t{cache.num_blocks} * cache.block_size; }
+  __device__ bool holds(int slot) const { return slot >= 0 && slot < num_slots(); }
+};
+
+// A slot, and the bits of its scale. Nothing waits for those until they are stored.
+struct Entry {
+  int slot;
+  uint32_t place = 0, scale_bits = 0;
+
+  __device__ Entry(const ListArgs& a, int slot) : slot(slot) {
+    if (!a.holds(slot)) return;
+    const Row row{slot / a.by_block, 0, uint32_t(slot % a.by_block)};
+    place = uint32_t(row.block) << kPlaceTokenBits | row.token;
+    if (a.cache.k_scale.data) scale_bits = load_scale_bits(a.cache, row.in(a.cache.k_scale));
+  }
 };
 
 // Several blocks may list a token's slots, a stretch each. A block first counts the valid slots
-// before its own.
+// before its own, and the last one so learns the list's length.
 template <typename T>
-__global__ void __launch_bounds__(kListThreads) list_kernel(const __grid_constant__ ListArgs a) {
+__global__ void __launch_bounds__(kListThreads)
+    list_kernel(const __grid_constant__ ListArgs a,
+                const __grid_constant__ AttentionArgs attention) {
   let_successor_start();
   wait_for_predecessor();
   const int list = blockIdx.x / a.splits, split = blockIdx.x % a.splits;
-  const int stretch = ceil_div(a.top_k, a.splits), begin = min(split * stretch, a.top_k);
+  const int begin = min(split * a.stretch, a.top_k), count = min(a.stretch, a.top_k - begin);
   const int token = a.first_token + list;
   const int* slots = a.slots + token * a.slots_stride;
-  const int64_t num_slots = int64_t{a.cache.num_blocks} * a.cache.block_size;
-  const auto is_valid = [&](int slot) { return slot >= 0 && slot < num_slots; };
 
-  const int count = min(stretch, a.top_k - begin);
-  int slot = threadIdx.x < count ? slots[begin + threadIdx.x] : -1;  // comes while they count
+  const int first_slot = threadIdx.x < count ? slots[begin + threadIdx.x] : -1;
   int counted = 0;
 #pragma unroll 8
-  for (int i = threadIdx.x; i < begin; i += kListThreads) counted += is_valid(slots[i]);
-  const int earlier =
-      scan<kListThreads>(kListThreads, [&](int) { return counted; }, [](int, int) {});
+  for (int i = threadIdx.x; i < begin; i += kListThreads) counted += a.holds(slots[i]);
+  Entry entry(a, first_slot);
+  const int earlier = sum_over<kListThreads>(kListThreads, [&](int) { return counted; });
 
   const auto read = [&](int i) {
-    return is_valid(slot = i < kListThreads ? slot : slots[begin + i]);
+    if (i >= kListThreads) entry = Entry(a, slots[begin + i]);
+    return a.holds(entry.slot);
   };
   const int own = scan<kListThreads>(count, read, [&](int, int before) {
-    if (!is_valid(slot)) {
-      if (slot != -1) a.fault->raise(FaultKind::kSlot, token, slot, num_slots);
-      return;
+    const int64_t at = int64_t{a.list_stride} * list + earlier + before;
+    if (a.holds(entry.slot)) {
+      a.places[at] = entry.place;
+      if (a.cache.k_scale.data) a.scales[at] = scale_from_bits<T>(a.cache, entry.scale_bits);
+    } else if (entry.slot != -1) {
+      a.fault->raise(FaultKind::kSlot, token, entry.slot, a.num_slots());
     }
-    const Row row{slot / a.by_block, 0, uint32_t(slot % a.by_block)};
-    const int64_t entry = int64_t{a.list_stride} * list + earlier + before;
-    a.places[entry] = uint32_t(row.block) << kPlaceTokenBits | row.token;
-    if (a.cache.k_scale.data) a.scales[entry] = load_scale<T>(a.cache, row.in(a.cache.k_scale));
   });
-  if (threadIdx.x == 0 && split == a.splits - 1) a.lengths[list] = earlier + own;
+  if (split < a.splits - 1) return;
+  if (threadIdx.x == 0) a.lengths[list] = earlier + own;
+  if (a.even_parts > 0) cut_evenly(attention, list, earlier + own, a.even_parts);
 }
 
 int round_tokens(const FdSparseAttentionParams& p) {
@@ -88,9 +106,12 @@ struct Round {
     const DeviceInfo& device = device_info(p.queue.device_id);
     list.fault = device.fault;
     list.splits = std::clamp(kListBlocksPerSm * device.num_sms / tokens, 1, kMostListSplits);
+    list.stretch = ceil_div(p.top_k, list.splits);
     describe_attention(tokens);
     attention.plan = take<char>(0);
     bytes += make_schedule(attention);
+    list.even_parts = even_parts(attention);
+    list.splits += list.even_parts > 0;  // this block has no slots, and so gets to the plan sooner
   }
 
  private:
@@ -133,8 +154,8 @@ struct Round {
 template <typename T, typename Format>
 void run(const Round& round) {
   const AttentionArgs& a = round.attention;
-  launch<list_kernel<T>>(a.queue, a.num_tokens * round.list.splits, kListThreads, round.list);
-  launch_planner(a);
+  launch<list_kernel<T>>(a.queue, a.num_tokens * round.list.splits, kListThreads, round.list, a);
+  if (round.list.even_parts == 0) launch_planner(a);
   launch_attention<T, kMlaHeadDim, Gathered<Format>>(a);
 }
 
