@@ -7,6 +7,7 @@ from .cases import (
     BATCHES,
     BF16,
     BLOCK_SIZES,
+    FP8,
     HEAD_DIMS,
     MLA_DIM,
     bf16_and_fp8,
@@ -134,6 +135,16 @@ def test_many_short_sequences(backend, base, num_seqs, most_new):
     backend.check(
         base.but(seqs=tuple(zip(new.tolist(), lengths.tolist(), strict=True)), block_size=16)
     )
+
+
+@pytest.mark.cuda
+@pytest.mark.sanitize
+@pytest.mark.parametrize("head_dim", [64, 120, 128, 256])
+def test_short_and_tall_tiles_of_codes_in_turn(backend, head_dim):
+    """Each thread block runs several. A consumer that has no rows of one helps to convert it."""
+    rng = np.random.default_rng(head_dim)
+    seqs = zip([5, 20] * 80, rng.integers(20, 700, 160).tolist(), strict=True)
+    backend.check(FP8.but(seqs=tuple(seqs), num_heads=16, num_kv_heads=4, head_dim=head_dim))
 
 
 def test_more_than_a_thousand_short_prefills(backend):

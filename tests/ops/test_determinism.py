@@ -23,6 +23,8 @@ MODELS = {
     "dim40_block48_fp8": FP8.but(head_dim=40, block_size=48),
     "dim512": BF16.but(head_dim=512, num_heads=2, num_kv_heads=1),
     "wide_scales": FP8.but(v_gains=(1e-6, 1e6)),
+    "peaked": BF16.but(q_gain=8.0),
+    "peaked_fp8": FP8.but(q_gain=8.0),
 }
 
 

@@ -5,7 +5,17 @@ import numpy as np
 import pytest
 
 from .batches import Batch, Rows, encode, random_batch
-from .cases import BATCHES, FORMATS, FP8, MLA_DIM, decode, decode_and_mixed, each, every_batch
+from .cases import (
+    BATCHES,
+    FORMATS,
+    FP8,
+    MLA_DIM,
+    bf16_and_fp8,
+    decode,
+    decode_and_mixed,
+    each,
+    every_batch,
+)
 from .writes import Write
 
 RANGES = {
@@ -57,12 +67,19 @@ def test_zero_scales(backend, seqs):
     backend.check_batch(Batch(full.case, full.q, keys, values))
 
 
-@pytest.mark.parametrize("new", [1, 3])
-@pytest.mark.parametrize("climb", [0.02, 0.07, 0.08, 0.5])
-def test_logits_that_keep_climbing(backend, climb, new):
+@each(
+    "changes",  # a GPU would cut any other small batch into short pieces
+    {
+        "decode": dict(seqs=decode(700, 250), deterministic=True),
+        "drafts": dict(seqs=((3, 700), (3, 250)), deterministic=True),
+        "many_drafts": pytest.param(dict(seqs=((5, 400),) * 132), marks=pytest.mark.cuda),
+    },
+)
+@pytest.mark.parametrize("climb", [0.02, 0.07, 0.08, 0.5, 1.0])
+@bf16_and_fp8
+def test_logits_that_keep_climbing(backend, base, climb, changes):
     """Key by key, at another rate for each head, so that a running maximum is always overtaken."""
-    case = FP8.but(seqs=((new, 700), (new, 250)), num_heads=4, num_kv_heads=1, scale=1.0)
-    case = case.but(deterministic=True)  # or a GPU would cut so small a batch into short pieces
+    case = base.but(num_heads=4, num_kv_heads=1, scale=1.0, **changes)
     random = random_batch(case)
     q = np.zeros(random.q.shape, np.float32)
     q[..., 0] = [1, 0.5, -1, 1.05]

@@ -112,9 +112,13 @@ def test_rivals(benchmark, record, rivals, section, name):
     race_rival(benchmark, record, step, rivals, **row)
 
 
-def test_deterministic_prefill_beside_rival(benchmark, record, rivals):
-    row = dict(section="deterministic beside FA3", workload="prefill4x4k", target=0.9)
-    race_rival(benchmark, record, Step(PREFILL), rivals, deterministic=True, **row)
+@pytest.mark.parametrize("name", ["prefill4x4k", "prefill4x4k_fp8"])
+def test_deterministic_prefill_beside_rival(benchmark, record, rivals, name):
+    step = Step(REFERENCE[name])
+    row = dict(
+        section="deterministic beside FA3", workload=name, target=None if step.workload.fp8 else 0.9
+    )
+    race_rival(benchmark, record, step, rivals, deterministic=True, **row)
 
 
 @pytest.mark.parametrize("name", [*VIEWED, *(f"{name}_fp8" for name in VIEWED), "prefill4x4k"])

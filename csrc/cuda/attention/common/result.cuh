@@ -10,12 +10,18 @@ namespace fd::cuda {
 
 // In scratch a lane's values of kTiles accumulator tiles lie together, and a row is packs in the
 // order of their first tile and then their lane.
-template <int kValueDim>
+template <int kValueDim, typename Element = float>
 struct alignas(kValueDim % 64 ? 8 : 16) ScratchPack {
-  static constexpr int kTiles = kValueDim % 64 ? 1 : 2, kInRow = kValueDim / 2 / kTiles;
+  static constexpr int kTiles = kValueDim % 64 ? 1 : 8 / sizeof(Element);
+  static constexpr int kInRow = kValueDim / 2 / kTiles;
   using Words = std::conditional_t<kTiles == 1, float2, float4>;
 
-  float at[kTiles][2];
+  Element at[kTiles][2];
+
+  // Any row has room for float32.
+  __device__ static Words* row(const AttentionArgs& a, uint32_t scratch_row) {
+    return reinterpret_cast<Words*>(a.view.partial_out + uint64_t{scratch_row} * kValueDim);
+  }
 };
 
 // Merges a row's results one at a time. The same results in the same order give the same bits,
@@ -191,7 +197,9 @@ class Result {
     merged.store_output(sinks);
   }
 
+  template <typename Element = float>
   __device__ void store_partial(int first) const {
+    using Stored = ScratchPack<kValueDim, Element>;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       if (row(half) >= piece_.num_rows) continue;
@@ -199,12 +207,12 @@ class Result {
       // Warps that share a row all store the same LSE.
       if (lane_id() % 4 == 0) __stcg(a_.view.partial_lse + scratch_row, lse_[half]);
 #pragma unroll
-      for (int p = 0; p < kPacks; ++p) {
-        Pack pack;
+      for (int p = 0; p < kTiles / Stored::kTiles; ++p) {
+        Stored pack;
 #pragma unroll
-        for (int n = 0; n < 2 * kPack; ++n)
-          pack.at[n / 2][n % 2] = values_[p * kPack + n / 2][2 * half + n % 2];
-        __stcg(packs_in(scratch_row) + 4 * p, bits_as<Words>(pack));
+        for (int n = 0; n < 2 * Stored::kTiles; ++n)
+          pack.at[n / 2][n % 2] = Element(values_[p * Stored::kTiles + n / 2][2 * half + n % 2]);
+        __stcg(packs_in<Stored>(scratch_row) + 4 * p, bits_as<Words>(pack));
       }
     }
   }
@@ -275,9 +283,10 @@ class Result {
   }
 
   // The lane's packs are four apart.
+  template <typename Stored = Pack>
   __device__ Words* packs_in(uint32_t scratch_row) const {
-    return reinterpret_cast<Words*>(a_.view.partial_out + first_tile_ * 8) + lane_id() % 4 +
-           uint64_t{scratch_row} * Pack::kInRow;
+    return Stored::row(a_, scratch_row) + uint32_t(first_tile_) / Stored::kTiles * 4 +
+           lane_id() % 4;
   }
 
   // Takes in those of results i to i + kSize - 1 that exist.

@@ -162,8 +162,7 @@ struct alignas(16) Softmax {
 #pragma unroll
       for (int half = 0; half < kHalves; ++half) {
         best[half] = quad_max(best[half]);
-        // Rounded up, so that no exponent passes kRoom however large the logits are.
-        const float next = __fmaf_ru(best[half], factor[half], -kRoom<P>);
+        const float next = top_for<P>(best[half], factor[half]);
         decay[half] = move_top(half, too_large(half) ? next : top[half]);
       }
       decayed(decay);
@@ -172,46 +171,22 @@ struct alignas(16) Softmax {
              [&](float& s, int half, int) { s = fast_exp2(fmaf(s, factor[half], -top[half])); });
   }
 
-  // The same for float16, where each key has a factor of its own. The top is taken off in the
-  // instruction that multiplies, unless it is so low that the sum would lose the logit's bits.
-  template <int kTiles, typename Factors, typename Decayed>
-  __device__ void advance_by_key(float (&scores)[kTiles][4], const Factors& factors,
-                                 Decayed decayed) {
-    const bool low[2] = {top[0] < -256.f, top[1] < -256.f};
-    const float base[2] = {low[0] ? 0.f : top[0], low[1] ? 0.f : top[1]};
-    for_each(scores, [&](float& s, int half, int column) {
-      s = fmaf(s, factors.key(column), -base[half]);
-    });
-    float best[2];
-    find_largest(scores, best);
-    const bool unusual = low[0] || low[1] || fmaxf(best[0], best[1]) > kLimit<fp16>;
-    if (__builtin_expect(__any_sync(kAllLanes, unusual), false)) {
-      float decay[2], room[2];
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        best[half] = quad_max(best[half]);
-        const bool moves = best[half] + (base[half] - top[half]) > kLimit<fp16>;
-        room[half] = moves ? kRoom<fp16> : 0.f;
-        if (!moves) best[half] = top[half] - base[half];
-        decay[half] = move_top(half, moves ? base[half] + best[half] - kRoom<fp16> : top[half]);
-      }
-      for_each(scores, [&](float& s, int half, int) { s = s - best[half] + room[half]; });
-      decayed(decay);
-    }
-    for_each(scores, [](float& s, int, int) { s = fast_exp2(s); });
-  }
-
   template <int kTiles>
   __device__ void add(float (&probabilities)[kTiles][4]) {
     for_each(probabilities, [&](float& p, int half, int) { sum[half] += p; });
   }
 
- private:
   // A moved top puts the largest probability at 2^kRoom: float16 has little room below 1.
   template <typename P>
   static constexpr float kRoom = std::is_same_v<P, fp16> ? 8.f : 0.f;
   template <typename P>
   static constexpr float kLimit = kRoom<P> + 7.f;
+
+  // Rounded up, so that no exponent passes kRoom however large the logits are.
+  template <typename P>
+  __device__ static float top_for(float score, float factor) {
+    return __fmaf_ru(score, factor, -kRoom<P>);
+  }
 
   template <int kTiles, int kValues>
   __device__ static void find_largest(float (&scores)[kTiles][kValues], float (&largest)[2]) {
@@ -265,9 +240,7 @@ struct ValueScale {
 // score. V's joins the logit, so that probability * scale peaks at the top of float16's range
 // whatever the scales are, and the sum of probabilities divides it out again. `scales` gives
 // those of this lane's columns.
-// kSeldom: the caller has its own way for plain keys, and few registers to spare, so each kind of
-// scale is fetched only when it is due.
-template <bool kSeldom = false, int kTiles, int kValues, typename Scales, typename Decayed>
+template <int kTiles, int kValues, typename Scales, typename Decayed>
 __device__ inline void weigh_codes(float (&scores)[kTiles][kValues], const float (&query_factor)[2],
                                    const Logits& logits, int key, Softmax& softmax,
                                    const Scales& scales, Decayed decayed) {
@@ -275,19 +248,17 @@ __device__ inline void weigh_codes(float (&scores)[kTiles][kValues], const float
   const auto to_logits = [&](auto transform) {
     for_each(scores, [&](float& s, int, int column) { s = __fmul_rn(s, scales.key(column)); });
     transform();
-    if (kSeldom) __syncwarp();
     for_each(scores, [&](float& s, int half, int column) {
       s = fmaf(s, factor[half], scales.log_value(column));
     });
   };
-  if (!kSeldom && logits.plain(key, 8 * kTiles)) {
+  if (logits.plain(key, 8 * kTiles)) {
     to_logits([] {});
   } else {
     to_logits([&] { logits.transform(scores, factor, key); });
     logits.mask(scores, key);
   }
   softmax.advance<fp16>(scores, {1.f, 1.f}, decayed);
-  if (kSeldom) __syncwarp();
   for_each(scores, [&](float& p, int half, int column) {
     softmax.sum[half] = fmaf(p, scales.inverse_value(column), softmax.sum[half]);
   });

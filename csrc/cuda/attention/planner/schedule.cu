@@ -81,8 +81,9 @@ void choose_kernels(AttentionArgs& a, const Bounds& most, const DeviceInfo& devi
   const bool likely_drafts = some_wide && !a.deterministic && a.num_tokens % seqs == 0 &&
                              a.num_tokens < kFewestBudgetTokens;
   const bool one_launch = some_wide && (!may_share || seqs < kMinSharingSeqs);
-  s.only_hopper = s.hopper && (a.group > kNarrowRows || likely_drafts ||
-                               (!quantized && (one_launch || a.deterministic || huge)));
+  s.only_hopper =
+      s.hopper && (a.group > kNarrowRows || likely_drafts ||
+                   (quantized ? a.deterministic && !huge : one_launch || a.deterministic || huge));
   s.find_shared = may_share && a.group <= kNarrowRows && !s.only_hopper;
   if (s.only_hopper) {
     s.narrow_rows = kWarpgroupRows;

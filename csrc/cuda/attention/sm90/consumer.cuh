@@ -3,7 +3,8 @@
 
 #include "cuda/attention/common/rotated.cuh"
 #include "cuda/attention/sm90/merge.cuh"
-#include "cuda/attention/sm90/shared.cuh"
+#include "cuda/attention/sm90/softmax.cuh"
+#include "cuda/attention/sm90/widener.cuh"
 #include "cuda/ptx/mma.cuh"
 #include "cuda/ptx/wgmma.cuh"
 
@@ -12,10 +13,11 @@ namespace fd::cuda {
 template <typename Shared>
 class Consumer {
  public:
-  __device__ Consumer(const AttentionArgs& a, Shared& shared)
-      : a_(a), shared_(shared), warp_(warp_id() - kLoadingWarps), index_(warp_ / 4) {}
+  __device__ Consumer(const AttentionArgs& a, const CacheMaps& maps, Shared& shared)
+      : a_(a), maps_(maps), shared_(shared), warp_(warp_id() - kLoadingWarps), index_(warp_ / 4) {}
 
-  __device__ void run() {
+  // As a call, it would have ptxas wait for each wgmma.
+  __device__ __forceinline__ void run() {
     Merger<T, kValueDim, 4 * Shared::kConsumers> merger(a_);
     if (index_ == Shared::kConsumers - 1) pass_turn();
     for (;; ++piece_use_) {
@@ -27,7 +29,12 @@ class Consumer {
         index_ == 0 ? lead(piece) : follow(piece);
       } else {
         const bool together = rows > kWarpgroupRows;
-        together || index_ == 0 ? attend(piece, together) : sit_out(piece);
+        const bool helped = Shared::is_helped(a_, piece);
+        if (together || index_ == 0) {
+          attend(piece, together, /*releases_for=*/1 + helped);
+        } else {
+          helped ? help(uniform(piece)) : sit_out(piece);
+        }
       }
       if (uniform(piece.count) > 1) merger.count(piece, shared_.piece_ids[piece_use_ % 4]);
     }
@@ -51,11 +58,7 @@ class Consumer {
   using Probabilities = uint4[kStep / 16];
   using Values = float[kOwnTiles][4];
 
-  // From each row's scores to its logits.
-  struct QueryFactor {
-    float of_half[2];
-    bool allows_by_key;  // Softmax::advance_by_key
-  };
+  using Step = StepSoftmax<Operand, kStep / 8, kOwnTiles>;
 
   // Calls sum(first key, steps, is last, softmax, values) and stores the result: once, or for each
   // segment of a deterministic piece.
@@ -87,81 +90,49 @@ class Consumer {
         scratch = a_.schedule.wide_partial + blockIdx.x * a_.schedule.fold_rows;
         result.fold(folds, scratch, segment > 0, left.count > 0);
       }
-      copy.count == 1 && left.count == 0 ? result.store_output(Sinks(a_, copy, first_row))
-                                         : result.store_partial(scratch);
-    }
-  }
-
-  // From a step's scores to its probabilities.
-  template <typename Scales>
-  __device__ void weigh_step(Scores& scores, const QueryFactor& query_factor, const Logits& logits,
-                             int key, const Scales& scales, Softmax& softmax,
-                             float (&decay)[2]) const {
-    decay[0] = decay[1] = 1.f;
-    const auto note = [&](const float (&by)[2]) { decay[0] = by[0], decay[1] = by[1]; };
-    if constexpr (!Shared::kQuantized) {
-      weigh<T>(scores, query_factor.of_half, logits, key, softmax, note);
-    } else if (!Shared::kMla &&
-               __all_sync(kAllLanes, query_factor.allows_by_key & scales.values_are_scaled() &
-                                         logits.plain(key, kStep))) {
-      softmax.advance_by_key(scores, scales, note);
-      softmax.add(scores);
-    } else {
-      weigh_codes</*kSeldom=*/true>(scores, query_factor.of_half, logits, key, softmax, scales,
-                                    note);
-    }
-  }
-
-  // Each consumer takes 64 rows. While it computes a step's softmax, the tensor cores finish its
-  // previous step's values and then serve another consumer.
-  __device__ void attend(const Piece& piece, bool together) {
-    const Logits logits(a_, piece, 16 * warp_);
-    const QueryFactor query_factor = prepare_queries();
-    for_segments(
-        piece, 16 * warp_, 0, [&](int key, int steps, bool last, Softmax& softmax, Values& values) {
-          Scores scores;
-          Probabilities probabilities;
-          float decay[2];
-          const auto absorb_scores = [&](int step, const auto& scales) {
-            shared_.kv_pipes[0].release(kv_use_);
-            if (!kHoldsQueries && last && step == steps - 1) shared_.q_pipe.release(piece_use_);
-            weigh_step(scores, query_factor, logits, key + step * kStep, scales, softmax, decay);
-          };
-
-          shared_.kv_pipes[0].wait(kv_use_);
-          issue_scores(scores, 64 * index_);
-          const auto first_scales = step_scales();
-          wait_for_wgmma<0>(scores);
-          absorb_scores(0, first_scales);
-          to_operands<Operand>(scores, probabilities);
-          for (int step = 1; step < steps; ++step) {
-            const uint32_t previous = kv_use_++;
-            if (Shared::kTakesTurns && together) await_turn();
-            shared_.kv_pipes[0].wait(kv_use_);
-            issue_scores(scores, 64 * index_);
-            shared_.kv_pipes[1].wait(previous);
-            const auto scales = step_scales();
-            issue_values(values, probabilities, previous, 0);
-            if (Shared::kTakesTurns && together) pass_turn();
-            wait_for_wgmma<1>(scores);
-            absorb_scores(step, scales);
-            // This wait has ended already. It is a branch, which stops ptxas from moving the next
-            // one up before the softmax.
-            pin(scores);
-            shared_.kv_pipes[1].wait(previous);
-            wait_for_wgmma<0>(values);
-            shared_.kv_pipes[1].release(previous);
-            to_operands<Operand>(scores, probabilities);
-            rescale_if_needed(values, decay);
-          }
-          shared_.kv_pipes[1].wait(kv_use_);
-          issue_values(values, probabilities, kv_use_, 0);
-          wait_for_wgmma<0>(values);
-          shared_.kv_pipes[1].release(kv_use_++);
+      if (copy.count == 1 && left.count == 0) {
+        result.store_output(Sinks(a_, copy, first_row));
+      } else {
+        with_part_type<T, kValueDim>(a_, copy, [&](auto element) {
+          result.template store_partial<decltype(element)>(scratch);
         });
+      }
+    }
   }
 
-  // A piece of up to 64 rows needs one consumer. The others only hand the buffers back.
+  // Each consumer takes 64 rows. In its turn it issues a step's values and the next step's scores.
+  // The tensor cores then serve another, while it computes the softmax.
+  __device__ void attend(const Piece& piece, bool together, int releases_for) {
+    const Logits logits(a_, piece, 16 * warp_);
+    const Rows rows = prepare_queries(piece);
+    auto &k_pipe = shared_.kv_pipes[0], &v_pipe = shared_.kv_pipes[1];
+    const auto sum = [&](int key, int steps, bool last, Softmax& softmax, Values& values) {
+      for (int step = 0; step < steps; ++step, ++kv_use_) {
+        Scores scores;
+        k_pipe.wait(kv_use_);
+        issue_scores(scores, 64 * index_);
+        if (together && step > 0) pass_turn();
+        const auto scales = step_scales();
+        wait_for_wgmma<0>(scores);
+        pin(values);
+        k_pipe.release(kv_use_, releases_for);
+        if (step > 0) v_pipe.release(kv_use_ - 1, releases_for);
+        if (!kHoldsQueries && last && step == steps - 1) shared_.q_pipe.release(piece_use_);
+        Probabilities probabilities;
+        Step(scores, rows, step == 0, softmax, values, probabilities)
+            .weigh(logits, key + step * kStep, scales);
+        if (together) await_turn();
+        v_pipe.wait(kv_use_);
+        issue_values(values, probabilities, 0);
+      }
+      if (together) pass_turn();
+      wait_for_wgmma<0>(values);
+      v_pipe.release(kv_use_ - 1, releases_for);
+    };
+    for_segments(piece, 16 * warp_, 0, sum);
+  }
+
+  // A piece of up to 64 rows needs one consumer. The others hand the buffers back.
   __device__ void sit_out(const Piece& piece) {
     shared_.q_pipe.release(piece_use_);
     for (int steps = uniform(Shared::steps_of(a_, piece).count); steps > 0; --steps, ++kv_use_) {
@@ -172,97 +143,104 @@ class Consumer {
     }
   }
 
+  // One warpgroup widens codes more slowly than memory brings them. Q is released last, so that the
+  // next piece finds every tile of this one filled.
+  __device__ void help(const Piece& piece) {
+    const auto steps = Shared::steps_of(a_, piece);
+    if constexpr (Shared::kQuantized) {
+      a_.padded ? widen_odd_steps<Source::kPaddedRows>(piece, steps)
+                : widen_odd_steps<Source::kL2>(piece, steps);
+    }
+    kv_use_ += steps.count;
+    shared_.q_pipe.release(piece_use_);
+  }
+
+  template <Source kSource>
+  __device__ void widen_odd_steps(const Piece& piece, const Steps<kStep>& steps) {
+    if (steps.count == 1) return;
+    const int warp = warp_ % kLoadingWarps;
+    const uint32_t lane = __shfl_sync(kAllLanes, lane_id(), lane_id());
+    PageWalk<kStep> walk(a_, piece, steps.key(1), warp);
+    SlabScales<Shared> scales(a_, warp, lane);
+    const auto slab = walk.next(a_);
+    scales.fetch(slab);
+    uint32_t unstaged = 0;
+    Widener<Shared, kSource, 32>(a_, maps_, shared_, warp, lane, policy_for(a_, piece), true)
+        .run(walk, slab, scales, kv_use_ + 1, kv_use_ + steps.count, unstaged, [](uint32_t) {});
+  }
+
   // A huge head's 512 columns of V fill both consumers' registers, so they share 64 rows. The first
   // computes the probabilities and hands them to the second.
   __device__ void lead(const Piece& piece) {
     const Logits logits(a_, piece, 16 * warp_);
-    const QueryFactor query_factor = prepare_queries();
-    for_segments(
-        piece, 16 * warp_, 0, [&](int key, int steps, bool last, Softmax& softmax, Values& values) {
-          for (int step = 0; step < steps; ++step) {
-            Scores scores;
-            shared_.kv_pipes[0].wait(kv_use_);
-            if (Shared::kCopiedByLanes) fence_async_proxy();
-            issue_scores(scores, 0);
-            const auto scales = step_scales();
-            wait_for_wgmma<0>(scores);
-            if (!Shared::kMla) shared_.kv_pipes[0].release(kv_use_);
-            if (last && step == steps - 1) shared_.q_pipe.release(piece_use_);
-            float decay[2];
-            weigh_step(scores, query_factor, logits, key + step * kStep, scales, softmax, decay);
-            Probabilities probabilities;
-            to_operands<Operand>(scores, probabilities);
-            await_turn();
-            auto& handover = shared_.handover;
-            handover.top[thread() / 4] = {softmax.top[0], softmax.top[1]};
-            if (step == steps - 1)
-              handover.sum[thread() / 4] = {quad_sum(softmax.sum[0]), quad_sum(softmax.sum[1])};
-#pragma unroll
-            for (int k = 0; k < kStep / 16; ++k)
-              handover.probabilities[k][thread()] = probabilities[k];
-            pass_turn();
-            if (!Shared::kMla) value_pipe().wait(kv_use_);
-            add_own_values(values, decay, probabilities);
-          }
-        });
+    const Rows rows = prepare_queries(piece);
+    const auto sum = [&](int key, int steps, bool last, Softmax& softmax, Values& values) {
+      for (int step = 0; step < steps; ++step) {
+        Scores scores;
+        shared_.kv_pipes[0].wait(kv_use_);
+        if (Shared::kCopiedByLanes) fence_async_proxy();
+        issue_scores(scores, 0);
+        const auto scales = step_scales();
+        wait_for_wgmma<0>(scores);
+        if (!Shared::kMla) shared_.kv_pipes[0].release(kv_use_);
+        if (last && step == steps - 1) shared_.q_pipe.release(piece_use_);
+        Probabilities probabilities;
+        Step(scores, rows, step == 0, softmax, values, probabilities)
+            .weigh(logits, key + step * kStep, scales);
+        await_turn();
+        shared_.handover.put(probabilities, softmax, step == steps - 1);
+        pass_turn();
+        if (!Shared::kMla) value_pipe().wait(kv_use_);
+        add_own_values(values, probabilities);
+      }
+    };
+    for_segments(piece, 16 * warp_, 0, sum);
   }
 
   __device__ void follow(const Piece& piece) {
     shared_.q_pipe.release(piece_use_);
-    for_segments(piece, 16 * (warp_ % 4), kOwnTiles,
-                 [&](int, int steps, bool, Softmax& softmax, Values& values) {
-                   for (int step = 0; step < steps; ++step) {
-                     value_pipe().wait(kv_use_);
-                     if (Shared::kCopiedByLanes) fence_async_proxy();
-                     await_turn();
-                     const auto& handover = shared_.handover;
-                     const float2 top = handover.top[thread() / 4];
-                     const float2 sum = step == steps - 1 && quad_lane_ == 0
-                                            ? handover.sum[thread() / 4]
-                                            : float2{};
-                     Probabilities probabilities;
-#pragma unroll
-                     for (int k = 0; k < kStep / 16; ++k)
-                       probabilities[k] = handover.probabilities[k][thread()];
-                     pass_turn();
-                     const float decay[2] = {fast_exp2(softmax.top[0] - top.x),
-                                             fast_exp2(softmax.top[1] - top.y)};
-                     softmax = {{top.x, top.y}, {sum.x, sum.y}};
-                     add_own_values(values, decay, probabilities);
-                   }
-                 });
+    const auto sum = [&](int, int steps, bool, Softmax& softmax, Values& values) {
+      for (int step = 0; step < steps; ++step) {
+        value_pipe().wait(kv_use_);
+        if (Shared::kCopiedByLanes) fence_async_proxy();
+        Probabilities probabilities;
+        await_turn();
+        const Softmax next =
+            shared_.handover.get(probabilities, step == steps - 1 && quad_lane_ == 0);
+        pass_turn();
+        const float decay[2] = {fast_exp2(softmax.top[0] - next.top[0]),
+                                fast_exp2(softmax.top[1] - next.top[1])};
+        softmax = next;
+        if (!__all_sync(kAllLanes, decay[0] == 1.f && decay[1] == 1.f)) rescale(values, decay);
+        add_own_values(values, probabilities);
+      }
+    };
+    for_segments(piece, 16 * (warp_ % 4), kOwnTiles, sum);
   }
 
   __device__ auto& value_pipe() { return shared_.kv_pipes[!Shared::kMla]; }
 
-  __device__ void add_own_values(Values& values, const float (&decay)[2],
-                                 const Probabilities& probabilities) {
-    rescale_if_needed(values, decay);
-    issue_values(values, probabilities, kv_use_, index_ * kOwnTiles / 8);
+  __device__ void add_own_values(Values& values, const Probabilities& probabilities) {
+    issue_values(values, probabilities, index_ * kOwnTiles / 8);
     wait_for_wgmma<0>(values);
     value_pipe().release(kv_use_++);
   }
 
-  __device__ static void rescale_if_needed(Values& values, const float (&decay)[2]) {
-    if (!__all_sync(kAllLanes, decay[0] == 1.f && decay[1] == 1.f)) rescale(values, decay);
-  }
-
   __device__ auto step_scales() {
     if constexpr (Shared::kQuantized) {
-      return LaneScales(shared_.scales(kv_use_), quad_lane_);
+      return LaneScales<kStep, Shared::kMla>(shared_.scales(kv_use_), quad_lane_);
     } else {
-      return nullptr;
+      return NoScales{};
     }
   }
 
-  __device__ int thread() const { return threadIdx.x % kWarpgroup; }
   __device__ void await_turn() const { sync_at<2 * kWarpgroup>(kTurnBarrier + index_); }
   __device__ void pass_turn() const {
     arrive_at<2 * kWarpgroup>(kTurnBarrier + (index_ + 1 == Shared::kConsumers ? 0 : index_ + 1));
   }
 
   // Makes Q ready for wgmma.
-  __device__ QueryFactor prepare_queries() {
+  __device__ Rows prepare_queries(const Piece& piece) {
     float factor[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -281,8 +259,9 @@ class Consumer {
       __syncwarp();
       shared_.q_pipe.release(piece_use_);
     }
-    const bool by_key = !a_.deterministic && factor[0] == 1.f && factor[1] == 1.f;
-    return {{factor[0], factor[1]}, by_key};
+    const bool few = uniform(piece.num_rows) <= 16 * warp_ + 8;
+    const bool ones = __all_sync(kAllLanes, factor[0] == 1.f && factor[1] == 1.f);
+    return {{factor[0], factor[1]}, few, ones && !few && !a_.deterministic};
   }
 
   __device__ float convert_query(int half) {
@@ -297,7 +276,6 @@ class Consumer {
       const uint4 eight = chunk(i);
       memcpy(pairs + 4 * i, &eight, sizeof eight);
     }
-    // The softmax is faster for rows without a unit.
     float unit;
     if constexpr (kRotated) {
       unit = rotate_query<T, 8, /*kAcross=*/false>(a_, pairs);
@@ -329,15 +307,16 @@ class Consumer {
     commit_wgmma();
   }
 
-  __device__ void issue_values(Values& values, const Probabilities& probabilities, uint32_t use,
+  __device__ void issue_values(Values& values, const Probabilities& probabilities,
                                int first_panel) {
     constexpr int kPanelBytes = Shared::kPanelBytes;
-    const Descriptor v(shared_address(shared_.tile(true, use)) + first_panel * kPanelBytes,
+    const Descriptor v(shared_address(shared_.tile(true, kv_use_)) + first_panel * kPanelBytes,
                        kPanelBytes);
     issue_product<Operand>(values, probabilities, v);
   }
 
   const AttentionArgs& a_;
+  const CacheMaps& maps_;
   Shared& shared_;
   int warp_, index_;
   int quad_lane_ =

@@ -51,7 +51,7 @@ __global__ void __launch_bounds__(Shared::kThreads, 1)
       Producer<Shared>(a, maps, shared).run(header.num_shared, header.num_wide);
     } else {
       grow_registers<Shared::kConsumerRegisters>();
-      Consumer<Shared>(a, shared).run();
+      Consumer<Shared>(a, maps, shared).run();
     }
   }
   if (blockIdx.x == 0) wait_for_predecessor();

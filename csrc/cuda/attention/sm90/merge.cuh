@@ -12,6 +12,17 @@ __device__ inline int parts_of(const AttentionArgs& a, const Piece& piece) {
   return a.deterministic ? Steps<kSegmentTokens>(piece).count : 1;
 }
 
+// Calls visit(Element{}) with the type that a piece's parts are stored in. Storing and merging many
+// rows of a huge head takes as long as several steps, so those are rounded like the output.
+// Deterministic parts must give the bits of `Result::fold`.
+template <typename T, int kValueDim, typename Visit>
+__device__ inline void with_part_type(const AttentionArgs& a, const Piece& piece, Visit visit) {
+  if constexpr (is_huge(kValueDim)) {
+    if (!a.deterministic && piece.num_rows > kNarrowRows) return visit(T{});
+  }
+  visit(float{});
+}
+
 // Each of the block's kWarps consumer warps has one.
 template <typename T, int kValueDim, int kWarps>
 class Merger {
@@ -36,14 +47,17 @@ class Merger {
       last_ = uniform(lane_id() == 0 ? link(piece) : 0);
       while (__any_sync(kAllLanes, load_acquire(counter + kStored) < all)) __nanosleep(50);
       const uint32_t before = lane_id() == 0 ? atomicAdd(counter + kSeen, parts) : 0;
-      piece.count <= 8 ? merge<4, 8>(piece, parts, warp) : merge<1, 16>(piece, parts, warp);
+      with_part_type<T, kValueDim>(a_, piece, [&](auto element) {
+        using Pack = ScratchPack<kValueDim, decltype(element)>;
+        piece.count <= 8 ? merge<Pack, sizeof element, 8>(piece, parts, warp)
+                         : merge<Pack, 1, 16>(piece, parts, warp);
+      });
       if (lane_id() == 0 && before + parts == all) counter[kStored] = counter[kSeen] = 0;
       __syncwarp();
     }
   }
 
  private:
-  using Pack = ScratchPack<kValueDim>;
   // A tile's counters grow by a piece's parts for each warp: when it has stored them, and when it
   // has seen that all are stored. The third word, at a piece's own first row, is its link.
   enum { kStored, kSeen, kLink };
@@ -59,7 +73,7 @@ class Merger {
 
   // A thread takes a strand: kPacks packs that are spread evenly over a row. It has kParts parts
   // under way. This code runs once, and takes longer to fetch than to run, so it is kept short.
-  template <int kPacks, int kParts>
+  template <typename Pack, int kPacks, int kParts>
   __device__ void merge(const Piece& piece, int own_parts, int warp) const {
     constexpr uint32_t kStrands = Pack::kInRow / kPacks;  // of a row
     static_assert(kStrands % 4 == 0);
@@ -70,20 +84,18 @@ class Merger {
     for (uint32_t strand = begin + 32 * warp + lane_id(); strand < end; strand += 32 * kWarps) {
       const uint32_t row = strand / kStrands, place = strand % kStrands;
       Fold fold;
-      Pack totals[kPacks] = {};
+      float totals[kPacks][Pack::kTiles][2] = {};
 #pragma unroll 1
       for (int first = 0; first < piece.count; first += kParts)
-        add_parts<kParts>(piece, first, row, place, fold, totals);
+        add_parts<Pack, kParts>(piece, first, row, place, fold, totals);
       store(Query(a_, piece, row), place, fold, totals);
     }
   }
 
   // Past the last part it reads that one again, with no weight.
-  template <int kParts, int kPacks>
+  template <typename Pack, int kParts, int kPacks>
   __device__ void add_parts(const Piece& piece, int first, uint32_t row, uint32_t place, Fold& fold,
-                            Pack (&totals)[kPacks]) const {
-    const auto* scratch =
-        reinterpret_cast<const typename Pack::Words*>(a_.view.partial_out) + place;
+                            float (&totals)[kPacks][Pack::kTiles][2]) const {
     float lse[kParts];
     Pack values[kParts][kPacks];
 #pragma unroll
@@ -93,8 +105,8 @@ class Merger {
       lse[n] = __ldcg(a_.view.partial_lse + stored);
 #pragma unroll
       for (int i = 0; i < kPacks; ++i)
-        values[n][i] = bits_as<Pack>(
-            __ldcg(scratch + uint64_t{stored} * Pack::kInRow + i * Pack::kInRow / kPacks));
+        values[n][i] =
+            bits_as<Pack>(__ldcg(Pack::row(a_, stored) + place + i * Pack::kInRow / kPacks));
     }
 #pragma unroll
     for (int n = 0; n < kParts; ++n) {
@@ -102,24 +114,24 @@ class Merger {
 #pragma unroll
       for (int j = 0; j < 2 * Pack::kTiles * kPacks; ++j) {
         const int i = j / (2 * Pack::kTiles), tile = j / 2 % Pack::kTiles;
-        float& total = totals[i].at[tile][j % 2];
-        total = weights(total, values[n][i].at[tile][j % 2]);
+        float& total = totals[i][tile][j % 2];
+        total = weights(total, float(values[n][i].at[tile][j % 2]));
       }
     }
   }
 
-  template <int kPacks>
+  template <int kPacks, int kTiles>
   __device__ void store(const Query& query, uint32_t place, const Fold& fold,
-                        const Pack (&totals)[kPacks]) const {
-    const int first = place / 4 * 8 * Pack::kTiles + place % 4 * 2;
+                        const float (&totals)[kPacks][kTiles][2]) const {
+    const int first = place / 4 * 8 * kTiles + place % 4 * 2;
     T* out = query.in<T>(a_.out) + first;
     const Sink sink(sink_of(a_, query.head), fold.lse());
     const float kept = sink.kept(), factor = fold.factor();
 #pragma unroll
-    for (int j = 0; j < Pack::kTiles * kPacks; ++j) {
-      const int i = j / Pack::kTiles, tile = j % Pack::kTiles;
+    for (int j = 0; j < kTiles * kPacks; ++j) {
+      const int i = j / kTiles, tile = j % kTiles;
       const int column = i * kValueDim / kPacks + 8 * tile;
-      const float (&pair)[2] = totals[i].at[tile];
+      const float (&pair)[2] = totals[i][tile];
       store_if(first + column < a_.v_head_dim, out + column,
                output_pair<T>(__fmul_rn(pair[0], factor), __fmul_rn(pair[1], factor), kept));
     }

@@ -97,50 +97,33 @@ class Producer {
     if (thread_ == 0) full.arrive();  // for the piece, which this thread stored
   }
 
-  // No other tile reads the keys of a sequence whose rows fit in one.
-  __device__ uint64_t policy_for(const Piece& piece) const {
-    return piece.q_len * a_.group == piece.num_rows ? evict_first() : evict_normally();
-  }
-
-  __device__ WidenedKeys widened_keys(const Piece& piece) const {
-    if (a_.schedule.widened_blocks == 0) return {0, -1};
-    return Coming(a_.view.widened, piece.seq).get();
-  }
-
   // A cache of 16 bits.
   __device__ void copy_piece(const Piece& piece) {
     const auto steps = Shared::steps_of(a_, piece);
     Walk walk(a_, piece, steps.first_key, warp_);
-    const WidenedKeys ready = widened_keys(piece);
+    const WidenedKeys ready = widened_keys(a_, piece);
     const bool widened = widens_rows(Shared::kHeadDim) && ready.end >= piece.kv_end;
     const int first_block = ready.block_of(steps.first_key);
     const auto slab_of = [&](int step) {
       const Slab slab = walk.next(a_);
       return widened ? among_widened(slab, first_block, step) : slab;
     };
-    copy_steps(widened ? maps_.widened : maps_.cache, steps.count, policy_for(piece), slab_of,
+    copy_steps(widened ? maps_.widened : maps_.cache, steps.count, policy_for(a_, piece), slab_of,
                [] {});
   }
 
-  // Consumers want a step's K before the V of the step before, and free them in that order. K is
-  // announced after meanwhile(), which runs while it is on its way.
+  // K is announced after meanwhile(), which runs while it is on its way.
   template <typename SlabOf, typename Meanwhile>
   __device__ void copy_steps(const CUtensorMap* maps, int steps, uint64_t policy, SlabOf slab_of,
                              Meanwhile meanwhile) {
-    constexpr int kLag = Shared::kHuge ? 0 : 1;  // the consumers of huge heads take V first
-    Slab earlier, slab;
-    for (int step = 0; step < steps + kLag; ++step, ++kv_use_, earlier = slab) {
-      if (step < steps) {
-        slab = slab_of(step);
-        Barrier& keys = copy_slab<false>(maps[0], slab, kv_use_, policy);
-        meanwhile();
-        announce(keys);
-        if (step == 0) send_queries();
-      }
-      if (!Shared::kMla && step >= kLag)
-        announce(copy_slab<true>(maps[1], kLag ? earlier : slab, kv_use_ - kLag, policy));
+    for (int step = 0; step < steps; ++step, ++kv_use_) {
+      const Slab slab = slab_of(step);
+      Barrier& keys = copy_slab<false>(maps[0], slab, kv_use_, policy);
+      meanwhile();
+      announce(keys);
+      if (step == 0) send_queries();
+      if (!Shared::kMla) announce(copy_slab<true>(maps[1], slab, kv_use_, policy));
     }
-    kv_use_ -= kLag;
   }
 
   __device__ static void announce(Barrier& full) {
@@ -186,29 +169,44 @@ class Producer {
   // A quantised cache. Steps whose keys were widened before are copied, and the rest widened here.
   __device__ void convert_steps(const Piece& piece) {
     const auto steps = Shared::steps_of(a_, piece);
-    const uint64_t policy = policy_for(piece);
-    const WidenedKeys ready = widened_keys(piece);
+    const uint64_t policy = policy_for(a_, piece);
+    const WidenedKeys ready = widened_keys(a_, piece);
     const int copied = ready.end >= piece.kv_end
                            ? steps.count
                            : max(ready.end - steps.first_key, 0) / Shared::kStep;
     Walk walk(a_, piece, steps.first_key, warp_);
-    Widener<Shared> widener(a_, maps_, shared_, warp_, thread_ % 32, policy);
+    SlabScales<Shared> scales(a_, warp_, thread_ % 32);
     Slab slab = walk.next(a_);
-    widener.fetch_scales(slab);
+    scales.fetch(slab);
     const auto slab_of = [&](int step) {
       return among_widened(slab, ready.block_of(steps.first_key), step);
     };
     copy_steps(maps_.widened, copied, policy, slab_of, [&] {
-      widener.publish_scales(kv_use_);
+      scales.publish(shared_.scales(kv_use_));
       slab = walk.next(a_);
-      widener.fetch_scales(slab);
+      scales.fetch(slab);
     });
     if (copied == steps.count) return;
+    const uint32_t first = kv_use_ - copied;
+    const auto widen = [&](auto widener) {
+      widener.run(walk, slab, scales, kv_use_, first + steps.count, staging_use_,
+                  [&](uint32_t use) {
+                    if (use == first) send_queries();
+                  });
+    };
+    const bool helped = Shared::is_helped(a_, piece);
     if (!Shared::kMla && a_.padded) {
-      widen_steps<true>(walk, slab, widener, copied, steps.count);
+      widen(widener<Source::kPaddedRows>(policy, helped));
     } else {
-      widen_steps<false>(walk, slab, widener, copied, steps.count);
+      widen(widener<Shared::kStaged ? Source::kStaging : Source::kL2>(policy, helped));
     }
+    kv_use_ = first + steps.count;
+  }
+
+  template <Source kSource>
+  __device__ auto widener(uint64_t policy, bool helped) const {
+    return Widener<Shared, kSource, Shared::kStaged ? 16 : 32>(a_, maps_, shared_, warp_,
+                                                               thread_ % 32, policy, helped);
   }
 
   // Listed rows of MLA.
@@ -216,11 +214,16 @@ class Producer {
     const auto steps = Shared::steps_of(a_, piece);
     Walk walk(a_, piece, steps.first_key, warp_);
     if constexpr (Shared::kQuantized) {
-      Widener<Shared> widener(a_, maps_, shared_, warp_, thread_ % 32, policy_for(piece));
-      if (piece_use_ == 0) send_queries();
+      SlabScales<Shared> scales(a_, warp_, thread_ % 32);
+      const bool early = piece_use_ == 0;  // Q's buffer is free, and the first rows take long
+      if (early) send_queries();
       const Slab slab = walk.next(a_);
-      widener.fetch_scales(slab);
-      widen_steps<false>(walk, slab, widener, 0, steps.count);
+      scales.fetch(slab);
+      widener<Source::kL2>(policy_for(a_, piece), false)
+          .run(walk, slab, scales, kv_use_, kv_use_ + steps.count, staging_use_, [&](uint32_t use) {
+            if (use == kv_use_ && !early) send_queries();
+          });
+      kv_use_ += steps.count;
     } else {
       for (int step = 0; step < steps.count; ++step, ++kv_use_) {
         const Slab slab = walk.next(a_);
@@ -239,28 +242,6 @@ class Producer {
     block += (step * kLoadingWarps + warp_) * Walk::kRuns;
     for (Run& run : slab.runs) run = {block++, run.head, run.keys() ? Walk::kWholeRun : 0};
     return slab;
-  }
-
-  // The fence behind a widened tile waits for every load, so loads cannot run ahead of it. TMA
-  // can: it is asked for each part as soon as the one before has been widened.
-  template <bool kPadded>
-  __device__ void widen_steps(Walk& walk, Slab slab, Widener<Shared>& widener, int step, int end) {
-    constexpr int kParts = Widener<Shared>::kParts;
-#pragma unroll
-    for (int part = 0; part < kParts; ++part) widener.template request<kPadded>(part, slab);
-    for (; step < end; ++step, ++kv_use_, ++staging_use_) {
-      Slab next;
-#pragma unroll
-      for (int part = 0; part < kParts; ++part) {
-        widener.template fetch<kPadded>(part, slab, staging_use_);
-        if (part == 0) next = walk.next(a_);
-        if (part == kParts - 1) widener.fetch_scales(next);
-        widener.widen(part, kv_use_);
-        if (step + 1 < end) widener.template request<kPadded>(part, next);
-        if (part == 0 && step == 0 && !(Format::kGathered && piece_use_ == 0)) send_queries();
-      }
-      slab = next;
-    }
   }
 
   const AttentionArgs& a_;

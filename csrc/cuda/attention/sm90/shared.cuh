@@ -2,8 +2,7 @@
 #pragma once
 
 #include "cuda/attention/common/gather.cuh"
-#include "cuda/attention/common/softmax.cuh"
-#include "cuda/attention/sm90/widened.cuh"
+#include "cuda/attention/sm90/scales.cuh"
 #include "cuda/ptx/barrier.cuh"
 
 namespace fd::cuda {
@@ -39,61 +38,48 @@ struct Pipe {
 
   __device__ void wait(uint32_t use) { full[use % kCount].wait(use / kCount); }
 
-  __device__ void release(uint32_t use) {
-    if (lane_id() == 0) empty[use % kCount].arrive();
+  // Each warp calls it, for so many consumers.
+  __device__ void release(uint32_t use, int consumers = 1) {
+    if (lane_id() < consumers) empty[use % kCount].arrive();
   }
 };
 
-// A step's scales, placed so that a lane finds those of four of its columns in 16 bytes.
-template <int kKeys>
-struct alignas(16) ScaleTable {
-  float keys[kKeys], logs[kKeys], inverses[kKeys];
-  bool unscaled_values[kLoadingWarps];  // among each warp's keys
-
-  __device__ void set(int key, float k_scale, ValueScale v_scale) {
-    const int i = key / 16 * 16 + key % 8 / 2 * 4 + key / 8 % 2 * 2 + key % 2;
-    keys[i] = k_scale, logs[i] = v_scale.log, inverses[i] = v_scale.inverse;
-  }
-};
-
-// A lane's part of the table. Shared memory is slow to answer while wgmma reads it, so the scales
-// that are needed first are fetched at once.
-template <int kKeys>
-class LaneScales {
+// Huge heads: a step's probabilities, from the consumer that computes them to the other one.
+template <int kStep>
+class Handover {
  public:
-  __device__ LaneScales(const ScaleTable<kKeys>& table, int quad_lane)
-      : table_(table),
-        quad_lane_(quad_lane),
-        unscaled_(*reinterpret_cast<const uint32_t*>(table.unscaled_values)) {
+  // The sums are needed only after the last step.
+  __device__ void put(const uint4 (&probabilities)[kStep / 16], const Softmax& softmax,
+                      bool with_sums) {
+    top_[thread() / 4] = {softmax.top[0], softmax.top[1]};
+    if (with_sums) sum_[thread() / 4] = {quad_sum(softmax.sum[0]), quad_sum(softmax.sum[1])};
 #pragma unroll
-    for (int i = 0; i < kEarly; ++i) early_[i] = four(table.keys, 16 * i);
+    for (int k = 0; k < kStep / 16; ++k) probabilities_[k][thread()] = probabilities[k];
   }
 
-  __device__ bool values_are_scaled() const { return unscaled_ == 0; }
-  __device__ float key(int column) const {
-    return pick(column < 16 * kEarly ? early_[column / 16] : four(table_.keys, column), column);
-  }
-  __device__ float log_value(int column) const { return pick(four(table_.logs, column), column); }
-  __device__ float inverse_value(int column) const {
-    return pick(four(table_.inverses, column), column);
+  __device__ Softmax get(uint4 (&probabilities)[kStep / 16], bool with_sums) const {
+    const float2 top = top_[thread() / 4], sum = with_sums ? sum_[thread() / 4] : float2{};
+#pragma unroll
+    for (int k = 0; k < kStep / 16; ++k) probabilities[k] = probabilities_[k][thread()];
+    return {{top.x, top.y}, {sum.x, sum.y}};
   }
 
  private:
-  static constexpr int kEarly = 2;
+  __device__ static int thread() { return threadIdx.x % kWarpgroup; }
 
-  __device__ float4 four(const float* values, int column) const {
-    return (reinterpret_cast<const float4*>(values) + quad_lane_)[column / 16 * 4];
-  }
-
-  __device__ static float pick(const float4& four, int column) {
-    return column / 8 % 2 ? (column % 2 ? four.w : four.z) : (column % 2 ? four.y : four.x);
-  }
-
-  const ScaleTable<kKeys>& table_;
-  int quad_lane_;
-  uint32_t unscaled_;
-  float4 early_[kEarly];
+  uint4 probabilities_[kStep / 16][kWarpgroup];
+  float2 top_[kWarpgroup / 4], sum_[kWarpgroup / 4];  // of each quad's two rows
 };
+
+// No other tile reads the keys of a sequence whose rows fit in one.
+__device__ inline uint64_t policy_for(const AttentionArgs& a, const Piece& piece) {
+  return piece.q_len * a.group == piece.num_rows ? evict_first() : evict_normally();
+}
+
+__device__ inline WidenedKeys widened_keys(const AttentionArgs& a, const Piece& piece) {
+  if (a.schedule.widened_blocks == 0) return {0, -1};
+  return Coming(a.view.widened, piece.seq).get();
+}
 
 template <typename T_, int kHeadDim_, typename Format_>
 struct HopperShared {
@@ -113,8 +99,6 @@ struct HopperShared {
   static constexpr bool kStaged = kQuantized && kHeadDim <= 128;
   static constexpr int kConsumers = hopper_consumers(kHeadDim, kQuantized);
   static constexpr int kThreads = (1 + kConsumers) * kWarpgroup;
-  // Whether the consumers issue in turn. Two fall into step anyway, and lose by waiting.
-  static constexpr bool kTakesTurns = kConsumers == 3;
   // Widening spills with fewer than 88, but consumers with 256 columns cannot spare so many. They
   // get the rest of what the block starts with.
   static constexpr int kProducerRegisters = !kQuantized        ? (kConsumers == 3 ? 32 : 40)
@@ -130,12 +114,6 @@ struct HopperShared {
   using VLayout = Swizzled<kStep, 128 * (kMla ? kPanels : kValuePanels)>;
   static constexpr int kPanelBytes = KLayout::kPanelBytes;  // V's too
 
-  // Huge heads: a step's probabilities, from the consumer that computes them to the other one.
-  struct Handover {
-    uint4 probabilities[kStep / 16][kWarpgroup];
-    float2 top[kWarpgroup / 4], sum[kWarpgroup / 4];  // of each quad's two rows
-  };
-
   // A loading warp's codes of K and of V.
   struct alignas(128) Staging {
     char codes[2][kStep / kLoadingWarps * kHeadDim];  // rows without gaps
@@ -148,7 +126,7 @@ struct HopperShared {
   char q[QLayout::kBytes];
   char panels[kSlots * (kPanels + kValuePanels)][kPanelBytes];  // the tiles of K, then of V
   std::conditional_t<kStaged, Staging, Nothing> staging[kLoadingWarps];
-  std::conditional_t<kHuge, Handover, Nothing> handover;
+  std::conditional_t<kHuge, Handover<kStep>, Nothing> handover;
   std::conditional_t<kQuantized, ScaleTable<kStep>, Nothing> tables[kTables];
 
   Piece pieces[4];   // the producer is at most two pieces ahead
@@ -160,6 +138,12 @@ struct HopperShared {
   // A window takes fewest steps if they start at its first run. Segments need them in fixed places.
   __device__ static Steps<kStep> steps_of(const AttentionArgs& a, const Piece& piece) {
     return Steps<kStep>(piece, a.deterministic ? kStep : PageWalk<kStep>::kRunKeys);
+  }
+
+  // Whether the second consumer, which has no rows of this piece, widens its odd steps.
+  __device__ static bool is_helped(const AttentionArgs& a, const Piece& piece) {
+    return kQuantized && !kHuge && uniform(piece.num_rows) <= kWarpgroupRows &&
+           widened_keys(a, piece).end < 0;
   }
 
   __device__ auto& scales(uint32_t use) { return tables[use % kTables]; }

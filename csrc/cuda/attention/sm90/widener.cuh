@@ -1,43 +1,88 @@
-// A quantised cache on its way through the producer's registers into tiles of float16.
+// A quantised cache on its way through a warpgroup's registers into tiles of float16.
 #pragma once
 
 #include "cuda/attention/sm90/shared.cuh"
 
 namespace fd::cuda {
 
-// One warp's slab of a step, in parts: K and then V, each whole or, to spare registers, in two
-// halves of its keys. Four lanes take a key's panel, so that two keys' stores meet
-// every bank. A `part` must be known when compiling.
-template <typename Shared>
+// Where the codes are read. TMA brings them to the staging area or to L2, but cannot copy padded
+// rows, which need not be aligned to 16 bytes.
+enum class Source { kStaging, kL2, kPaddedRows };
+
+// One warp's slabs of a run of steps. A slab goes in parts: K and then V, each whole or, if it
+// would take over kCodeRegisters, in two halves of its keys. Four lanes take a key's panel, so that
+// two keys' stores meet every bank. A `part` must be known when compiling.
+template <typename Shared, Source kSource, int kCodeRegisters>
 class Widener {
   using Format = typename Shared::Format;
   using Walk = WalkOf<Format, Shared::kStep>;
   using Slab = typename Walk::Slab;
-  static constexpr bool kMla = Shared::kMla;
-  static constexpr int kHalves =
-      Shared::kHeadDim * Walk::kSlabKeys > (Shared::kStaged ? 2048 : 4096) ? 2 : 1;
 
  public:
-  static constexpr int kParts = (kMla ? 1 : 2) * kHalves;
-
+  // `in_turns`: another warpgroup takes every second step (HopperShared::is_helped).
   __device__ Widener(const AttentionArgs& a, const CacheMaps& maps, Shared& shared, int warp,
-                     uint32_t lane, uint64_t policy)
-      : a_(a), maps_(maps), shared_(shared), warp_(warp), lane_(lane), policy_(policy) {}
+                     uint32_t lane, uint64_t policy, bool in_turns)
+      : a_(a),
+        maps_(maps),
+        shared_(shared),
+        warp_(warp),
+        lane_(lane),
+        policy_(policy),
+        in_turns_(in_turns) {}
+
+  // Fills the pipes' uses from `use` to `end`. `slab` is the first one's, and its `scales` have
+  // been fetched. Calls after_keys(use) when a tile of K is ready.
+  //
+  // The fence behind a widened tile waits for every load, so loads cannot run ahead of it. TMA
+  // can: it is asked for each part as soon as the one before has been widened.
+  template <typename AfterKeys>
+  __device__ void run(Walk& walk, Slab slab, SlabScales<Shared>& scales, uint32_t use, uint32_t end,
+                      uint32_t& staging_use, AfterKeys after_keys) {
+#pragma unroll
+    for (int part = 0; part < kParts; ++part) request(part, slab);
+    for (bool more = true; more; staging_use += kStaged) {
+      const uint32_t following = use + 1 + in_turns_;
+      more = int(end - following) > 0;
+      Slab next;
+#pragma unroll
+      for (int part = 0; part < kParts; ++part) {
+        fetch(part, slab, staging_use);
+        if (part == 0) next = next_slab(walk);
+        if (part == kParts - 1) scales.fetch(next);
+        widen(part, use, scales);
+        if (more) request(part, next);
+        if (part == 0) after_keys(use);
+      }
+      slab = next, use = following;
+    }
+  }
+
+ private:
+  static constexpr bool kStaged = kSource == Source::kStaging;
+  static constexpr int kHalves = Shared::kHeadDim * Walk::kSlabKeys > 128 * kCodeRegisters ? 2 : 1;
+  static constexpr int kParts = (Shared::kMla ? 1 : 2) * kHalves;
+  static constexpr int kKeys = Walk::kSlabKeys / 8 / kHalves;  // that a lane holds of a part
+  static_assert(kParts > 1, "the next scales are fetched after these are published");
+
+  __device__ Slab next_slab(Walk& walk) const {
+    if constexpr (!Shared::kHuge) {
+      if (in_turns_) walk.skip(a_);
+    }
+    return walk.next(a_);
+  }
 
   // Asks for a part to be brought nearer: into the staging area, which has been read, or into L2.
-  // kPadded: TMA needs rows that are aligned to 16 bytes, so padded ones are read directly.
-  template <bool kPadded>
   __device__ void request(int part, const Slab& slab) const {
-    if (part % kHalves != (Shared::kStaged && !kPadded ? kHalves - 1 : 0)) return;
+    if (part % kHalves != (kStaged ? kHalves - 1 : 0)) return;
     const int of_v = part / kHalves;
-    if constexpr (kPadded || Format::kGathered) {
+    if constexpr (kSource == Source::kPaddedRows || Format::kGathered) {
       request_lines(of_v, slab);
     } else if (elect()) {
 #pragma unroll
       for (int i = 0; i < Walk::kRuns; ++i) {
         const Run& run = slab.runs[i];
         const int block = run.keys() ? run.block : -1;
-        if constexpr (Shared::kStaged) {
+        if constexpr (kStaged) {
           auto& staging = shared_.staging[warp_];
           copy_box(shared_address(staging.codes[of_v] + 16 * i * row_bytes(of_v)),
                    maps_.cache[of_v], block, run.head, run.token(), 0, staging.landed[of_v],
@@ -46,17 +91,16 @@ class Widener {
           prefetch_box(maps_.cache[of_v], block, run.head, run.token(), policy_);
         }
       }
-      if constexpr (Shared::kStaged) {
+      if constexpr (kStaged) {
         shared_.staging[warp_].landed[of_v].arrive_expecting(Walk::kSlabKeys * row_bytes(of_v));
       }
     }
   }
 
   // Starts a part's loads. Keys outside the piece get codes of zero.
-  template <bool kPadded>
   __device__ void fetch(int part, const Slab& slab, uint32_t staging_use) {
     const int of_v = part / kHalves, bits = Format::bits(of_v);
-    if constexpr (kPadded) {
+    if constexpr (kSource == Source::kPaddedRows) {
       const int columns = columns_of(of_v);
       fetch_each(part, slab, [&](const Row& row, int, uint32_t column) {
         const char* codes = row.in(rows_of(of_v)) + Format::bytes_of(of_v, column);
@@ -64,7 +108,7 @@ class Widener {
                     high = column + 8 < columns ? load_eight(codes + bits, bits) : uint2{};
         return uint4{low.x, low.y, high.x, high.y};
       });
-    } else if constexpr (Shared::kStaged) {
+    } else if constexpr (kStaged) {
       auto& staging = shared_.staging[warp_];
       staging.landed[of_v].wait(staging_use);
       fetch_each(part, slab, [&](const Row&, int key, uint32_t column) {
@@ -80,17 +124,7 @@ class Widener {
     }
   }
 
-  __device__ void fetch_scales(const Slab& slab) {
-    const auto run = own_run(slab);
-    const auto load = [&](const FdPaged& scales) -> uint32_t {
-      if (!(run.bits >> lane_ % 16 & 1)) return 0;
-      return load_scale_bits(a_.cache, run.scale(lane_ % 16).in(scales));
-    };
-    k_bits_ = load(a_.cache.k_scale);
-    if (!kMla) v_bits_ = load(a_.cache.v_scale);
-  }
-
-  __device__ void widen(int part, uint32_t use) {
+  __device__ void widen(int part, uint32_t use, const SlabScales<Shared>& scales) {
     const int of_v = part / kHalves, half = part % kHalves;
     auto& pipe = shared_.kv_pipes[of_v];
     if (half == 0) pipe.acquire(use);
@@ -99,8 +133,7 @@ class Widener {
 #pragma unroll
     for (int i = 0; i < kKeys; ++i) {
       const int eight = half * kKeys + i;
-      const half2 scale =
-          bits_as<half2>(of_v ? __shfl_sync(kAllLanes, v_now_, 8 * eight + lane_ / 4) : 0u);
+      const half2 scale = of_v ? __shfl_sync(kAllLanes, v_scale_, 8 * eight + lane_ / 4) : half2{};
 #pragma unroll
       for (int n = 0; n < 2 * Shared::kPanels; ++n) {
         if (n / 2 >= panels_of(of_v)) break;
@@ -113,33 +146,12 @@ class Widener {
                  : widen_eight<typename Format::Key>(chunk);
       }
     }
-    if (part == 0) publish_scales(use);
+    if (part == 0) v_scale_ = scales.publish(shared_.scales(use));
     if (half < kHalves - 1) return;
     fence_async_proxy();
     __syncwarp();
     if (elect()) pipe.full[use % Shared::kSlots].arrive();
   }
-
-  // Puts the fetched scales in the step's table, once the step's tile of K has been acquired.
-  __device__ void publish_scales(uint32_t use) {
-    const auto scale_of = [&](uint32_t bits) {
-      return scale_from_bits<typename Shared::T>(a_.cache, bits);
-    };
-    // MLA's tile is K too, and so stays unscaled.
-    const float k = scale_of(k_bits_);
-    const SplitScale v =
-        kMla ? SplitScale{1.f, k} : SplitScale::of<typename Format::Value>(scale_of(v_bits_));
-    v_now_ = bits_as<uint32_t>(__float2half2_rn(v.applied));
-    auto& table = shared_.scales(use);
-    if (lane_ < Walk::kSlabKeys)
-      table.set(warp_ * Walk::kSlabKeys + lane_, k * (a_.scale * (kLog2E * Format::Key::kUnit)),
-                ValueScale::of<Format>(v.left));
-    const bool unscaled = __any_sync(kAllLanes, v.left != 1.f);
-    if (lane_ == 0) table.unscaled_values[warp_] = unscaled;
-  }
-
- private:
-  static constexpr int kKeys = Walk::kSlabKeys / 8 / kHalves;  // that a lane holds of a part
 
   __device__ const FdPaged& rows_of(bool of_v) const { return of_v ? a_.cache.v : a_.cache.k; }
   __device__ int columns_of(bool of_v) const { return of_v ? a_.v_head_dim : a_.cache.head_dim; }
@@ -149,7 +161,7 @@ class Widener {
   }
 
   __device__ void request_lines(bool of_v, const Slab& slab) const {
-    const auto run = own_run(slab);
+    const auto run = run_of_lane(slab, lane_);
     const Row own = run.row(lane_ % 16);
     if (!(run.bits >> lane_ % 16 & 1)) return;
     const char* row = own.in(rows_of(of_v));
@@ -184,15 +196,10 @@ class Widener {
     }
   }
 
-  // Lane i looks after the scales of the slab's key i.
-  __device__ auto own_run(const Slab& slab) const {
-    return lane_ < 16 ? slab.runs[0] : slab.runs[Walk::kRuns - 1];
-  }
-
   // The lane's n-th panel. Staged rows of 128 bytes all start in one bank, so odd keys take theirs
   // in the other order.
   __device__ uint32_t panel(int n) const {
-    return Shared::kStaged && Shared::kHeadDim == 128 ? n ^ lane_ / 4 % 2 : n;
+    return kStaged && Shared::kHeadDim == 128 ? n ^ lane_ / 4 % 2 : n;
   }
 
   const AttentionArgs& a_;
@@ -201,9 +208,9 @@ class Widener {
   int warp_;
   uint32_t lane_;
   uint64_t policy_;
+  bool in_turns_;
   uint4 codes_[kKeys][Shared::kPanels];
-  uint32_t k_bits_, v_bits_;
-  uint32_t v_now_;  // as two float16
+  half2 v_scale_;  // of the lane's key in this step
 };
 
 }  // namespace fd::cuda
