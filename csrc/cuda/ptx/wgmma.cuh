@@ -55,10 +55,10 @@ __device__ inline void pin(float (&tiles)[kTiles][4]) {
   for (int i = 0; i < 4 * kTiles; ++i) asm volatile("" : "+f"(tiles[i / 4][i % 4])::"memory");
 }
 
-// Waits until at most kPending groups are under way; `ready` is the sum that is then complete.
-template <int kPending, int kTiles>
+// Waits for every group that is under way; `ready` is a sum that is then complete.
+template <int kTiles>
 __device__ inline void wait_for_wgmma(float (&ready)[kTiles][4]) {
-  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+  asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
   pin(ready);
 }
 

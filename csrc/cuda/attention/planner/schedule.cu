@@ -63,6 +63,20 @@ int kernel_dim_for(const FdCache& cache) {
   fail(FD_INVALID_ARGUMENT, "the CUDA kernels lack a head_dim of ", cache.head_dim);
 }
 
+// One launch beats two. But only the mma kernel shares prefixes, and it widens few rows of codes
+// faster: twice as fast with huge heads.
+bool hopper_takes_narrow_tiles(const AttentionArgs& a, const Bounds& most, bool may_share) {
+  if (a.group > kNarrowRows) return true;
+  if (is_huge(a.kernel_dim)) return !a.quantized;
+  if (a.deterministic) return true;  // decode must multiply as prefill does
+  const int seqs = std::max(a.sequences.num_seqs, 1);
+  if (most.rows <= int64_t{kNarrowRows} * seqs) return false;
+  // If each sequence verifies as many drafts, none is narrow.
+  const bool likely_drafts = a.num_tokens % seqs == 0 && a.num_tokens < kFewestBudgetTokens;
+  if (a.quantized) return likely_drafts && a.num_tokens / seqs <= kMostDraftTokens;
+  return likely_drafts || !may_share || seqs < kMinSharingSeqs;
+}
+
 void choose_kernels(AttentionArgs& a, const Bounds& most, const DeviceInfo& device) {
   const int head_dim = a.kernel_dim;
   const bool quantized = a.quantized, huge = is_huge(head_dim);
@@ -72,18 +86,7 @@ void choose_kernels(AttentionArgs& a, const Bounds& most, const DeviceInfo& devi
   const bool may_share = !a.deterministic && !huge && a.window_left < 0 && a.chunk_size == 0 &&
                          !a.alibi_slopes && a.sequences.num_seqs > 1 &&
                          most.keys > kMinSharedTokens;
-  // The mma kernel is needed for shared prefixes, and widens few rows of codes faster. Otherwise
-  // one launch beats two. Deterministic decode must multiply as prefill does, and for huge heads
-  // even a Hopper tile that is mostly empty is faster.
-  const int seqs = std::max(a.sequences.num_seqs, 1);
-  const bool some_wide = most.rows > int64_t{kNarrowRows} * seqs;
-  // If each sequence verifies as many drafts, none is narrow, and the mma kernel has nothing to do.
-  const bool likely_drafts = some_wide && !a.deterministic && a.num_tokens % seqs == 0 &&
-                             a.num_tokens < kFewestBudgetTokens;
-  const bool one_launch = some_wide && (!may_share || seqs < kMinSharingSeqs);
-  s.only_hopper =
-      s.hopper && (a.group > kNarrowRows || likely_drafts ||
-                   (quantized ? a.deterministic && !huge : one_launch || a.deterministic || huge));
+  s.only_hopper = s.hopper && hopper_takes_narrow_tiles(a, most, may_share);
   s.find_shared = may_share && a.group <= kNarrowRows && !s.only_hopper;
   if (s.only_hopper) {
     s.narrow_rows = kWarpgroupRows;

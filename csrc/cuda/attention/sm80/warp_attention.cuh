@@ -75,12 +75,12 @@ class WarpAttention {
       wgmma<T, 0, Stage::kKeys / 8, /*kTransposed=*/true>(scores, queries_.slices[i], k.slice(i));
     }
     commit_wgmma();
-    wait_for_wgmma<0>(scores);
+    wait_for_wgmma(scores);
     weigh<T>(scores, factor_, logits_, key, softmax, rescaler());
     uint4 probabilities[Stage::kKeys / 16];
     to_operands<T>(scores, probabilities);
     issue_product<T>(values, probabilities, v);
-    wait_for_wgmma<0>(values);
+    wait_for_wgmma(values);
   }
 
   // Call once after attending. A lane then holds neighbouring columns in kTilesPerChunk tiles,

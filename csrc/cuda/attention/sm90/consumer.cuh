@@ -113,7 +113,7 @@ class Consumer {
         issue_scores(scores, 64 * index_);
         if (together && step > 0) pass_turn();
         const auto scales = step_scales();
-        wait_for_wgmma<0>(scores);
+        wait_for_wgmma(scores);
         pin(values);
         k_pipe.release(kv_use_, releases_for);
         if (step > 0) v_pipe.release(kv_use_ - 1, releases_for);
@@ -126,7 +126,7 @@ class Consumer {
         issue_values(values, probabilities, 0);
       }
       if (together) pass_turn();
-      wait_for_wgmma<0>(values);
+      wait_for_wgmma(values);
       v_pipe.release(kv_use_ - 1, releases_for);
     };
     for_segments(piece, 16 * warp_, 0, sum);
@@ -157,6 +157,7 @@ class Consumer {
 
   template <Source kSource>
   __device__ void widen_odd_steps(const Piece& piece, const Steps<kStep>& steps) {
+    static_assert(Shared::kSlots >= 2, "a wait could be taken for that of the step before");
     if (steps.count == 1) return;
     const int warp = warp_ % kLoadingWarps;
     const uint32_t lane = __shfl_sync(kAllLanes, lane_id(), lane_id());
@@ -181,7 +182,7 @@ class Consumer {
         if (Shared::kCopiedByLanes) fence_async_proxy();
         issue_scores(scores, 0);
         const auto scales = step_scales();
-        wait_for_wgmma<0>(scores);
+        wait_for_wgmma(scores);
         if (!Shared::kMla) shared_.kv_pipes[0].release(kv_use_);
         if (last && step == steps - 1) shared_.q_pipe.release(piece_use_);
         Probabilities probabilities;
@@ -222,7 +223,7 @@ class Consumer {
 
   __device__ void add_own_values(Values& values, const Probabilities& probabilities) {
     issue_values(values, probabilities, index_ * kOwnTiles / 8);
-    wait_for_wgmma<0>(values);
+    wait_for_wgmma(values);
     value_pipe().release(kv_use_++);
   }
 

@@ -14,10 +14,10 @@ __device__ inline int parts_of(const AttentionArgs& a, const Piece& piece) {
 
 // Calls visit(Element{}) with the type that a piece's parts are stored in. Storing and merging many
 // rows of a huge head takes as long as several steps, so those are rounded like the output.
-// Deterministic parts must give the bits of `Result::fold`.
+// float16 lacks the range for that, and deterministic parts must give the bits of `Result::fold`.
 template <typename T, int kValueDim, typename Visit>
 __device__ inline void with_part_type(const AttentionArgs& a, const Piece& piece, Visit visit) {
-  if constexpr (is_huge(kValueDim)) {
+  if constexpr (is_huge(kValueDim) && std::is_same_v<T, bf16>) {
     if (!a.deterministic && piece.num_rows > kNarrowRows) return visit(T{});
   }
   visit(float{});

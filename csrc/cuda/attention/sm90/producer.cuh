@@ -219,11 +219,12 @@ class Producer {
       if (early) send_queries();
       const Slab slab = walk.next(a_);
       scales.fetch(slab);
-      widener<Source::kL2>(policy_for(a_, piece), false)
-          .run(walk, slab, scales, kv_use_, kv_use_ + steps.count, staging_use_, [&](uint32_t use) {
-            if (use == kv_use_ && !early) send_queries();
-          });
+      const uint32_t first = kv_use_;
       kv_use_ += steps.count;
+      widener<Source::kL2>(policy_for(a_, piece), false)
+          .run(walk, slab, scales, first, kv_use_, staging_use_, [&](uint32_t use) {
+            if (use == first && !early) send_queries();
+          });
     } else {
       for (int step = 0; step < steps.count; ++step, ++kv_use_) {
         const Slab slab = walk.next(a_);

@@ -1,5 +1,6 @@
-// The consumers' softmax. It must fit beside another consumer's products, so it does not look for a
-// step's largest logit. It tries the tops that it has, and starts again if that overflows.
+// The consumers' softmax. It must fit beside another consumer's products, so after the first step
+// it does not look for the largest logit. It tries the tops that it has, and starts again if that
+// overflows.
 #pragma once
 
 #include "cuda/attention/common/softmax.cuh"

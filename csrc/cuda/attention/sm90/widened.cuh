@@ -4,7 +4,7 @@
 
 namespace fd::cuda {
 
-// Widened values are multiples of this.
+// Widened values are multiples of this, times the unit of their codes.
 constexpr float kValueUnit = 0x1p-5f;
 
 // V's scale in two factors: one for the codes, and one that is left to the softmax. With FP8 the

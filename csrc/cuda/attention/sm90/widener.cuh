@@ -31,13 +31,13 @@ class Widener {
         in_turns_(in_turns) {}
 
   // Fills the pipes' uses from `use` to `end`. `slab` is the first one's, and its `scales` have
-  // been fetched. Calls after_keys(use) when a tile of K is ready.
+  // been fetched. Calls started(use) after each step's first part.
   //
   // The fence behind a widened tile waits for every load, so loads cannot run ahead of it. TMA
   // can: it is asked for each part as soon as the one before has been widened.
-  template <typename AfterKeys>
+  template <typename Started>
   __device__ void run(Walk& walk, Slab slab, SlabScales<Shared>& scales, uint32_t use, uint32_t end,
-                      uint32_t& staging_use, AfterKeys after_keys) {
+                      uint32_t& staging_use, Started started) {
 #pragma unroll
     for (int part = 0; part < kParts; ++part) request(part, slab);
     for (bool more = true; more; staging_use += kStaged) {
@@ -51,7 +51,7 @@ class Widener {
         if (part == kParts - 1) scales.fetch(next);
         widen(part, use, scales);
         if (more) request(part, next);
-        if (part == 0) after_keys(use);
+        if (part == 0) started(use);
       }
       slab = next, use = following;
     }

@@ -1,5 +1,5 @@
 // sparse_attention. Each token's slots are first made a list without gaps. The token is then a
-// sequence of that length to the planner and to MLA's kernels, which gather its rows
+// sequence of that length to the plan and to MLA's kernels, which gather its rows
 // (common/gather.cuh).
 #include <algorithm>
 

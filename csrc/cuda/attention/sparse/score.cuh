@@ -185,7 +185,7 @@ class IndexHeads {
       for (int i = 1; i < kIndexSlices; ++i)
         wgmma<Operand, 0, kAtOnce / 8, /*kTransposed=*/true>(dots, keys[i], b.slice(i));
       commit_wgmma();
-      wait_for_wgmma<0>(dots);
+      wait_for_wgmma(dots);
     } else {
       memset(dots, 0, sizeof dots);
 #pragma unroll
