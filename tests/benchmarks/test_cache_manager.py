@@ -254,6 +254,7 @@ def test_a_decode_step_costs_the_same_at_any_length(benchmark, kind):
     if not benchmark.disabled:
         assert all(long < 1.3 * short for _, short, long in costs.values())
         assert kind != "full" or max(costs["batched"]) < 0.5
+        assert all(np.divide(costs["single"], costs["batched"]) > 8)
 
 
 def first_tokens(benchmark, *arguments):

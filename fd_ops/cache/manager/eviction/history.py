@@ -15,6 +15,7 @@ Ints = NDArray[np.int64]
 
 _MIN_RUNS = 1 << 15  # so that a small cache, too, sees the waits that it cannot afford
 _RECENT_RUNS = 1024  # learning takes all of these, and ever fewer of the older ones
+_OLDER_RUNS = 4096  # at most, or a lesson would make its caller pause
 _PACE_TURNS = 5  # a pace is the mean over about so many waits
 _MAX_USES = 32  # a system prompt's count would otherwise outweigh every other feature
 
@@ -139,7 +140,8 @@ class History:
         """Recent runs tell about short waits in today's traffic, and old ones about long waits."""
         count = min(self._num_runs, len(self._rows))
         recent = min(count, _RECENT_RUNS)
-        older = recent * np.exp(np.arange(0, math.log(count / recent), 1 / recent))
+        depth = math.log(count / recent)
+        older = recent * np.exp(np.arange(0, depth, max(1 / recent, depth / _OLDER_RUNS)))
         runs = self._num_runs - np.r_[:recent, older.astype(np.int64)]
         rows = self._rows.take(runs % len(self._rows))
         # The blocks of a request share their fate, so together they are one observation.
