@@ -117,14 +117,17 @@ class Advance:
         self._pace.schedule(states, [state.keeps_until() for state in states])
 
     def _keep_latest(self, rows: list[int]) -> None:
-        states = [self._states[row] for row in rows]
+        states, copying = [self._states[row] for row in rows], []
         for each in _by_pool([state.states for state in states]).values():
             each[0].checkpoint_each(each)
         for state, end in zip(states, self._ends[rows].tolist(), strict=True):
             state.note_resumable(end)
+            if state.states:  # they go on in copies, whose sources the next commit gives back
+                state.room = end
+                copying.append(state)
         for tails in _by_pool([state.tails for state in states]).values():
             tails[0].await_latest_each(tails)
-        if copying := [state for state in states if state.states]:
+        if copying:
             self._pace.schedule(copying, [0] * len(copying))
 
     def _allocate(self) -> list[int]:

@@ -330,7 +330,7 @@ class LeaseState:
         if self.states and stepped and last == length >= max(self._drafted, self.batched):
             for state in self.states:
                 state.checkpoint_each([state])
-            self._allocation = None
+            self.void(room=length)
         elif self.states:
             last = self._latest[0]
         if self.note_resumable(last):
@@ -346,8 +346,6 @@ class LeaseState:
         for holding in self.holdings:
             if (written := len(holding.written) * self.chain.block_size) < reached:
                 reached = written
-        if self.states and last > before[0]:
-            self.room = last  # its states have become checkpoints
         if self.states and reached < last:
             reached = max(length for length in (0, *before) if length <= reached)
         self._latest = (last, reached) if reached < last or len(before) > 1 else (last,)
