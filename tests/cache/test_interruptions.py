@@ -5,14 +5,15 @@ import signal
 import sys
 import threading
 import time
+from unittest.mock import Mock
 
 import pytest
 
 from fd_ops.cache import CacheManager, CacheTiers, Image, Lookup, StopReason
 from fd_ops.cache.tiers import host_memory, saver
 
-from .engine import Engine, mixed_layout, prompt, small_layout
-from .tier_setups import TIERS, MemoryStore, push_down, settings
+from .engine import Engine, mixed_layout, motley_layout, prompt, small_layout
+from .tier_setups import TIERS, MemoryStore, held, push_down, settings
 
 
 @pytest.mark.parametrize("tier", TIERS)
@@ -127,6 +128,20 @@ def test_an_error_in_a_load_costs_only_the_match(device, error, monkeypatch):
         engine.finish(request)
         assert request.lease.lookup == Lookup(stop=StopReason.LOAD_FAILED)
         assert engine.run(prompt(1, 13)).device_tokens == 12
+
+
+def test_a_release_that_raised_gives_back_no_block_twice(monkeypatch):
+    with Engine(motley_layout().fit(100_000), tiers={"stores": [MemoryStore()]}) as engine:
+        manager = engine.manager
+        engine.compute(first := engine.match(prompt(0, 3)))
+        with monkeypatch.context() as patch, pytest.raises(MemoryError):
+            patch.setattr(manager._pools["mtp"].mover, "refresh", Mock(side_effect=MemoryError))
+            manager.release(first.lease)
+        engine.compute(second := engine.match(prompt(1, 3)))
+        manager.release(first.lease)
+        assert manager.usage(group="state").held == 1
+        manager.release(second.lease)
+        assert not held(engine)
 
 
 def press_ctrl_c_soon():

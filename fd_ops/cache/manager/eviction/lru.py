@@ -20,13 +20,6 @@ class LruPolicy:
         self._newer, self._older = (array("i", [0]) * (capacity + 1) for _ in range(2))
         self._unused = array("i", range(capacity, 0, -1))
 
-    def __contains__(self, key: bytes) -> bool:
-        return key in self._nodes
-
-    @property
-    def size(self) -> int:
-        return len(self._keys) - 1 - len(self._unused)
-
     def record(self, keys: Sequence[bytes]) -> None:
         """Recency is the order of `add`, so there is nothing to learn."""
 

@@ -205,10 +205,13 @@ class StateHolding(TailHolding):
         return [], []
 
     def _truncate(self, num_tokens: int) -> None:
-        self._give_back([self.live])
-        self.live = NO_BLOCK
+        self._drop_live()
         super()._truncate(num_tokens)
 
     def finish(self) -> None:
         super().finish()
+        self._drop_live()
+
+    def _drop_live(self) -> None:
         self._give_back([self.live])
+        self.live = NO_BLOCK
