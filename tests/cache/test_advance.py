@@ -1,4 +1,4 @@
-"""`advance` leaves exactly what the single calls leave, and tables that are reused stay right."""
+"""`advance` leaves what the single calls leave, and tables that are reused stay right."""
 
 import pickle
 import random
@@ -298,6 +298,20 @@ def test_a_step_that_raised_does_not_count_as_computed(method, error, monkeypatc
             manager.advance({calm: 8}, reuse=batch)
         assert manager.batch({calm: 3}, reuse=batch).positions.tolist() == [2]
         assert manager.advance({calm: 9}, reuse=batch)[0].positions.tolist() == [3]
+
+
+def test_a_step_that_is_half_committed_stops_the_manager(monkeypatch):
+    """Or the next batch would copy the first sequence's checkpoint over its newer state."""
+    with Engine(hybrid_layout(), tiers={"stores": [MemoryStore()]}) as engine:
+        manager, batch = engine.manager, None
+        tokens = dict.fromkeys(leases := prefilled(manager, 3, 2), 7)
+        for _ in range(2):
+            batch, _ = manager.advance(tokens, reuse=batch)
+        monkeypatch.setattr(manager._pools["full"].mover, "save", Mock(side_effect=MemoryError))
+        with pytest.raises(MemoryError):
+            manager.advance(tokens, reuse=batch)
+        with pytest.raises(RuntimeError, match=r"MemoryError\(\) in advance stopped"):
+            manager.batch({leases[0]: 6})
 
 
 def test_a_batch_is_pickled_for_a_worker_without_its_manager():

@@ -90,7 +90,11 @@ class Advance:
             if not pace.ahead or len(states[row].chain) < end:
                 states[row].chain.packed += self._tokens[row : row + 1].tobytes()
         self._growing = sorted([*filled, *alone])
-        self._commit(filled, self._passed, alone)
+        try:
+            self._commit(filled, self._passed, alone)
+        except Exception as error:  # the pace has moved every sequence, and its pools only some
+            self._books.on_failure(f"{error!r} in advance")
+            raise
 
     def _commit(self, filled: list[int], passed: list[int], alone: Iterable[int]) -> None:
         states, ends = self._states, self._ends

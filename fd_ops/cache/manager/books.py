@@ -35,7 +35,7 @@ class Books:
         on_failure: Callable[[str], None],
     ) -> None:
         self.caching, self.tiers, self.stored = caching, tiers, tiers.persistent
-        self.block_size = block_size
+        self.block_size, self.on_failure = block_size, on_failure
         self.root = self._root_of(identity)
         # A group that needs every block finds a miss at once, and spares the others their search.
         groups = sorted(groups, key=lambda group: (group.rule.optional, bool(group.rule.span)))

@@ -169,7 +169,7 @@ class CacheManager:
 
     @property
     def stopped(self) -> bool:
-        """Whether Ctrl-C or a failing eviction policy has stopped this manager for good."""
+        """Whether Ctrl-C, the eviction policy or an error in `advance` has stopped it for good."""
         return bool(self._guard.stopped_by)
 
     @property
@@ -349,7 +349,8 @@ class CacheManager:
         many sequences at once, so it may choose other blocks than those calls.
 
         If a store or a swap makes an allocation raise, the tokens are appended and committed all
-        the same: go on with `allocate` and `batch`.
+        the same: go on with `allocate` and `batch`. An error among the commits, as when a save
+        cannot be queued, stops the manager.
 
         Args:
             tokens: the token that each sequence has sampled, in the order of the batch. All its
