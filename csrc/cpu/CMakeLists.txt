@@ -34,7 +34,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64)$")
   fd_add_cpu_kernels(avx512 16 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma)
   target_compile_definitions(fd_ops_cpu PRIVATE FD_X86_KERNELS)
 
-  # The avx512_bf16 set is a variation inside avx512's object. Older toolchains go without it.
+  # The avx512_bf16 and amx sets are variations inside avx512's object. Older toolchains go without.
   include(CheckCXXSourceCompiles)
   check_cxx_source_compiles([[
     int main() {
@@ -44,5 +44,10 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64)$")
   if(FD_HAVE_AVX512_BF16)
     target_compile_definitions(fd_ops_cpu PRIVATE FD_BF16_KERNELS)
     target_compile_definitions(fd_ops_cpu_avx512 PRIVATE FD_BF16_KERNELS)
+  endif()
+  check_cxx_source_compiles([[int main() { asm("tdpbf16ps %tmm0, %tmm1, %tmm2"); }]] FD_HAVE_AMX)
+  if(FD_HAVE_AVX512_BF16 AND FD_HAVE_AMX)
+    target_compile_definitions(fd_ops_cpu PRIVATE FD_AMX_KERNELS)
+    target_compile_definitions(fd_ops_cpu_avx512 PRIVATE FD_AMX_KERNELS)
   endif()
 endif()

@@ -8,11 +8,29 @@
 #include "cpu/ops.h"
 #include "fd_ops/device_api.h"
 
+#ifdef FD_AMX_KERNELS
+#include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+#endif
+
 namespace fd::cpu {
 namespace {
 
 // Scheduling takes microseconds here, so every call does its own and a plan holds nothing.
 constexpr int64_t kPlanBytes = 16;
+
+#ifdef FD_AMX_KERNELS
+// Whether the CPU has AMX-BF16 and Linux lets us use it. That then holds for every thread, and for
+// forked children. The numbers are missing from older headers.
+bool request_amx() {
+  constexpr unsigned kAmxBf16 = 1 << 22;
+  constexpr long kRequestPermission = 0x1023, kTileData = 18;
+  unsigned eax, ebx, ecx, edx;
+  return __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) && (edx & kAmxBf16) &&
+         syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+}
+#endif
 
 // Best first. The features are those that CMakeLists.txt compiles each set with.
 std::vector<const KernelSet*> supported_sets() {
@@ -26,6 +44,11 @@ std::vector<const KernelSet*> supported_sets() {
     // Intel's CPUs form fewer products a cycle in bfloat16 than in float32.
     if (__builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vnni")) {
       sets.insert(__builtin_cpu_is("amd") ? sets.begin() : sets.end(), &avx512::kBf16Kernels);
+    }
+#endif
+#ifdef FD_AMX_KERNELS
+    if (__builtin_cpu_supports("avx512bf16") && request_amx()) {
+      sets.insert(sets.begin(), &avx512::kAmxKernels);
     }
 #endif
   }

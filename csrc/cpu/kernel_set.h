@@ -136,7 +136,7 @@ namespace avx2 {
 extern const KernelSet kKernels;
 }
 namespace avx512 {
-extern const KernelSet kKernels, kBf16Kernels;
+extern const KernelSet kKernels, kBf16Kernels, kAmxKernels;
 }
 
 }  // namespace fd::cpu

@@ -123,11 +123,11 @@ def our_call(w, q, k, v):
     )
 
 
-def peer_call(w, q, k, v):
-    """SDPA's result in the shape of `q`: float32 for prefill, bfloat16 for decode."""
+def peer_call(w, q, k, v, prefill_dtype=torch.float32):
+    """SDPA's result in the shape of `q`. Decode is in bfloat16."""
     k, v = (x.transpose(1, 2).contiguous() for x in (k, v))
     if w.prefill:
-        q, k, v = q.transpose(1, 2).contiguous().float(), k.float(), v.float()
+        q, k, v = (x.to(prefill_dtype) for x in (q.transpose(1, 2).contiguous(), k, v))
         return lambda: sdpa(q, k, v, is_causal=True, enable_gqa=True).transpose(1, 2)
     # A KV head's query heads as the rows of one query: far faster than enable_gqa.
     packed = q.view(w.num_seqs, w.num_kv_heads, -1, w.head_dim)
@@ -187,7 +187,7 @@ def read_cache(call):
 
 
 @pytest.mark.benchmark(group="cpu attention")
-@pytest.mark.parametrize("name", ["decode", "prefill"])
+@pytest.mark.parametrize("name", ["decode", "decode_deterministic", "prefill"])
 def test_each_kernel_set_beside_sdpa(benchmark, name):
     """By the least processor time of each call, so give both libraries one thread."""
     w = WORKLOADS[name]
@@ -196,6 +196,8 @@ def test_each_kernel_set_beside_sdpa(benchmark, name):
     sets = [each for each in devices.kernel_sets("cpu") if each != "portable"]
     calls = {each: functools.partial(with_kernels, each, ours) for each in sets}
     calls |= {"sdpa": peer_call(w, *qkv), "reading": functools.partial(read_cache, ours)}
+    if w.prefill:
+        calls["sdpa_bf16"] = peer_call(w, *qkv, torch.bfloat16)
     least = dict.fromkeys(calls, math.inf)
 
     def take_turns():
@@ -213,7 +215,7 @@ def test_each_kernel_set_beside_sdpa(benchmark, name):
         print(f"\n{name}, {each}: ms={seconds * 1e3:.1f} speedup={least['sdpa'] / seconds:.2f}")
     like_torch = torch.backends.cpu.get_cpu_capability().lower()
     for each in {devices.kernel_sets("cpu")[0], like_torch}.intersection(sets):
-        assert least["sdpa"] / least[each] >= w.target, each
+        assert w.target is None or least["sdpa"] / least[each] >= w.target, each
 
 
 def slowdown(benchmark, call, usual):

@@ -1,8 +1,10 @@
-"""The CPU library's threads: how many there are, fork, concurrent callers, floating-point mode."""
+"""The CPU library's threads: how many there are, fork, concurrent callers, the caller's state."""
 
+import ctypes
 import hashlib
 import multiprocessing
 import os
+import struct
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -18,7 +20,7 @@ from .cases import FORMATS
 from .checks import assert_matches
 
 # Enough work for many threads, most of it in one sequence, which they have to split.
-CASE = FORMATS["fp32"].but(seqs=((1, 9000), (20, 2100), (1, 5)), head_dim=64, deterministic=True)
+CASE = FORMATS["bf16"].but(seqs=((1, 9000), (20, 2100), (1, 5)), head_dim=64, deterministic=True)
 
 
 def digest():
@@ -111,3 +113,26 @@ def test_callers_floating_point_mode_is_neither_used_nor_changed():
         torch.set_flush_denormal(False)
     assert still_flushing
     assert k_cache[0, :, 0].tobytes() == k.tobytes()
+
+
+@pytest.mark.parametrize(
+    "shapes",
+    [bytes(64), struct.pack("B15x16H16B", 1, 24, *[0] * 15, 5, *[0] * 15)],
+    ids=["released", "5_rows_of_24_bytes"],
+)
+def test_callers_amx_registers_keep_their_shapes(tmp_path, shapes):
+    if "amx" not in fd_ops.devices.kernel_sets("cpu"):
+        pytest.skip("needs a CPU with AMX")
+    source = """void put(void* shapes) { asm("ldtilecfg (%0)" : : "r"(shapes)); }
+                void get(void* shapes) { asm("sttilecfg (%0)" : : "r"(shapes)); }"""
+    path = tmp_path / "amx.so"
+    subprocess.run(["cc", "-shared", "-xc", "-", "-o", path], input=source, text=True, check=True)
+    amx, found = ctypes.CDLL(path), ctypes.create_string_buffer(64)
+    batch = random_batch(CASE.but(seqs=((20, 20),)))  # too small for the workers
+
+    amx.put(shapes)
+    out = fd_ops.attention(**batch.arguments())
+    amx.get(found)
+    amx.put(bytes(64))
+    assert found.raw == shapes
+    assert_matches(batch, out)

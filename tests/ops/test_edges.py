@@ -70,14 +70,14 @@ def test_stale_memory_does_not_leak_in(backend, base, head_dim, new):
 
 @pytest.mark.bf16_products
 @bf16_and_fp8
-def test_the_key_before_a_window_does_not_leak_in(backend, base):
-    """The window starts at key 71, which kernels that multiply two keys at once pair with 70."""
+def test_the_keys_before_a_window_do_not_leak_in(backend, base):
+    """The window starts at key 71, which some kernels multiply together with the keys from 64."""
     if backend.device.kind != "cpu":
         pytest.skip("only the CPU leaves the rest of a window's first block unread")
     batch = random_batch(base.but(seqs=((9, 100),), window_left=20))
-    nan = filled_cache(batch.case, 1)[0, :, 0]
+    nan = filled_cache(batch.case, 1)[0, :, : 71 - 64]
     for cache in (batch.k_cache, batch.v_cache):
-        cache[batch.block_table[0, 1], :, 70 - 64] = nan
+        cache[batch.block_table[0, 1], :, : 71 - 64] = nan
     backend.check_batch(batch)
 
 

@@ -30,7 +30,7 @@ FD_INLINE void prefetch_rows(const FdAttentionParams& p, const Tile& tile, const
 template <typename Operands, typename Keys>
 Matrix read_queries(const FdAttentionParams& p, const Tile& tile, float* buffer) {
   const int head_dim = p.cache.head_dim;
-  const int stride = in_whole_strips(head_dim) / Operands::kPerLane + kLineFloats;
+  const int stride = ceil_div(head_dim, kStrip) * Operands::kQueryVectors * kLanes + kLineFloats;
   const Matrix q = Matrix::of_heads(buffer, tile.num_rows, head_dim, stride);
   prefetch_rows(p, tile, p.q, head_dim);
   const float factor = query_factor(p);
@@ -80,8 +80,10 @@ void attend_as(const FdAttentionParams& p, const Tile& tile, Range keys, Workspa
   const int64_t row_bytes = cache.head_dim * Keys::kBits / 8;
   const int64_t v_row_bytes = cache.v_head_dim * Values::kBits / 8;
   // Panels add a logit's terms in another order than dots do. Nothing else depends on the tile.
+  // AMX always takes panels.
   const int rows = tile.head_rows;
   const bool panels = rows >= kPanelRows && !p.deterministic;
+  [[maybe_unused]] typename Operands::Registers registers;
 
   Step step(p, tile, workspace.row_keys, keys.begin & -kStepKeys);
   for (int64_t origin = step.origin; origin < keys.end; origin += kStepKeys) {
@@ -95,7 +97,10 @@ void attend_as(const FdAttentionParams& p, const Tile& tile, Range keys, Workspa
       prefetch_scales(cache, next, head);
       k = Keys::readable(step.in(cache.k, head), cache.head_dim, workspace);
       float* logits = workspace.weights + row * kStepKeys;
-      if (panels) {
+      if constexpr (Operands::kOnAmx) {
+        logits_on_amx(KeyOperands{}, Format{}, registers, q.part(row, rows), k, step,
+                      workspace.unpacked, logits, ahead);
+      } else if (panels) {
         logits_by_panels<KeyOperands, Format>(q.part(row, rows), k, step, workspace.unpacked,
                                               logits, ahead);
       } else {
@@ -109,7 +114,10 @@ void attend_as(const FdAttentionParams& p, const Tile& tile, Range keys, Workspa
       const Runs v =
           cache.v.data ? Values::readable(step.in(cache.v, head), cache.v_head_dim, workspace) : k;
       float* weights = workspace.weights + row * kStepKeys;
-      if constexpr (Operands::kPerLane > 1) {
+      if constexpr (Operands::kOnAmx) {
+        add_values_on_amx(Format{}, registers, out.part(row, rows), decay + row, weights, v, step,
+                          workspace.unpacked, ahead);
+      } else if constexpr (Operands::kPerLane > 1) {
         add_joined_values<Operands, Format>(out.part(row, rows), decay + row, weights, v, step,
                                             workspace.unpacked, ahead);
       } else if (rows >= kUnpackRows) {

@@ -67,20 +67,28 @@ void logits_by_dots(const Matrix& q, const Runs& keys, const Step& step, float* 
   }
 }
 
-// Unpacks kLanes successive keys into the first kLanes columns of `panel`, which has a strip for
-// each lane of a query.
+// Unpacks one vector of kLanes successive keys into the first kLanes columns of `panel`, which has
+// a strip for each lane.
+template <typename Operands, typename Format>
+FD_INLINE void transpose_square(const char* keys, int64_t key_stride, const Matrix& q, int column,
+                                float* panel) {
+  const char* from = keys + q.stored(column & -kStrip) * Format::kBytes;
+  Floats square[kLanes];
+  FD_UNROLL
+  for (int k = 0; k < kLanes; ++k) {
+    square[k] = Operands::template read<Format>(from + k * key_stride, column & kLanes);
+  }
+  transpose(square);
+  FD_UNROLL
+  for (int i = 0; i < kLanes; ++i) store(panel + i * kStrip, square[i]);
+}
+
+// Likewise for their whole rows.
 template <typename Operands, typename Format>
 void transpose_keys(const char* keys, int64_t key_stride, const Matrix q, float* panel) {
   for (int column = 0; column < q.columns; column += kLanes * Operands::kPerLane) {
-    const char* from = keys + q.stored(column & -kStrip) * Format::kBytes;
-    Floats square[kLanes];
-    FD_UNROLL
-    for (int k = 0; k < kLanes; ++k) {
-      square[k] = Operands::template read<Format>(from + k * key_stride, column & kLanes);
-    }
-    transpose(square);
-    FD_UNROLL
-    for (int i = 0; i < kLanes; ++i, panel += kStrip) store(panel, square[i]);
+    transpose_square<Operands, Format>(keys, key_stride, q, column, panel);
+    panel += kLanes * kStrip;
   }
 }
 

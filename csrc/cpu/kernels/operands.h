@@ -1,6 +1,7 @@
 // What a lane holds in the matrix products. One struct for each choice:
 //
 //   kPerLane        how many elements
+//   kQueryVectors   how many vectors hold a strip of a query
 //   scale_query()   readies a row of float32 for read(), and returns what its products are yet to
 //                   be multiplied by, so that they come out `factor` times as large
 //   multiply_add()  c plus the products of a's and b's elements, lane by lane
@@ -12,9 +13,15 @@
 
 namespace fd::cpu::FD_ISA {
 
+// Operands that are multiplied in the vector registers. amx.h has the others.
+struct OnVectors {
+  static constexpr bool kOnAmx = false;
+  struct Registers {};  // what a call has to borrow from its thread
+};
+
 // One float32.
-struct Singles {
-  static constexpr int kPerLane = 1;
+struct Singles : OnVectors {
+  static constexpr int kPerLane = 1, kQueryVectors = 2;
 
   static float scale_query(float* row, int count, float factor) {
     update_vectors(row, count, [=](Floats x, int) { return x * factor; });
@@ -40,8 +47,8 @@ struct ForKeys {
 #ifdef FD_BF16_KERNELS
 // Two int16, at the rate of two bfloat16. A rotated query would lose too much in bfloat16, and
 // keeps about 15 bits here.
-struct IntegerTwins {
-  static constexpr int kPerLane = 2;
+struct IntegerTwins : OnVectors {
+  static constexpr int kPerLane = 2, kQueryVectors = 1;
 
   static float scale_query(float* row, int count, float factor) {
     // Sums with levels of up to 128 must fit in 32 bits.
@@ -66,8 +73,8 @@ struct IntegerTwins {
 };
 
 // Two bfloat16, so that an instruction forms twice the products. Subnormals count as zero.
-struct Twins {
-  static constexpr int kPerLane = 2;
+struct Twins : OnVectors {
+  static constexpr int kPerLane = 2, kQueryVectors = 1;
 
   // Scaling would round the query.
   static float scale_query(float*, int, float factor) { return factor; }
@@ -113,11 +120,13 @@ FD_INLINE void with_operands(bool twins, Body body) {
 // together than rows of float32, if each is turned before the next is written.
 template <typename Operands>
 void to_operands(float* row, int columns) {
-  if constexpr (Operands::kPerLane > 1) {
+  if constexpr (Operands::kQueryVectors == 1) {
     for (int column = 0; column < columns; column += kStrip) {
       store(row + column / Operands::kPerLane,
             Operands::template read<Float32>(reinterpret_cast<const char*>(row + column), 0));
     }
+  } else if constexpr (Operands::kOnAmx) {
+    for (int column = 0; column < columns; column += kStrip) Operands::split(row + column);
   }
 }
 

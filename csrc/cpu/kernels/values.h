@@ -60,25 +60,26 @@ void add_values(const Matrix out, const float* decay, const float* weights, cons
   }
 }
 
-// Fills `panel` with one strip, `offset` bytes into the rows, in which each even key's value is
-// joined to the next key's. A value that is not live counts as zero.
+// Stores one strip, `offset` bytes into the rows, in which an even key's value is joined to the
+// next key's. A value that is not live counts as zero.
 template <typename Operands, typename Format>
-void join_values(const Runs& values, int64_t offset, const Step& step, float* panel) {
-  for (int key = step.begin & -2; key < step.end; key += 2) {
-    const Pair low = key >= step.begin ? Format::read_strip(values.row(key) + offset) : Pair{};
-    const Pair high =
-        key + 1 < step.end ? Format::read_strip(values.row(key + 1) + offset) : Pair{};
-    store(panel + key / 2 * kStrip, Operands::join(low.first, high.first));
-    store(panel + key / 2 * kStrip + kLanes, Operands::join(low.second, high.second));
-  }
+FD_INLINE void join_values(const Runs& values, int64_t offset, const Step& step, int key,
+                           float* to) {
+  const auto read = [&](int at) {
+    return at >= step.begin && at < step.end ? Format::read_strip(values.row(at) + offset) : Pair{};
+  };
+  const Pair low = read(key), high = read(key + 1);
+  store(to, Operands::join(low.first, high.first));
+  store(to + kLanes, Operands::join(low.second, high.second));
 }
 
-// Joins the weights likewise, in place. One that is not live may be NaN, from a stale scale.
-template <typename Operands>
+// Joins the weights likewise, in place, for a product that takes kKeys at once. One that is not
+// live may be NaN, from a stale scale.
+template <typename Operands, int kKeys>
 void join_weights(float* weights, int rows, const Step& step) {
   for (float* row = weights; row < weights + rows * kStepKeys; row += kStepKeys) {
-    if (step.begin % 2) row[step.begin - 1] = 0;
-    if (step.end % 2) row[step.end] = 0;
+    for (int key = step.begin & -kKeys; key < step.begin; ++key) row[key] = 0;
+    for (int key = step.end; key % kKeys; ++key) row[key] = 0;
     for (int key = 0; key < kStepKeys; key += kStrip) {
       store(row + key / 2, Operands::round_and_join(load(row + key), load(row + key + kLanes)));
     }
@@ -87,13 +88,16 @@ void join_weights(float* weights, int rows, const Step& step) {
 
 // add_values for operands that hold two keys in a lane. It uses up `weights`.
 template <typename Operands, typename Format>
-void add_joined_values(const Matrix out, const float* decay, float* weights, const Runs& values,
-                       const Step& step, float* panel, Prefetcher next) {
-  join_weights<Operands>(weights, out.rows, step);
+void add_joined_values(const Matrix out, const float* decay, float* weights, const Runs values,
+                       const Step step, float* panel, Prefetcher next) {
+  join_weights<Operands, 2>(weights, out.rows, step);
   next.spread_over(out.columns / kStrip * ceil_div(out.rows, kProductRows));
   const int begin = step.begin / 2;
   for (int column = 0; column < out.columns; column += kStrip) {
-    join_values<Operands, Format>(values, out.stored(column) * Format::kBytes, step, panel);
+    for (int key = 2 * begin; key < step.end; key += 2) {
+      join_values<Operands, Format>(values, out.stored(column) * Format::kBytes, step, key,
+                                    panel + key / 2 * kStrip);
+    }
     for_row_blocks<kProductRows>(out.rows, [&](int first, auto rows) {
       next.fetch_slice();
       Pair sums[rows.value] = {};
