@@ -44,8 +44,10 @@ class Logits {
   // Whether `transform` and `mask` have nothing to do for these keys. The common case then runs
   // without a branch, and the compiler can overlap its parts.
   __device__ bool plain(int key, int keys) const {
-    return __builtin_expect(clear(key, keys) && (usual_ || !a_.biased), true);
+    return __builtin_expect(clear(key, keys) && !biased(), true);
   }
+
+  __device__ bool biased() const { return !usual_ && a_.biased; }
 
   // The logits are scores * factor before and after; factor is positive.
   template <int kTiles, int kValues>

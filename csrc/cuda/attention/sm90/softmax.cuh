@@ -50,6 +50,10 @@ class StepSoftmax {
     if (__builtin_expect(usual && fits_by_key(scales), true)) return;
     __syncwarp();  // these keep the loads of scales apart, for want of registers
     for_each(scores_, [&](float& s, int, int column) { s = __fmul_rn(s, scales.key(column)); });
+    if (scales.values_are_scaled() && !logits.biased()) {
+      logits.mask(scores_, key);
+      return advance(Once{});
+    }
     if (!plain) logits.transform(scores_, factor_, key);
     __syncwarp();
     for_each(scores_, [&](float& s, int half, int column) {
