@@ -1,4 +1,4 @@
-"""Prompts that are long enough for an H100 to widen their FP8 or odd-sized keys beforehand."""
+"""Prompts that are long enough for an H100 to widen their FP8 keys beforehand, and padded ones."""
 
 import pytest
 
@@ -38,10 +38,9 @@ def test_matches_the_reference(backend, case):
     backend.check(case)
 
 
-@each("case", {"fp8": FP8.but(head_dim=256), "bf16": FORMATS["bf16"].but(head_dim=248)})
-def test_keys_without_room_in_the_scratch_give_the_same_bits(backend, case):
+def test_keys_without_room_in_the_scratch_give_the_same_bits(backend):
     """The scratch holds the first of three equal sequences, and a part of the second."""
-    batch = random_batch(case.but(seqs=((160, 20_001),), num_heads=64, num_kv_heads=8))
+    batch = random_batch(FP8.but(seqs=((160, 20_001),), num_heads=64, num_kv_heads=8, head_dim=256))
     tensors = backend.upload(batch)
     out, _ = backend.attend(
         tensors,

@@ -48,6 +48,11 @@ class Barrier {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(address()) : "memory");
   }
 
+  // The phase also waits for them, but this is no arrival.
+  __device__ void expect_copies() {
+    asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(address()) : "memory");
+  }
+
   // The phase also waits for this many bytes from TMA.
   __device__ void expect(uint32_t bytes) {
     asm volatile("mbarrier.expect_tx.shared.b64 [%0], %1;" ::"r"(address()), "r"(bytes) : "memory");

@@ -184,7 +184,12 @@ _NAMED = _RIVAL_ALL | RIVAL_FP8
 RIVAL_OTHERS = {name: work for name, work in REFERENCE.items() if name not in _NAMED}
 
 WITH_SINKS = {name: work for name, work in _RIVAL_ALL.items() if name.startswith("d64_")}
-_KINDS = {"decode": _BASE, "verify": NEIGHBOURS["verify8"], "prefill": _PREFILL}
+_KINDS = {
+    "decode": _BASE,
+    "verify": NEIGHBOURS["verify8"],
+    "chunk": NEIGHBOURS["chunk128_of_8k"],
+    "prefill": _PREFILL,
+}
 PADDED = {  # a head size without a kernel, and the next that has one
     f"{kind}_dim{dim}": (work.but(head_dim=dim), work.but(head_dim=kernel_dim))
     for kind, work in (_KINDS | in_fp8(_KINDS)).items()

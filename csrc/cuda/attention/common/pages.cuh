@@ -172,8 +172,9 @@ __device__ inline void copy_padded_run(uint32_t tile, int first, const FdPaged& 
   constexpr int kColumns = Layout::kChunks * 128 / kBits;
   constexpr int kLanes = kColumns % 64 ? 4 : 8;  // of a row
   const uint32_t lane = fresh_lane_id(), own = lane % kLanes * 8, byte = own / 8 * kBits;
-  // With small heads of codes a warp has no time for a loop.
-  constexpr int kRowsAtOnce = 32 / kLanes, kUnroll = kBits < 16 && kColumns <= 128 ? 4 : 1;
+  // With small heads a warp has no time for a loop, unless it waits for memory anyway.
+  constexpr int kUnroll = kColumns <= 128 && (kBits < 16 || kReuse == Reuse::kShared) ? 4 : 1;
+  constexpr int kRowsAtOnce = 32 / kLanes;
   const char* source = run.row(lane / kLanes).in(cache) + byte;
   const uint32_t own_keys = run.bits >> lane / kLanes;
   if (kKeys % 8 == 0) tile = per_lane(tile + Layout::offset(first, 0)), first = 0;

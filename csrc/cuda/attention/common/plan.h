@@ -93,7 +93,7 @@ struct PlanView {
   uint32_t* counters;  // [scratch row][kCountersPerTile], used at the first row of a part
   float* partial_lse;  // [scratch row], base 2
   float* partial_out;  // [scratch row][the kernel's value_dim]
-  // Scratch for keys as the Hopper kernel reads them best, in blocks of one run (sm90/widen.cu).
+  // Scratch for codes that are widened to float16, in blocks of one run (sm90/widen.cu).
   FdCache widened_cache;
   WidenedKeys* widened;  // of each sequence
   // The planner's own.

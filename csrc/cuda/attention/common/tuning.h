@@ -57,10 +57,6 @@ constexpr int kCutWaves = 3;
 // No tile is cut if each block has work for so many of the longest.
 constexpr int kUncutWaves = 16;
 
-// TMA reads rows at half its rate unless they start at multiples of 32 bytes. Where that sets the
-// time, such rows of 16 bits are widened like codes, to the kernel's size.
-constexpr bool widens_rows(int head_dim) { return head_dim > 64 && !is_huge(head_dim); }
-
 // A sequence's keys are widened once, before attention, if so many rows of queries read each key.
 constexpr int kMinWidenedReaders = 1024;
 // Batches with no more tokens a sequence than this verify drafts, and get no scratch for that.

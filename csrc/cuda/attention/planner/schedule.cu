@@ -137,8 +137,7 @@ FdCache widened_cache(const AttentionArgs& a, const Bounds& most) {
   cache.k = paged(2 * a.kernel_dim);
   cache.v = a.cache.v.data ? paged(2 * value_dim(a.kernel_dim)) : FdPaged{};
   const int64_t seqs = a.sequences.num_seqs;
-  const bool odd_rows = widens_rows(a.kernel_dim) && (cache.head_dim | cache.v_head_dim) % 16;
-  const bool may_pay = (a.quantized || odd_rows) && a.schedule.hopper && a.schedule.any_wide &&
+  const bool may_pay = a.quantized && a.schedule.hopper && a.schedule.any_wide &&
                        most.seq_rows > kMinWidenedReaders && a.num_tokens > kMostDraftTokens * seqs;
   const int64_t blocks = std::min(seqs, most.rows / kMinWidenedReaders) * most.keys / kRunTokens;
   const int64_t room = kMaxWidenedBytes / (cache.k.block_stride + cache.v.block_stride);

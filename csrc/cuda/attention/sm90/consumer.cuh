@@ -109,7 +109,7 @@ class Consumer {
     const auto sum = [&](int key, int steps, bool last, Softmax& softmax, Values& values) {
       for (int step = 0; step < steps; ++step, ++kv_use_) {
         Scores scores;
-        k_pipe.wait(kv_use_);
+        await_tile(k_pipe);
         issue_scores(scores, 64 * index_);
         if (together && step > 0) pass_turn();
         const auto scales = step_scales();
@@ -122,7 +122,7 @@ class Consumer {
         Step(scores, rows, step == 0, softmax, values, probabilities)
             .weigh(logits, key + step * kStep, scales);
         if (together) await_turn();
-        v_pipe.wait(kv_use_);
+        await_tile(v_pipe);
         issue_values(values, probabilities, 0);
       }
       if (together) pass_turn();
@@ -148,14 +148,13 @@ class Consumer {
   __device__ void help(const Piece& piece) {
     const auto steps = Shared::steps_of(a_, piece);
     if constexpr (Shared::kQuantized) {
-      a_.padded ? widen_odd_steps<Source::kPaddedRows>(piece, steps)
-                : widen_odd_steps<Source::kL2>(piece, steps);
+      a_.padded ? widen_odd_steps<true>(piece, steps) : widen_odd_steps<false>(piece, steps);
     }
     kv_use_ += steps.count;
     shared_.q_pipe.release(piece_use_);
   }
 
-  template <Source kSource>
+  template <bool kPadded>
   __device__ void widen_odd_steps(const Piece& piece, const Steps<kStep>& steps) {
     static_assert(Shared::kSlots >= 2, "a wait could be taken for that of the step before");
     if (steps.count == 1) return;
@@ -166,7 +165,8 @@ class Consumer {
     const auto slab = walk.next(a_);
     scales.fetch(slab);
     uint32_t unstaged = 0;
-    Widener<Shared, kSource, 32>(a_, maps_, shared_, warp, lane, policy_for(a_, piece), true)
+    Widener<Shared, Source::kL2, kPadded, 32>(a_, maps_, shared_, warp, lane, policy_for(a_, piece),
+                                              true)
         .run(walk, slab, scales, kv_use_ + 1, kv_use_ + steps.count, unstaged, [](uint32_t) {});
   }
 
@@ -178,8 +178,7 @@ class Consumer {
     const auto sum = [&](int key, int steps, bool last, Softmax& softmax, Values& values) {
       for (int step = 0; step < steps; ++step) {
         Scores scores;
-        shared_.kv_pipes[0].wait(kv_use_);
-        if (Shared::kCopiedByLanes) fence_async_proxy();
+        await_tile(shared_.kv_pipes[0]);
         issue_scores(scores, 0);
         const auto scales = step_scales();
         wait_for_wgmma(scores);
@@ -191,7 +190,7 @@ class Consumer {
         await_turn();
         shared_.handover.put(probabilities, softmax, step == steps - 1);
         pass_turn();
-        if (!Shared::kMla) value_pipe().wait(kv_use_);
+        if (!Shared::kMla) await_tile(value_pipe());
         add_own_values(values, probabilities);
       }
     };
@@ -202,8 +201,7 @@ class Consumer {
     shared_.q_pipe.release(piece_use_);
     const auto sum = [&](int, int steps, bool, Softmax& softmax, Values& values) {
       for (int step = 0; step < steps; ++step) {
-        value_pipe().wait(kv_use_);
-        if (Shared::kCopiedByLanes) fence_async_proxy();
+        await_tile(value_pipe());
         Probabilities probabilities;
         await_turn();
         const Softmax next =
@@ -217,6 +215,11 @@ class Consumer {
       }
     };
     for_segments(piece, 16 * (warp_ % 4), kOwnTiles, sum);
+  }
+
+  __device__ void await_tile(Pipe<Shared::kSlots>& pipe) const {
+    pipe.wait(kv_use_);
+    if (Shared::copied_by_lanes(a_)) fence_async_proxy();
   }
 
   __device__ auto& value_pipe() { return shared_.kv_pipes[!Shared::kMla]; }

@@ -20,8 +20,7 @@ __global__ void __launch_bounds__(Shared::kThreads, 1)
   if (threadIdx.x == 0) {
     shared.q_pipe.init(kWarpgroup + 1, Shared::kConsumers);
     // With huge heads only the first consumer reads K, unless it is V too.
-    shared.kv_pipes[0].init(Shared::kCopiedByLanes ? kWarpgroup : kLoadingWarps,
-                            Shared::kHuge && !Shared::kMla ? 1 : Shared::kConsumers);
+    shared.kv_pipes[0].init(kLoadingWarps, Shared::kHuge && !Shared::kMla ? 1 : Shared::kConsumers);
     shared.kv_pipes[1].init(kLoadingWarps, Shared::kConsumers);
     if constexpr (Shared::kStaged) {
       for (auto& staging : shared.staging) staging.landed[0].init(1), staging.landed[1].init(1);

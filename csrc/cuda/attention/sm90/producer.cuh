@@ -101,15 +101,8 @@ class Producer {
   __device__ void copy_piece(const Piece& piece) {
     const auto steps = Shared::steps_of(a_, piece);
     Walk walk(a_, piece, steps.first_key, warp_);
-    const WidenedKeys ready = widened_keys(a_, piece);
-    const bool widened = widens_rows(Shared::kHeadDim) && ready.end >= piece.kv_end;
-    const int first_block = ready.block_of(steps.first_key);
-    const auto slab_of = [&](int step) {
-      const Slab slab = walk.next(a_);
-      return widened ? among_widened(slab, first_block, step) : slab;
-    };
-    copy_steps(widened ? maps_.widened : maps_.cache, steps.count, policy_for(a_, piece), slab_of,
-               [] {});
+    copy_steps(
+        maps_.cache, steps.count, policy_for(a_, piece), [&](int) { return walk.next(a_); }, [] {});
   }
 
   // K is announced after meanwhile(), which runs while it is on its way.
@@ -124,6 +117,12 @@ class Producer {
       if (step == 0) send_queries();
       if (!Shared::kMla) announce(copy_slab<true>(maps[1], slab, kv_use_, policy));
     }
+  }
+
+  __device__ static void finish_copies() {
+    commit_copies();
+    wait_for_copies<0>();
+    fence_async_proxy();
   }
 
   __device__ static void announce(Barrier& full) {
@@ -147,13 +146,12 @@ class Producer {
       const int first = warp_ * Walk::kSlabKeys + i * Walk::kRunKeys;
       const Run& run = slab.runs[i];
       const int block = run.keys() ? run.block : -1;
-      if (__builtin_expect(kMayHoldNan && run.keys() && run.keys() != Walk::kWholeRun, false)) {
+      const bool partial = kMayHoldNan && run.keys() && run.keys() != Walk::kWholeRun;
+      if (__builtin_expect(partial || Shared::copied_by_lanes(a_), false)) {
         copy_padded_run<Layout, Walk::kRunKeys, 16, Reuse::kShared>(
             tile, first, kOfV ? a_.cache.v : a_.cache.k,
             kOfV ? a_.cache.v_head_dim : a_.cache.head_dim, run);
-        commit_copies();
-        wait_for_copies<0>();
-        fence_async_proxy();
+        Shared::copied_by_lanes(a_) ? full.expect_copies() : finish_copies();
       } else if (elect()) {
         full.expect(kPanels * Walk::kRunKeys * 128);
 #pragma unroll
@@ -195,18 +193,16 @@ class Producer {
                   });
     };
     const bool helped = Shared::is_helped(a_, piece);
-    if (!Shared::kMla && a_.padded) {
-      widen(widener<Source::kPaddedRows>(policy, helped));
-    } else {
-      widen(widener<Shared::kStaged ? Source::kStaging : Source::kL2>(policy, helped));
-    }
+    !Shared::kMla&& a_.padded ? widen(widener<true>(policy, helped))
+                              : widen(widener<false>(policy, helped));
     kv_use_ = first + steps.count;
   }
 
-  template <Source kSource>
+  template <bool kPadded>
   __device__ auto widener(uint64_t policy, bool helped) const {
-    return Widener<Shared, kSource, Shared::kStaged ? 16 : 32>(a_, maps_, shared_, warp_,
-                                                               thread_ % 32, policy, helped);
+    constexpr Source kSource = Shared::kStaged ? Source::kStaging : Source::kL2;
+    return Widener<Shared, kSource, kPadded, Shared::kStaged ? 16 : 32>(
+        a_, maps_, shared_, warp_, thread_ % 32, policy, helped);
   }
 
   // Listed rows of MLA.
@@ -221,7 +217,7 @@ class Producer {
       scales.fetch(slab);
       const uint32_t first = kv_use_;
       kv_use_ += steps.count;
-      widener<Source::kL2>(policy_for(a_, piece), false)
+      widener<false>(policy_for(a_, piece), false)
           .run(walk, slab, scales, first, kv_use_, staging_use_, [&](uint32_t use) {
             if (use == first && !early) send_queries();
           });
@@ -232,7 +228,8 @@ class Producer {
         gather_run<typename Shared::KLayout, Walk::kRunKeys>(
             shared_address(shared_.tile(false, kv_use_)), warp_ * Walk::kSlabKeys, a_.cache.k,
             slab.runs[0]);
-        full.arrive_after_copies();
+        full.expect_copies();
+        announce(full);
         if (step == 0) send_queries();
       }
     }

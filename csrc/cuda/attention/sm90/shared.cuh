@@ -106,9 +106,6 @@ struct HopperShared {
                                                                : 72;
   static constexpr int kConsumerRegisters =
       (65536 / kThreads / 8 * 8 * (1 + kConsumers) - kProducerRegisters) / kConsumers / 8 * 8;
-  // Listed rows of 16 bits come by cp.async, and each of the producer's threads arrives for its
-  // own.
-  static constexpr bool kCopiedByLanes = Format::kGathered && !kQuantized;
   using QLayout = Swizzled<kRows, 128 * kPanels>;
   using KLayout = Swizzled<kStep, 128 * kPanels>;
   using VLayout = Swizzled<kStep, 128 * (kMla ? kPanels : kValuePanels)>;
@@ -138,6 +135,12 @@ struct HopperShared {
   // A window takes fewest steps if they start at its first run. Segments need them in fixed places.
   __device__ static Steps<kStep> steps_of(const AttentionArgs& a, const Piece& piece) {
     return Steps<kStep>(piece, a.deterministic ? kStep : PageWalk<kStep>::kRunKeys);
+  }
+
+  // Whether rows of 16 bits come by cp.async, so that their readers need a fence. TMA cannot gather
+  // listed rows, and is slow to align and fill padded ones, which only the smallest heads can hide.
+  __device__ static bool copied_by_lanes(const AttentionArgs& a) {
+    return !kQuantized && (Format::kGathered || (kHeadDim > 64 && !kHuge && a.padded));
   }
 
   // Whether the second consumer, which has no rows of this piece, widens its odd steps.

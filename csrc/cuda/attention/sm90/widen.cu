@@ -1,6 +1,5 @@
-// Brings the keys of long prompts into the form that the Hopper kernel reads best, once for all
-// tiles of queries. Codes get the bits that its producer would give them (widener.cuh), and rows of
-// 16 bits are only moved.
+// Widens the codes of long prompts once, for all tiles of queries. They get the bits that the
+// Hopper kernel's producer would give them (widener.cuh).
 #include "cuda/attention/common/kernels.h"
 #include "cuda/attention/planner/tools.cuh"
 #include "cuda/attention/sm90/widened.cuh"
@@ -41,7 +40,7 @@ class RunWidener {
     }
     for (int column = lane_id() % 8 * 8; column < cache.head_dim; column += 64) {
       const bool has_v = cache.v.data && column < cache.v_head_dim;
-      Eight k[kKeys] = {}, v[kKeys] = {};
+      uint2 k[kKeys] = {}, v[kKeys] = {};
       load<Key>(cache.k, column, k);
       if (has_v) load<Value>(cache.v, column, v);
       store<Key>(widened.k, column, k, ones);
@@ -53,7 +52,6 @@ class RunWidener {
   static constexpr int kKeys = kRunTokens / 4;
   using Key = typename Format::Key;
   using Value = typename Format::Value;
-  using Eight = std::conditional_t<Format::kQuantized, uint2, uint4>;  // values, as stored
 
   __device__ static int key(int i) { return 4 * i + lane_id() / 8; }
   __device__ bool has(int i) const { return key(i) >= begin_ && key(i) < end_; }
@@ -67,30 +65,26 @@ class RunWidener {
   }
 
   template <typename Codes>
-  __device__ void load(const FdPaged& rows, int column, Eight (&values)[kKeys]) const {
+  __device__ void load(const FdPaged& rows, int column, uint2 (&values)[kKeys]) const {
 #pragma unroll
     for (int i = 0; i < kKeys; ++i) {
       if (!has(i)) continue;
       if constexpr (Codes::kBits == 4) {
         values[i].x = __ldcs(reinterpret_cast<const uint32_t*>(stored(rows, i)) + column / 8);
       } else {
-        values[i] = __ldcs(reinterpret_cast<const Eight*>(stored(rows, i)) + column / 8);
+        values[i] = __ldcs(reinterpret_cast<const uint2*>(stored(rows, i)) + column / 8);
       }
     }
   }
 
   template <typename Codes>
-  __device__ void store(const FdPaged& rows, int column, const Eight (&values)[kKeys],
+  __device__ void store(const FdPaged& rows, int column, const uint2 (&values)[kKeys],
                         const half2 (&scales)[kKeys]) const {
 #pragma unroll
     for (int i = 0; i < kKeys; ++i) {
       uint4& target =
           reinterpret_cast<uint4*>(address_in(rows, target_, head_, key(i)))[column / 8];
-      if constexpr (Format::kQuantized) {
-        target = scale_eight(widen_eight<Codes>(values[i]), scales[i]);
-      } else {
-        target = values[i];
-      }
+      target = scale_eight(widen_eight<Codes>(values[i]), scales[i]);
     }
   }
 
@@ -117,8 +111,10 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
 
 void launch_widening(const AttentionArgs& a) {
   with_format(a.dtype, a.cache.format, [&](auto type, auto format) {
-    launch<widen_kernel<decltype(type), decltype(format)>>(
-        a.queue, kBlocksPerSm * a.schedule.wide_blocks, kThreads, a);
+    if constexpr (decltype(format)::kQuantized) {
+      launch<widen_kernel<decltype(type), decltype(format)>>(
+          a.queue, kBlocksPerSm * a.schedule.wide_blocks, kThreads, a);
+    }
   });
 }
 

@@ -5,14 +5,24 @@
 
 namespace fd::cuda {
 
-// Where the codes are read. TMA brings them to the staging area or to L2, but cannot copy padded
-// rows, which need not be aligned to 16 bytes.
-enum class Source { kStaging, kL2, kPaddedRows };
+// Where the codes are brought before they are read.
+enum class Source { kStaging, kL2 };
+
+// The staging area's rows, for `copy_padded_run`.
+template <int kRowBytes>
+struct Unswizzled {
+  static constexpr int kChunks = kRowBytes / 16;
+
+  __device__ static uint32_t offset(uint32_t row, uint32_t chunk) {
+    return row * kRowBytes + 16 * chunk;
+  }
+};
 
 // One warp's slabs of a run of steps. A slab goes in parts: K and then V, each whole or, if it
 // would take over kCodeRegisters, in two halves of its keys. Four lanes take a key's panel, so that
 // two keys' stores meet every bank. A `part` must be known when compiling.
-template <typename Shared, Source kSource, int kCodeRegisters>
+// kPadded: the rows need not be aligned to 16 bytes, so TMA cannot bring them.
+template <typename Shared, Source kSource, bool kPadded, int kCodeRegisters>
 class Widener {
   using Format = typename Shared::Format;
   using Walk = WalkOf<Format, Shared::kStep>;
@@ -75,7 +85,9 @@ class Widener {
   __device__ void request(int part, const Slab& slab) const {
     if (part % kHalves != (kStaged ? kHalves - 1 : 0)) return;
     const int of_v = part / kHalves;
-    if constexpr (kSource == Source::kPaddedRows || Format::kGathered) {
+    if constexpr (kPadded && kStaged) {
+      of_v ? stage_padded<true>(slab) : stage_padded<false>(slab);
+    } else if constexpr (kPadded || Format::kGathered) {
       request_lines(of_v, slab);
     } else if (elect()) {
 #pragma unroll
@@ -100,7 +112,7 @@ class Widener {
   // Starts a part's loads. Keys outside the piece get codes of zero.
   __device__ void fetch(int part, const Slab& slab, uint32_t staging_use) {
     const int of_v = part / kHalves, bits = Format::bits(of_v);
-    if constexpr (kSource == Source::kPaddedRows) {
+    if constexpr (kPadded && !kStaged) {
       const int columns = columns_of(of_v);
       fetch_each(part, slab, [&](const Row& row, int, uint32_t column) {
         const char* codes = row.in(rows_of(of_v)) + Format::bytes_of(of_v, column);
@@ -158,6 +170,21 @@ class Widener {
   __device__ static int row_bytes(bool of_v) { return Format::bytes_of(of_v, Shared::kHeadDim); }
   __device__ static int panels_of(bool of_v) {
     return of_v ? Shared::kValuePanels : Shared::kPanels;
+  }
+
+  template <bool kOfV>
+  __device__ void stage_padded(const Slab& slab) const {
+    constexpr int kBits = Format::bits(kOfV);
+    auto& staging = shared_.staging[warp_];
+#pragma unroll
+    for (int i = 0; i < Walk::kRuns; ++i) {
+      copy_padded_run<Unswizzled<Shared::kHeadDim * kBits / 8>, Walk::kRunKeys, kBits,
+                      Reuse::kShared>(shared_address(staging.codes[kOfV]), i * Walk::kRunKeys,
+                                      rows_of(kOfV), columns_of(kOfV), slab.runs[i]);
+    }
+    staging.landed[kOfV].expect_copies();
+    __syncwarp();
+    if (elect()) staging.landed[kOfV].arrive();
   }
 
   __device__ void request_lines(bool of_v, const Slab& slab) const {
