@@ -8,12 +8,13 @@ import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from itertools import compress, islice
+from itertools import compress
 from time import monotonic
-from typing import NamedTuple
 
 from fd_ops.cache.daemons import Daemons
+from fd_ops.cache.manager.key_map import key_map
 from fd_ops.cache.manager.tenants import salt_id_of
+from fd_ops.cache.tiers.backlog import Backlog
 from fd_ops.cache.tiers.line import Line
 from fd_ops.cache.tiers.store import StoreKeys
 from fd_ops.ops.swap import BlockSwapper
@@ -26,11 +27,6 @@ _PATIENCE_S = 5.0  # the most that a request waits for saves at a time
 _PUT_TIMEOUTS = 3  # a late put costs the whole backlog, and a healthy disk can stall for seconds
 _MAX_USES, _USES_BATCH = 1 << 15, 256
 _CLOSING_S = 20.0  # the most that closing and exiting wait for a store that gets nothing done
-
-
-class _Block(NamedTuple):
-    key: bytes
-    written: Event
 
 
 class Saver:
@@ -48,6 +44,7 @@ class Saver:
         line: Line,
         store_keys: StoreKeys,
         swapper: BlockSwapper,
+        num_blocks: int,
         num_slots: int,
         settle: Callable[[], None],
     ) -> None:
@@ -56,13 +53,15 @@ class Saver:
         self._swapper, self._num_slots, self._settle = swapper, num_slots, settle
         self._batch = max(1, min(_BATCH, num_slots // 4))
         self._free = list(reversed(range(num_slots)))
-        self._waiting: OrderedDict[int, _Block] = OrderedDict()  # by device block
-        self._copying: set[int] = set()  # device blocks that the thread is reading
+        self._waiting = Backlog(num_blocks)
+        self._copying: dict[int, bytes] = {}  # device blocks that the thread is reading
         self._staged: OrderedDict[int, bytes] = OrderedDict()  # by slot
-        self._unsaved: set[bytes] = set()  # the keys of all these, and of the running put
+        self._putting: dict[int, bytes] = {}  # the same, of the running put
+        # The keys of all these, and the blocks in which they waited.
+        self._unsaved = key_map(num_blocks)
         self._lent: dict[int, bytes] = {}  # the slots that a put reads, even a late one
         self._used: OrderedDict[bytes, int | None] = OrderedDict()  # and its block, if offered
-        self._offered: dict[int, _Block] = {}
+        self._offered = Backlog(num_blocks)
         self._lock = threading.RLock()  # Ctrl-C in `with self._changed` could leave it locked
         self._changed = threading.Condition(self._lock)
         self._thread = Daemons(1, "fd-ops saver")
@@ -75,7 +74,7 @@ class Saver:
     def save(self, keys: Iterable[bytes], blocks: Iterable[int], written: Event) -> None:
         with self._lock:
             for key, block in zip(keys, blocks, strict=True):
-                self._queue(block, _Block(key, written))
+                self._queue(block, key, written)
             self._wake()
 
     def offer(self, keys: Iterable[bytes], blocks: Iterable[int], written: Event) -> None:
@@ -83,7 +82,8 @@ class Saver:
         with self._lock:
             for key, block in zip(keys, blocks, strict=True):
                 self._used[key] = block
-                self._offered.setdefault(block, _Block(key, written))
+                if block not in self._offered:
+                    self._offered.add(block, key, written)
 
     def refresh(self, keys: Sequence[bytes]) -> None:
         with self._lock:
@@ -96,32 +96,33 @@ class Saver:
     def claim(self, blocks: Sequence[int], stream: Callable[[], Stream]) -> None:
         """Lets the current `stream` overwrite these blocks. It waits for no store."""
         with self._lock:
-            for block in blocks if self._offered else ():
-                self._offered.pop(block, None)
+            for block in [block for block in blocks if block in self._offered]:
+                self._offered.pop(block)
             # A sequence is evicted from its end, and its beginning is worth most.
             if leaving := [block for block in reversed(blocks) if block in self._waiting]:
                 self._stage_now(leaving[: len(self._free)], stream())
-                late = [self._waiting.pop(b).key for b in leaving if b in self._waiting]
+                late = [self._waiting.pop(b) for b in leaving if b in self._waiting]
                 self._lose(late, "its queue is full")
-            self._changed.wait_for(lambda: self._copying.isdisjoint(blocks))
+            self._changed.wait_for(lambda: self._copying.keys().isdisjoint(blocks))
 
     def may_lose(self, count: int) -> bool:
         """Whether claiming so many blocks could overflow the queue."""
-        return min(count, len(self._waiting)) > len(self._free)
+        with self._lock:
+            return self._waiting.count(count) > len(self._free)
 
     def make_room(self, blocks: Sequence[int]) -> None:
         """Saves these blocks first, and waits until the queue can take the rest of them."""
         waiting = self._waiting
         with self._lock:
-            for block in (leaving := [block for block in blocks if block in waiting]):
-                waiting.move_to_end(block, last=False)
+            self._waiting.hurry(leaving := [block for block in blocks if block in waiting])
             self._await(lambda: sum(block in waiting for block in leaving) <= len(self._free))
 
     def is_saving(self, keys: Sequence[bytes]) -> bool:
-        return not self._unsaved.isdisjoint(keys)
+        return any(key in self._unsaved for key in keys)
 
     def await_saves(self, keys: Sequence[bytes]) -> None:
         with self._lock:
+            self._waiting.hurry(self._unsaved[key] for key in keys if key in self._unsaved)
             self._await(lambda: not self.is_saving(keys))
 
     def _await(self, done: Callable[[], bool]) -> None:
@@ -135,13 +136,13 @@ class Saver:
             return salt_id_of(key) == salt_id
 
         with self._lock:
-            for block in [block for block, (key, _) in self._waiting.items() if ours(key)]:
-                self._unsaved.discard(self._waiting.pop(block).key)
+            for block in [block for block, key in self._waiting.items() if ours(key)]:
+                self._forget([self._waiting.pop(block)])
             for slot in [slot for slot, key in self._staged.items() if ours(key)]:
-                self._unsaved.discard(self._staged.pop(slot))
+                self._forget([self._staged.pop(slot)])
                 self._free.append(slot)
-            for block in [block for block, (key, _) in self._offered.items() if ours(key)]:
-                del self._offered[block]
+            for block in [block for block, key in self._offered.items() if ours(key)]:
+                self._offered.pop(block)
             self._changed.notify_all()
             taken = set(filter(ours, self._unsaved))  # by the thread
             return self._changed.wait_for(
@@ -152,7 +153,7 @@ class Saver:
     def flush(self, closing_since: float | None) -> None:
         """Returns when it is idle. While other threads keep it busy, only earlier saves count."""
         with self._lock:
-            wakes, earlier = self._num_wakes, self._unsaved.copy()
+            wakes, earlier = self._num_wakes, set(self._unsaved)
 
             def done() -> bool:
                 others_add = self._num_wakes > wakes
@@ -173,10 +174,14 @@ class Saver:
         self._thread.shutdown()
         self._swapper.close()
 
-    def _queue(self, block: int, content: _Block) -> None:
-        if content.key not in self._unsaved:
-            self._waiting[block] = content
-            self._unsaved.add(content.key)
+    def _queue(self, block: int, key: bytes, written: Event) -> None:
+        if key not in self._unsaved:
+            self._waiting.add(block, key, written)
+            self._unsaved[key] = block
+
+    def _forget(self, keys: Iterable[bytes]) -> None:
+        for key in keys:
+            self._unsaved.pop(key, None)
 
     def _wake(self) -> None:
         self._num_wakes += 1
@@ -193,11 +198,11 @@ class Saver:
     def _stage_now(self, blocks: list[int], stream: Stream) -> None:
         if not blocks:
             return
-        for written in {self._waiting[block].written for block in blocks}:
+        for written in set(map(self._waiting.written, blocks)):
             stream.wait(written)
         self._swapper.swap_out(blocks, self._free[: -len(blocks) - 1 : -1]).wait()
         for block in blocks:
-            self._staged[self._free.pop()] = self._waiting.pop(block).key
+            self._staged[self._free.pop()] = self._waiting.pop(block)
 
     def _work(self) -> None:
         while turn := self._next_turn():
@@ -225,10 +230,12 @@ class Saver:
             count = min(self._batch, len(self._staged))
             batch = dict(self._staged.popitem(last=False) for _ in range(count))
             self._lent |= batch
+            self._putting = batch
         if batch:
             self._put(batch)
             with self._lock:
-                self._unsaved.difference_update(batch.values())
+                self._forget(batch.values())
+                self._putting = {}
 
     def _stage_batch(self) -> None:
         with self._lock:
@@ -236,20 +243,21 @@ class Saver:
                 return
             if not self._free:
                 return self._drop_all("its queue is full of writes that never ended")
-            blocks = list(islice(self._waiting, min(self._batch, len(self._free))))
+            blocks = self._waiting.next_blocks(min(self._batch, len(self._free)))
+            events = set(map(self._waiting.written, blocks))
             batch = {self._free.pop(): self._waiting.pop(block) for block in blocks}
-            self._copying = set(blocks)
+            self._copying = dict(zip(blocks, batch.values(), strict=True))
         try:
-            for _, written in batch.values():
+            for written in events:
                 written.synchronize()
             self._swapper.swap_out(blocks, list(batch)).synchronize()
         except Exception as error:
             self._give_back(batch)
-            self._lose([key for key, _ in batch.values()], error)
+            self._lose(list(batch.values()), error)
             batch = {}
         with self._lock:
-            self._staged.update((slot, key) for slot, (key, _) in batch.items())
-            self._copying = set()
+            self._staged.update(batch)
+            self._copying = {}
             self._changed.notify_all()
 
     def _put(self, batch: dict[int, bytes]) -> None:
@@ -282,13 +290,15 @@ class Saver:
                 self._save_again(offered)
 
     def _save_again(self, blocks: list[int]) -> None:
+        offered = self._offered
         with self._lock:
-            offers = {block: self._offered.get(block) for block in blocks}
+            offers = {b: offered.written(b) for b in blocks if b in offered}
         self._settle()
         with self._lock:
-            for block, content in offers.items():
-                if content and self._offered.get(block) is content:  # so it was not claimed
-                    self._queue(block, self._offered.pop(block))
+            for block in blocks:
+                # If it has been claimed, it is gone or has a later event.
+                if block in offered and offered.written(block) is offers.get(block):
+                    self._queue(block, offered.pop(block), offers[block])
 
     def _note_answer(self) -> None:
         with self._lock:
@@ -302,19 +312,24 @@ class Saver:
             self._changed.notify_all()
 
     def _drop_all(self, cause: str) -> None:
-        self._lose([*self._staged.values(), *(key for key, _ in self._waiting.values())], cause)
+        """It takes no step for each block, since they may be a million."""
+        self._count_lost(len(self._staged) + self._waiting.count(), cause)
+        taken = [*self._copying.values(), *self._putting.values()]
+        kept = {key: self._unsaved[key] for key in taken if key in self._unsaved}
         self._free += self._staged
-        for queue in (self._staged, self._waiting, self._used, self._offered):
+        for queue in (self._staged, self._waiting, self._used, self._offered, self._unsaved):
             queue.clear()
+        self._unsaved.update(kept)
 
     def _lose(self, keys: list[bytes], cause: object) -> None:
         with self._lock:
-            if keys and not self.errors:
-                _log.warning(
-                    "%s were lost (see save_errors from now on): %s", self._line.name, cause
-                )
-            self.errors += len(keys)
-            self._unsaved.difference_update(keys)
+            self._count_lost(len(keys), cause)
+            self._forget(keys)
+
+    def _count_lost(self, count: int, cause: object) -> None:
+        if count and not self.errors:
+            _log.warning("%s were lost (see save_errors from now on): %s", self._line.name, cause)
+        self.errors += count
 
 
 _savers: weakref.WeakSet[Saver] = weakref.WeakSet()

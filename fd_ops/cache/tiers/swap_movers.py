@@ -66,7 +66,14 @@ class StoreMover(HostMover):
         # Saves have swappers of their own, so that `wait` never waits for one.
         slots, settle = queue_blocks(cache.layout, group), self.swapper.synchronize
         self._savers = [
-            Saver(line, self._store_keys, new_swapper(cache, group, slots), slots, settle)
+            Saver(
+                line,
+                self._store_keys,
+                new_swapper(cache, group, slots),
+                group.num_blocks,
+                slots,
+                settle,
+            )
             for line in stores.writes
         ]
         self._pid = 0  # of the process that used it first
