@@ -12,7 +12,8 @@ import statistics
 import sys
 from pathlib import Path
 
-RANDOM_SECTION = "random shapes beside FA3"  # of which the table shows the worst few
+RANDOM_SECTION, RANDOM_FP8_SECTION = "random shapes beside FA3", "random FP8 beside their bf16"
+RANDOM_SECTIONS = RANDOM_SECTION, RANDOM_FP8_SECTION  # of which a table shows the worst few
 WORST_SHOWN = 5
 MEAN_TARGETS = {
     "decode beside FlashInfer": 1.04,
@@ -20,7 +21,7 @@ MEAN_TARGETS = {
     "decode beside FA3": 1.0,
     "prefill beside FA3": 1.05,
     "beside FlashMLA": 1.0,
-    RANDOM_SECTION: 1.0,
+    **dict.fromkeys(RANDOM_SECTIONS, 1.0),
 }
 KINDS = {  # of workload, with their colours
     "decode, bf16": "#4477aa",
@@ -75,7 +76,7 @@ def _cells(row):
 
 
 def _section_cells(name, rows):
-    shown = sorted(rows, key=ratio)[:WORST_SHOWN] if name == RANDOM_SECTION else rows
+    shown = sorted(rows, key=ratio)[:WORST_SHOWN] if name in RANDOM_SECTIONS else rows
     lines = [_cells(row) for row in shown]
     ratios = [ratio(row) for row in rows if ratio(row)]
     if name in MEAN_TARGETS | KINDS and len(ratios) > 1:

@@ -10,7 +10,7 @@ import fd_ops
 
 from .data import TOLERANCE, Layer, Step, worst_error
 from .peers import best_peer, unpaged_cudnn
-from .report import RANDOM_SECTION
+from .report import RANDOM_FP8_SECTION, RANDOM_SECTION, RANDOM_SECTIONS
 from .timing import Graph, gpu_benchmark, race
 from .workloads import (
     DECODE,
@@ -19,6 +19,7 @@ from .workloads import (
     PADDED,
     PREFILL,
     RANDOM,
+    RANDOM_FP8,
     REFERENCE,
     RIVAL_DECODE,
     RIVAL_FP8,
@@ -50,13 +51,14 @@ BESIDE_RIVALS = {
     "FP8 beside their bf16": RIVAL_FP8,
     "others beside FA3": RIVAL_OTHERS,
     RANDOM_SECTION: RANDOM,
+    RANDOM_FP8_SECTION: RANDOM_FP8,
 }
 RIVAL_TARGETS = {  # any other is 0.98
     "verify8_fp8": 1.55,
     "prefill4x4k_fp8": 0.92,
     "d256_prefill2x8k_fp8": 0.92,
     "mla_h128_fp8": 0.7,
-    **dict.fromkeys(RANDOM, 0.9),
+    **dict.fromkeys(RANDOM | RANDOM_FP8, 0.9),
 }
 VIEWED = ["b64x4k", "b8x2k", "dim64", "dim96"]
 DETERMINISTIC_DECODE_TARGET = 1 / 1.15
@@ -107,7 +109,7 @@ def race_rival(benchmark, record, step, rivals, deterministic=False, **row):
 def test_rivals(benchmark, record, rivals, section, name):
     step = Step(BESIDE_RIVALS[section][name])
     row = dict(section=section, workload=name, target=RIVAL_TARGETS.get(name, 0.98))
-    if section != RANDOM_SECTION:
+    if section not in RANDOM_SECTIONS:
         row["kind"] = step.workload.kind
     race_rival(benchmark, record, step, rivals, **row)
 

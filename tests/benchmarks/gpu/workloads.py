@@ -232,3 +232,4 @@ def random_workload(seed):
 
 
 RANDOM = dict(map(random_workload, range(100)))
+RANDOM_FP8 = in_fp8(RANDOM)
