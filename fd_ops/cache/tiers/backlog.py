@@ -13,7 +13,7 @@ _MOST_HURRIED = 4096
 class Backlog:
     """Each block's key, and the event after which it is written, oldest first.
 
-    A slow store can leave a whole cache here. So there is no object for each block, which the
+    A slow store can leave a whole cache here. So it adds no object for each block, which the
     garbage collector would walk, and no large dictionary, which would pause to grow.
     """
 

@@ -122,7 +122,8 @@ class Saver:
 
     def await_saves(self, keys: Sequence[bytes]) -> None:
         with self._lock:
-            self._waiting.hurry(self._unsaved[key] for key in keys if key in self._unsaved)
+            unsaved = self._unsaved  # a sequence's beginning is worth most
+            self._waiting.hurry(unsaved[key] for key in reversed(keys) if key in unsaved)
             self._await(lambda: not self.is_saving(keys))
 
     def _await(self, done: Callable[[], bool]) -> None:
@@ -220,6 +221,7 @@ class Saver:
             if saves:
                 return self._save_batch
             self._busy = False
+            self._unsaved.clear()  # Ctrl-C in a caller may have left some
             self._changed.notify_all()
             return None
 

@@ -149,7 +149,7 @@ class StoreMover(HostMover):
             saver.claim(blocks, self._stream)
 
     def may_lose(self, count: int) -> bool:
-        return any(saver.may_lose(count) for saver in self._savers)
+        return any(saver.may_lose(count) for saver in self._each_saver())
 
     def make_room(self, blocks: Sequence[int]) -> None:
         for saver in self._each_saver():
