@@ -5,6 +5,8 @@
 
 namespace fd::python {
 
+void bind_block_queue(pybind11::module_& module);
+void bind_key_index(pybind11::module_& module);
 void bind_ledger(pybind11::module_& module);
 void bind_memory(pybind11::module_& module);
 void bind_ops(pybind11::module_& module);

@@ -1,5 +1,5 @@
 // The state of every block of one pool of the cache manager. fd_ops/cache/manager/pools/pool.py
-// has the rest: the index of keys, and the eviction policy. Every call holds the GIL.
+// has the eviction policy. Every call holds the GIL.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
@@ -9,18 +9,19 @@
 #include <numeric>
 #include <optional>
 #include <set>
+#include <unordered_map>
 #include <utility>
 #include <vector>
 
 #include "common/error.h"
 #include "python/bindings.h"
+#include "python/key_index.h"
 #include "python/queues.h"
 
 namespace fd::python {
 namespace {
 
 namespace py = pybind11;
-using Ids = std::vector<int32_t>;
 
 // Blocks are handed out in this order, up to the awaited ones. Each of those states is a queue.
 enum State : uint8_t {
@@ -34,8 +35,8 @@ enum State : uint8_t {
 };
 
 struct Block {
-  py::object key;  // null unless it can be found
   int32_t references = 0;
+  int32_t awaited = 0;  // by so many sequences
   State state = kAbsent;
   bool spare = false;
 };
@@ -91,7 +92,8 @@ class Slabs {
 // `hold`, `release` and `unpublish` return the keys that the policy has to give up or take in.
 class Ledger {
  public:
-  Ledger(int32_t capacity, int32_t slab_pages) : blocks_(capacity), queues_(capacity, kRanked) {
+  Ledger(int32_t capacity, int32_t slab_pages)
+      : blocks_(capacity), index_(capacity), queues_(capacity, kRanked) {
     counts_[kAbsent] = capacity;
     if (slab_pages > 0) slabs_.emplace(capacity, slab_pages);
   }
@@ -106,20 +108,22 @@ class Ledger {
 
   int32_t references(int32_t id) const { return blocks_.at(id).references; }
 
-  py::list keys_of(const Ids& ids) const {
-    py::list keys;
-    for (const int32_t id : ids) {
-      if (const py::object& key = blocks_.at(id).key) keys.append(key);
+  const KeyIndex& index() const { return index_; }
+
+  // How many sequences await each key.
+  py::dict awaited() const {
+    py::dict counts = py::cast(awaited_elsewhere_);
+    for (size_t id = 0; id < blocks_.size(); ++id) {
+      if (blocks_[id].awaited) counts[py::cast(index_.key_of(id))] = blocks_[id].awaited;
     }
-    return keys;
+    return counts;
   }
 
-  Ids spare_among(const Ids& ids) const {
-    Ids spare;
-    for (const int32_t id : ids) {
-      if (blocks_.at(id).state == kSpare) spare.push_back(id);
-    }
-    return spare;
+  // Blocks that nobody holds, as the free ones, the spare ones and the rest.
+  std::array<Ids, 3> sort_out(const Ids& ids) const {
+    std::array<Ids, 3> sorted;
+    for (const int32_t id : ids) sorted[std::min(blocks_.at(id).state, kDoomed)].push_back(id);
+    return sorted;
   }
 
   // They are not spare after their next release. Returns those that would have been.
@@ -140,62 +144,73 @@ class Ledger {
     for (const int32_t id : ids) move(id, kAbsent);
   }
 
-  py::list hold(const Ids& ids) {
-    py::list ranked;
+  Keys hold(const Ids& ids) {
+    Keys ranked;
     for (const int32_t id : ids) {
       Block& block = blocks_.at(id);
-      if (block.state == kRanked) ranked.append(block.key);
+      if (block.state == kRanked) ranked.push_back(index_.key_of(id));
       if (block.references++ == 0) move(id, kHeld);
     }
     return ranked;
   }
 
-  py::list release(const Ids& ids, const py::dict& awaited) {
-    py::list ranked;
+  Keys release(const Ids& ids) {
+    Keys ranked;
     Ids freed;
     for (const int32_t id : ids) {
       Block& block = blocks_.at(id);
       if (--block.references != 0) continue;
-      if (!block.key) {
+      if (!index_.has(id)) {
         freed.push_back(id);
         continue;
       }
-      const bool is_awaited = PyDict_GetItem(awaited.ptr(), block.key.ptr()) != nullptr;
-      move(id, is_awaited ? kAwaited : block.spare ? kSpare : kRanked);
-      if (block.state == kRanked) ranked.append(block.key);
+      move(id, block.awaited ? kAwaited : block.spare ? kSpare : kRanked);
+      if (block.state == kRanked) ranked.push_back(index_.key_of(id));
     }
     gain(freed);
     return ranked;
   }
 
-  // `found` has the block that the index names for each key, which may be a twin.
-  void publish(const py::list& keys, const Ids& ids, const Ids& found, bool spare) {
+  // A twin of a block that can be found stays private.
+  void publish(const Keys& keys, const Ids& ids, bool spare) {
+    index_.prefetch(keys);
     for (size_t n = 0; n < ids.size(); ++n) {
-      Block& block = blocks_.at(ids[n]);
-      if (ids[n] != found.at(n) || block.key) continue;
-      block.key = keys[n];
-      block.spare = spare;
+      if (!index_.insert(keys.at(n), ids[n])) continue;
+      const auto waiting = awaited_elsewhere_.extract(keys[n]);
+      blocks_[ids[n]].awaited = waiting ? waiting.mapped() : 0;
+      blocks_[ids[n]].spare = spare;
     }
   }
 
-  py::list unpublish(const Ids& ids) {
-    py::list ranked;
+  // Returns the keys that they had, and those of them that were ranked. Blocks may repeat.
+  std::pair<Keys, Keys> unpublish(const Ids& ids) {
+    Keys keys, ranked;
     Ids freed;
+    index_.prefetch(index_.keys_of(ids));
     for (const int32_t id : ids) {
-      Block& block = blocks_.at(id);
-      if (block.state == kRanked) ranked.append(block.key);
-      if (block.state != kHeld) freed.push_back(id);
-      block.key = {};
+      if (!index_.has(id)) continue;
+      keys.push_back(index_.key_of(id));
+      if (blocks_[id].state == kRanked) ranked.push_back(keys.back());
+      if (blocks_[id].state != kHeld) freed.push_back(id);
+      forget_key(id);
     }
     gain(freed);
-    return ranked;
+    return {keys, ranked};
+  }
+
+  // Keys count as often as they are given. Returns the cached blocks among them.
+  Ids change_awaited(const Keys& old_keys, const Keys& new_keys) {
+    Ids cached;
+    add_awaited(old_keys, -1, cached);
+    add_awaited(new_keys, 1, cached);
+    return cached;
   }
 
   // Returns how many of them were ranked.
-  int32_t doom(const std::vector<std::optional<int32_t>>& ids) {
+  int32_t doom(const Keys& keys) {
     int32_t count = 0;
-    for (const std::optional<int32_t>& id : ids) {
-      if (!id || blocks_.at(*id).state != kRanked) continue;
+    for (const std::optional<int32_t>& id : index_.find_each(keys)) {
+      if (!id || blocks_[*id].state != kRanked) continue;
       move(*id, kDoomed);
       ++count;
     }
@@ -203,7 +218,7 @@ class Ledger {
   }
 
   // Holds so many blocks, none of them ranked. Returns them, and the keys that the last ones had.
-  std::pair<Ids, py::list> take(size_t count) {
+  std::pair<Ids, Keys> take(size_t count) {
     Ids ids;
     if (slabs_) {
       ids = slabs_->lowest_free(count);
@@ -212,15 +227,37 @@ class Ledger {
     }
     for (const State state : {kSpare, kDoomed, kAwaited}) queues_.list_oldest(state, count, ids);
     require(ids.size() == count, "a pool has ", ids.size(), " blocks to give, not ", count);
-    py::list evicted = keys_of(ids);
+    const Keys evicted = index_.keys_of(ids);
+    index_.prefetch(evicted);
     for (const int32_t id : ids) {
+      forget_key(id);
       move(id, kHeld);
-      blocks_[id] = {{}, 1, kHeld};
+      blocks_[id] = {1, 0, kHeld};
     }
     return {ids, evicted};
   }
 
  private:
+  void add_awaited(const Keys& keys, int32_t change, Ids& cached) {
+    const auto ids = index_.find_each(keys);
+    for (size_t n = 0; n < keys.size(); ++n) {
+      if (ids[n]) {
+        Block& block = blocks_[*ids[n]];
+        block.awaited += change;
+        if (block.state != kHeld) cached.push_back(*ids[n]);
+      } else if ((awaited_elsewhere_[keys[n]] += change) == 0) {
+        awaited_elsewhere_.erase(keys[n]);
+      }
+    }
+  }
+
+  void forget_key(int32_t id) {
+    if (const int32_t count = std::exchange(blocks_[id].awaited, 0)) {
+      awaited_elsewhere_[index_.key_of(id)] = count;
+    }
+    index_.erase(id);
+  }
+
   // Makes a block the newest of that state.
   void move(int32_t id, State to) {
     const State from = std::exchange(blocks_.at(id).state, to);
@@ -232,6 +269,8 @@ class Ledger {
   }
 
   std::vector<Block> blocks_;
+  KeyIndex index_;
+  std::unordered_map<Key, int32_t, KeyHash> awaited_elsewhere_;  // the keys that no block has
   std::array<int32_t, kAbsent + 1> counts_{};
   Queues queues_;
   std::optional<Slabs> slabs_;  // in a shared budget
@@ -242,9 +281,7 @@ class Ledger {
 void bind_ledger(py::module_& module) {
   py::class_<Ledger>(module, "Ledger")
       .def(py::init([](int64_t capacity, int32_t slab_pages) {
-        require(0 <= capacity && capacity <= INT32_MAX,
-                "block ids have 32 bits, so a group cannot have ", capacity, " blocks");
-        return std::make_unique<Ledger>(capacity, slab_pages);
+        return std::make_unique<Ledger>(checked_capacity(capacity), slab_pages);
       }))
       .def_property_readonly("size", &Ledger::count<kFree, kHeld>)
       .def_property_readonly("num_free", &Ledger::count<kFree>)
@@ -259,8 +296,9 @@ void bind_ledger(py::module_& module) {
              return self.slabs().lightest(count, max_weight);
            })
       .def("references", &Ledger::references)
-      .def("keys_of", &Ledger::keys_of)
-      .def("spare_among", &Ledger::spare_among)
+      .def_property_readonly("index", &Ledger::index)
+      .def("awaited", &Ledger::awaited)
+      .def("sort_out", &Ledger::sort_out)
       .def("keep", &Ledger::keep)
       .def("gain", &Ledger::gain)
       .def("lose", &Ledger::lose)
@@ -268,6 +306,7 @@ void bind_ledger(py::module_& module) {
       .def("release", &Ledger::release)
       .def("publish", &Ledger::publish)
       .def("unpublish", &Ledger::unpublish)
+      .def("change_awaited", &Ledger::change_awaited)
       .def("doom", &Ledger::doom)
       .def("take", &Ledger::take);
 }

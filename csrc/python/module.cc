@@ -71,6 +71,8 @@ PYBIND11_MODULE(_native, module) {
   module.def("to_dlpack", to_dlpack);
   module.def("offer_loan", offer_loan);
   bind_devices(module);
+  bind_key_index(module);
+  bind_block_queue(module);
   bind_ledger(module);
   bind_memory(module);
   bind_ops(module);

@@ -1,4 +1,4 @@
-// The order in which a pool gives up its blocks, or its slabs.
+// The order of blocks or slabs, such as that in which a pool gives them up.
 #pragma once
 
 #include <cstdint>
@@ -12,6 +12,10 @@ class Queues {
  public:
   Queues(int64_t num_items, int64_t num_queues)
       : num_items_(num_items), nodes_(num_items + num_queues) {
+    clear();
+  }
+
+  void clear() {
     for (uint32_t node = 0; node < nodes_.size(); ++node) nodes_[node] = {node, node};
   }
 

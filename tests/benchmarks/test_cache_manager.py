@@ -13,7 +13,7 @@ import pytest
 
 from fd_ops.cache import CacheLayout, CacheManager, ChunkRule, EventFeed, LayerGroup, WindowRule
 from tests.cache.engine import Engine, compute, serve, small_layout, state_group
-from tests.cache.tier_setups import MemoryStore
+from tests.cache.tier_setups import MemoryStore, StallingStore
 from tests.runner.tier_runs import from_each_tier, smollm2_prompts
 
 BLOCK_SIZE, TURN_BLOCKS = 16, 32
@@ -87,12 +87,13 @@ def capacity(benchmark):
 class Pauses:
     """The longest of each call, by the wall clock, so that waits for other threads count too."""
 
-    def __init__(self, manager, prompts):
+    def __init__(self, manager, prompts, salts=(None,), step=1 << 20):
         self.manager, self.prompts, self.longest = manager, prompts, Counter()
+        self.salts, self.step = itertools.cycle(salts), step
 
-    def timed(self, call, *arguments):
+    def timed(self, call, *arguments, **options):
         started = time.perf_counter()
-        result = call(*arguments)
+        result = call(*arguments, **options)
         milliseconds = 1e3 * (time.perf_counter() - started)
         self.longest[call.__name__] = max(self.longest[call.__name__], milliseconds)
         return result
@@ -100,11 +101,17 @@ class Pauses:
     def serve_until(self, done):
         manager, timed = self.manager, self.timed
         while not done():
-            lease = timed(manager.match, tokens := next(self.prompts))
+            lease = timed(manager.match, tokens := next(self.prompts), cache_salt=next(self.salts))
             while lease.computed_tokens < len(tokens):
-                timed(manager.allocate, lease, end := lease.step_end(len(tokens)))
+                end = lease.step_end(min(len(tokens), lease.computed_tokens + self.step))
+                timed(manager.allocate, lease, end)
                 timed(manager.commit, lease, end)
             timed(manager.release, lease)
+
+    def serve_during(self, call, *arguments):
+        with ThreadPoolExecutor(1) as thread:
+            self.serve_until((job := thread.submit(call, *arguments)).done)
+        job.result()
 
     def evict(self, count):
         self.serve_until(lambda: self.manager.stats().evicted_blocks > count)
@@ -149,8 +156,7 @@ def test_a_million_blocks_with_a_follower_that_asks_for_them_again(benchmark, ca
         pauses.evict(capacity // 2)
         assert feed.flush(600)
         pauses.timed(feed.resend)
-        with ThreadPoolExecutor(1) as thread:
-            pauses.serve_until(thread.submit(feed.flush, 600).done)
+        pauses.serve_during(feed.flush, 600)
 
     pauses.check(benchmark, scenario)
 
@@ -183,6 +189,39 @@ def test_a_million_blocks_with_a_store(benchmark, capacity):
             pauses.prompts = conversations(capacity)
 
         pauses.check(benchmark, scenario)
+
+
+class HungStore(StallingStore):
+    def purge(self, salt_id):
+        pass
+
+
+@pytest.mark.parametrize("traffic", ["whole prompts", "salted, block by block"])
+def test_a_million_blocks_that_wait_for_a_hung_store(benchmark, capacity, traffic):
+    """Most of the cache waits. Then a tenant is purged, and the store is given up."""
+    store = HungStore()
+    store.stall("put")
+    layout = small_layout(capacity, num_layers=1, block_size=BLOCK_SIZE)
+    with Engine(layout, tiers={"stores": [store], "store_timeout": 3600}) as engine:
+        manager, (writes,) = engine.manager, engine.tiers._stores.writes
+        options = dict(salts="abb", step=BLOCK_SIZE) if "salted" in traffic else {}
+        pauses = Pauses(manager, conversations(capacity), **options)
+
+        def scenario():
+            pauses.serve_until(lambda: manager.usage().free < capacity // 5)
+            pauses.timed(gc.collect)
+            pauses.serve_during(manager.purge, "b")
+            pauses.serve_until(lambda: manager.usage().free < capacity // 5)
+            writes.timeout, first_put = 0.01, store._resumed
+            store.stall("put")
+            first_put.set()  # the next one has the short time limit
+            pauses.serve_during(engine.tiers.flush)
+            assert manager.stats().save_errors > capacity // 2
+
+        try:
+            pauses.check(benchmark, scenario)
+        finally:
+            store.resume()
 
 
 class Decoding:
@@ -253,7 +292,7 @@ def test_a_decode_step_costs_the_same_at_any_length(benchmark, kind):
         print(f"\n{kind}, {calls}: {times}", end="")
     if not benchmark.disabled:
         assert all(long < 1.3 * short for _, short, long in costs.values())
-        assert kind != "full" or max(costs["batched"]) < 0.5
+        assert max(costs["batched"]) < 0.5
         assert all(np.divide(costs["single"], costs["batched"]) > 8)
 
 

@@ -89,7 +89,7 @@ class Server:
         """A lease may lag until a call of its own, which also ends its pace."""
         pools = [
             (
-                dict(pool.index),
+                pool.index.as_dict(),
                 list(map(pool.ledger.references, range(pool.capacity))),
                 pool.usage(),
             )
@@ -99,7 +99,7 @@ class Server:
             (
                 state.length,
                 state.room,
-                state._latest,
+                state.latest,
                 [(h.table, h.written) for h in state.holdings],
             )
             for state in (lease._state for lease in self.running)
@@ -118,8 +118,8 @@ class Server:
     def state_without_ids(self):
         pools = [
             (
-                {key: pool.ledger.references(block) for key, block in pool.index.items()},
-                pool._awaited,
+                {key: pool.ledger.references(block) for key, block in pool.index.as_dict().items()},
+                pool.ledger.awaited(),
                 pool.usage().held,
             )
             for pool in (tiered.device for tiered in self.manager._pools.values())
@@ -130,8 +130,8 @@ class Server:
         return pools, keys, sources, self.batch.seq_lens.tolist()
 
     def keys(self, group, blocks):
-        ledger = self.manager._pools[group].device.ledger
-        return [block >= 0 and ledger.keys_of([block]) for block in blocks.flat]
+        index = self.manager._pools[group].device.index
+        return [block >= 0 and index.keys_of([block]) for block in blocks.flat]
 
 
 def plain(value):

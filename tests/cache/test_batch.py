@@ -35,7 +35,7 @@ def test_prepare_copies_a_checkpoint_and_zeroes_a_new_state(framework, device):
     ssm = cache[2].tensors["ssm"]
     for block in range(len(ssm)):
         ssm[block] = block + 1.0
-    (checkpoint,) = manager._pools["state"].device.index.values()
+    (checkpoint,) = manager._pools["state"].device.index.as_dict().values()
     ends = {manager.match(prompt(name, 6)): 6 for name in (1, 2)}
     for lease in ends:
         manager.allocate(lease, 6)

@@ -174,7 +174,7 @@ def test_a_resend_ends_right_while_blocks_move_and_go(monkeypatch):
         for _ in range(4):
             follower.catch_up()
         pool = engine.manager._pools["model"]
-        tiers = {"device": pool.device.index, "host": pool.host.index}
+        tiers = {"device": pool.device.index.as_dict(), "host": pool.host.index.as_dict()}
         assert set(follower.blocks) == {("model", t, key) for t in tiers for key in tiers[t]}
         assert not names and len(pool.journal._blocks) == len(follower.blocks)
 

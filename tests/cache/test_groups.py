@@ -100,11 +100,11 @@ def test_a_hit_is_the_longest_length_at_which_every_group_can_resume():
     manager = CacheManager.from_layout(layout, eviction="lru")
     for choice in range(1 << 10):
         serve(manager, prompt(choice, 21))
-        keys = manager._pools["full"].device.index
-        keys = list(keys)[-5:]
+        keys = manager._chain(prompt(choice, 21), (), None, None).keys(20)
         lost = {"window": choice % 32, "chunk": choice // 32, "full": 16 * (choice % 3 == 0)}
         for name, bits in lost.items():
-            manager._pools[name].device.discard([k for n, k in enumerate(keys) if bits >> n & 1])
+            pool = manager._pools[name].device
+            pool.discard(pool.blocks_of([key for n, key in enumerate(keys) if bits >> n & 1]))
         want = max(
             length
             for length in range(0, 21, 4)

@@ -239,7 +239,9 @@ def test_bad_settings_are_named(options):
 
 def test_the_ledger_refuses_blocks_that_it_lacks():
     ledger = CacheManager(4, 4)._pools["model"].device.ledger
-    for call, block in product((ledger.hold, ledger.gain, ledger.doom, ledger.keys_of), (-1, 4)):
+    for call, block in product(
+        (ledger.hold, ledger.gain, ledger.unpublish, ledger.index.keys_of), (-1, 4)
+    ):
         with pytest.raises(IndexError):
             call([block])
     with pytest.raises(ValueError, match="has 4 blocks to give, not 5"):

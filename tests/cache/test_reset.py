@@ -6,7 +6,7 @@ import pytest
 
 from fd_ops.cache.manager.pools import leftovers
 
-from .engine import Engine, prompt
+from .engine import Engine, mixed_layout, prompt, serve
 from .follower import Follower
 from .tier_setups import LAYOUTS, MemoryStore, held
 
@@ -35,6 +35,19 @@ def test_it_is_empty_at_once_and_all_its_room_can_be_used(layout, identity, evic
         assert hits == [0, 0, 12, 12]
         engine.evict_all()
         assert not held(engine)
+
+
+def test_what_a_slab_has_gained_since_is_evicted_as_usual_when_it_changes_groups(monkeypatch):
+    monkeypatch.setattr(leftovers.Leftovers, "free", lambda *_: None)  # as in a large cache
+    with Engine(mixed_layout().fit(50_000), tiers={"num_host_blocks": 8}) as engine:
+        manager, pool = engine.manager, engine.manager._pools["full"]
+        serve(manager, prompt(0, 9))
+        manager.reset("new weights")
+        serve(manager, prompt(1, 13))
+        pool.device.surrender(pool.device.lightest(pool.capacity))
+        stats = manager.stats()
+        assert (stats.evicted_blocks, stats.swapped_out_blocks) == (3, 3)
+        assert manager.peek(prompt(1, 13)).host_tokens == 12
 
 
 @pytest.mark.parametrize("identities", [["weights"], ["new weights", "weights"]])
@@ -69,5 +82,7 @@ def test_blocks_that_take_the_keys_of_leftovers_stay_cached_and_have_events(layo
         assert manager.peek(request.tokens).device_tokens == 8
         follower.catch_up()
         assert set(follower.blocks) == {
-            (name, "device", key) for name, pool in pools.items() for key in pool.device.index
+            (name, "device", key)
+            for name, pool in pools.items()
+            for key in pool.device.index.as_dict()
         }

@@ -114,7 +114,7 @@ class Machine(RuleBasedStateMachine):
             (group, tier, key)
             for group, pool in self.manager._pools.items()
             for tier in ("device", "host")
-            for key in getattr(pool, tier).index
+            for key in getattr(pool, tier).index.as_dict()
         }
 
     @rule(number=NUMBERS)
@@ -201,13 +201,11 @@ class Machine(RuleBasedStateMachine):
             pools = [getattr(tiered, tier) for tiered in self.manager._pools.values()]
             slabs = []
             for pool in pools:
-                usage = pool.usage()
+                usage, index = pool.usage(), pool.index.as_dict()
                 held = [block for block in range(pool.capacity) if pool.ledger.references(block)]
-                cached = [
-                    block for block in pool.index.values() if not pool.ledger.references(block)
-                ]
+                cached = [block for block in index.values() if not pool.ledger.references(block)]
                 assert (usage.cached, usage.held) == (len(set(cached)), len(held))
-                assert pool.ledger.keys_of(list(pool.index.values())) == list(pool.index)
+                assert pool.index.find_each(list(index)) == list(index.values())
                 if self.engine.layout.shared:
                     unheld = pool.lightest(pool.capacity)
                     owned = unheld + list({block // pool.pages for block in held})
@@ -230,7 +228,7 @@ class Machine(RuleBasedStateMachine):
                 if stateful and request.lease.computed_tokens % 4 == 0 and request.committed:
                     continue  # it may have become a checkpoint
                 for block in table if stateful else table[request.computed // 4 :]:
-                    assert pool.ledger.references(block) == 1 and block not in pool.index.values()
+                    assert pool.ledger.references(block) == 1 and not pool.index.keys_of([block])
 
     def teardown(self):
         with self.folder, self.engine:
@@ -239,7 +237,7 @@ class Machine(RuleBasedStateMachine):
             for group, pool in product(self.engine.layout.groups, ("device", "host")):
                 assert self.manager.usage(pool, group=group.name).held == 0
             for tiered in self.manager._pools.values():
-                assert not tiered.device._awaited
+                assert not tiered.device.ledger.awaited()
 
 
 @pytest.mark.parametrize("examples", [6, pytest.param(40, marks=pytest.mark.slow)])

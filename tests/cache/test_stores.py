@@ -163,6 +163,35 @@ def test_a_late_write_stores_the_right_bytes_and_saving_goes_on(monkeypatch):
         assert engine.run(prompt(1, 5)).remote_tokens == 4
 
 
+@pytest.mark.parametrize(("method", "direction"), [("put", "writes"), ("get", "reads")])
+def test_a_store_that_hangs_in_one_method_is_in_doubt_until_that_answers(method, direction, caplog):
+    layout, names = small_layout(4), itertools.count()
+    store = stored(layout, StallingStore(), prompt(-1, 13))
+    with Engine(layout, tiers={"stores": [store], "store_timeout": 0.1}) as engine:
+        (line,) = getattr(engine.tiers._stores, direction)
+
+        def use():
+            engine.run(prompt(next(names), 16))
+            engine.run(prompt(-1, 13))
+            engine.tiers.flush()
+
+        store.stall(method)
+        for _ in range(2):
+            use()
+            eventually(lambda: not line.set_aside)
+            assert line.in_doubt
+        assert caplog.text.count(f"{line.name} are set aside: no answer") == 1
+        store.stall()
+        eventually(lambda: use() or not line.in_doubt)
+
+
+def test_offers_are_forgotten_with_their_uses():
+    with Engine(small_layout(16), tiers={"stores": [MemoryStore()]}) as engine:
+        assert [engine.run(prompt(1, 41)).cached_tokens for _ in range(2)] == [0, 40]
+        engine.tiers.flush()
+        assert not engine.tiers._movers["model"]._savers[0]._offered
+
+
 def test_the_queue_of_a_stuck_store_is_bounded(monkeypatch):
     monkeypatch.setattr(host_memory, "_QUEUE_BLOCKS", 8)
     monkeypatch.setattr(saver, "_PATIENCE_S", 0.01)
@@ -175,7 +204,7 @@ def test_the_queue_of_a_stuck_store_is_bounded(monkeypatch):
         for name in range(1, 100):
             serve(engine.manager, prompt(name, 16))
         (queue,) = engine.tiers._movers["model"]._savers
-        assert (len(queue._unsaved), len(queue._used)) == (4 + 8, 16)
+        assert (len(queue._waiting), len(queue._taken), len(queue._used)) == (4, 8, 16)
         store.resume()
     assert (len(store.blocks), engine.manager.stats().save_errors) == (12, 397 - 12)
 

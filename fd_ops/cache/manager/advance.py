@@ -5,10 +5,9 @@ behind, go to each pool together. A sequence that has no pace, as after a call o
 through the single calls.
 """
 
-from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import groupby
-from typing import TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -16,13 +15,11 @@ from fd_ops.cache.batch import Batch
 from fd_ops.cache.manager.books import Books
 from fd_ops.cache.manager.keys import pack_tokens
 from fd_ops.cache.manager.leases.builder import Span, build_batch, checked_span
-from fd_ops.cache.manager.leases.holding import Holding
 from fd_ops.cache.manager.leases.lease import Lease
 from fd_ops.cache.manager.leases.state import LeaseState
-from fd_ops.cache.manager.leases.tables import Tables
-from fd_ops.cache.manager.pools.tiered_pool import TieredPool
+from fd_ops.cache.manager.leases.tables import Groups, Tables
 
-_Holding = TypeVar("_Holding", bound=Holding)
+Due = tuple[list[LeaseState], list[int]]  # some of a step's sequences, and their lengths
 
 
 class Advance:
@@ -43,6 +40,7 @@ class Advance:
             raise ValueError("draft layers need the sampled tokens, so drafts excludes ahead")
         self._books, self._prefills, self._tables = books, prefills, tables
         self._pace = tables.pace(books.block_size, bool(ahead), bool(drafts))
+        self._moving = books.groups if drafts else books.required  # the groups that it commits
         self._leases = list(tokens)
         self._tokens = np.frombuffer(pack_tokens(list(tokens.values())), "<i4")
         self._states: list[LeaseState] = []
@@ -96,43 +94,40 @@ class Advance:
             self._books.on_failure(f"{error!r} in advance")
             raise
 
+    def _due(self, rows: list[int]) -> Due:
+        states = self._states
+        return [states[row] for row in rows], self._ends.take(rows).tolist()
+
     def _commit(self, filled: list[int], passed: list[int], alone: Iterable[int]) -> None:
         states, ends = self._states, self._ends
-        publishing = [row for row in filled if states[row].publishes]
-        for holdings in _by_pool([states[row].moving for row in publishing]).values():
+        publishing = self._due([row for row in filled if states[row].publishes])
+        for holdings, _, _ in _by_group(self._moving, *publishing):
             holdings[0].publish_each(holdings)
         if passed:
-            self._give_back(passed)
-        if tailed := [row for row in publishing if states[row].tails]:
-            self._keep_latest(tailed)
+            self._give_back(*self._due(passed))
+        if self._books.tails:
+            self._keep_latest(*publishing)
         for row in alone:
             if states[row].room:  # a fork has none, and nothing to commit
                 end = ends.item(row)
                 states[row].commit(end, end if self._pace.drafts else 0)
 
-    def _give_back(self, rows: list[int]) -> None:
-        states, pools = [self._states[row] for row in rows], defaultdict(list)
-        for state, end in zip(states, self._ends[rows].tolist(), strict=True):
-            for holding in state.passing:
-                holding.length = end
-                pools[holding.pool].append(holding)
-        for holdings in pools.values():
-            holdings[0].pass_each(holdings)
-        self._pace.schedule(states, [state.keeps_until() for state in states])
+    def _give_back(self, states: list[LeaseState], ends: list[int]) -> None:
+        groups = {place: pool for place, pool in self._moving.items() if not pool.keeps_all}
+        for holdings, owners, lengths in _by_group(groups, states, ends):
+            self._pace.schedule(owners, holdings[0].pass_each(holdings, lengths))
 
-    def _keep_latest(self, rows: list[int]) -> None:
-        states, copying = [self._states[row] for row in rows], []
-        for each in _by_pool([state.states for state in states]).values():
-            each[0].checkpoint_each(each)
-        for state, end in zip(states, self._ends[rows].tolist(), strict=True):
+    def _keep_latest(self, states: list[LeaseState], ends: list[int]) -> None:
+        for holdings, owners, lengths in _by_group(self._books.stateful, states, ends):
+            holdings[0].checkpoint_each(holdings)
+            # They go on in copies, whose sources the next commit gives back.
+            self._pace.schedule(owners, 0)
+            for state, length in zip(owners, lengths, strict=True):
+                state.room = length
+        for state, end in zip(states, ends, strict=True):
             state.note_resumable(end)
-            if state.states:  # they go on in copies, whose sources the next commit gives back
-                state.room = end
-                copying.append(state)
-        for tails in _by_pool([state.tails for state in states]).values():
-            tails[0].await_latest_each(tails)
-        if copying:
-            self._pace.schedule(copying, [0] * len(copying))
+        for holdings, owners, _ in _by_group(self._books.tails, states, ends):
+            holdings[0].await_latest_each(holdings, [state.latest for state in owners])
 
     def _allocate(self) -> list[int]:
         """Returns the rows that got no room."""
@@ -141,7 +136,7 @@ class Advance:
         short = [row for row, end in steps if end >= states[row].room or not states[row].pace]
         for pace, run in groupby(short, lambda row: states[row].pace):
             rows = list(run)
-            if pace and self._add_blocks([states[row] for row in rows]):
+            if pace and self._add_blocks(*self._due(rows)):
                 continue
             for row in rows:
                 states[row].miss_step()
@@ -149,9 +144,13 @@ class Advance:
                     starved.append(row)
         return starved
 
-    def _add_blocks(self, states: list[LeaseState]) -> bool:
+    def _add_blocks(self, states: list[LeaseState], ends: list[int]) -> bool:
         """Gives each its next block, unless one might lack room or have to wait for a store."""
-        pools = _by_pool([state.full_holdings() for state in states])
+        pools = {
+            holdings[0].pool: full
+            for holdings, _, lengths in _by_group(self._books.groups, states, ends)
+            if (full := holdings[0].full_among(holdings, lengths))
+        }
         demands = {pool.device: len(holdings) for pool, holdings in pools.items()}
         budget = self._books.memory.device
         if not budget.fits(demands) or any(k.mover.may_lose(len(v)) for k, v in pools.items()):
@@ -160,7 +159,7 @@ class Advance:
         for holdings in pools.values():
             holdings[0].grow_each(holdings)
         for state in states:
-            state.note_room(state.room + self._books.block_size)
+            state.room += self._books.block_size
         return True
 
     def _batch(self, prefills: list[Span], left_out: Collection[int]) -> Batch:
@@ -187,9 +186,15 @@ class Advance:
         return batch
 
 
-def _by_pool(holdings: Iterable[Iterable[_Holding]]) -> dict[TieredPool, list[_Holding]]:
-    pools = defaultdict(list)
-    for each in holdings:
-        for holding in each:
-            pools[holding.pool].append(holding)
-    return pools
+def _by_group(
+    groups: Groups, states: list[LeaseState], ends: list[int]
+) -> Iterator[tuple[list[Any], list[LeaseState], list[int]]]:
+    """Each group's holdings, with their sequences and lengths. Some may lack an optional group."""
+    for place, pool in groups.items() if states else ():
+        if not pool.rule.optional:
+            yield [state.holdings[place] for state in states], states, ends
+            continue
+        pairs = zip(states, ends, strict=True)
+        if found := [(h, s, end) for s, end in pairs for h in s.holdings if h.pool is pool]:
+            holdings, owners, lengths = zip(*found, strict=True)
+            yield list(holdings), list(owners), list(lengths)

@@ -56,9 +56,12 @@ class Books:
             group.name: TieredPool(group, block_size, self.memory, mover, self.totals.counts)
             for group, mover in zip(groups, movers, strict=True)
         }
-        places = list(enumerate(self.pools.values()))
+        self.groups = dict(enumerate(self.pools.values()))  # by their place in a lease
+        places = self.groups.items()
         self.required = {place: pool for place, pool in places if not pool.rule.optional}
         self.optional = {place: pool for place, pool in places if pool.rule.optional}
+        self.stateful = {place: pool for place, pool in places if pool.rule.stateful}
+        self.tails = {place: pool for place, pool in places if pool.rule.span} | self.stateful
         self._leases: dict[Lease, LeaseState] = {}
         self._last_batch: tuple[list[Lease], list[LeaseState]] = [], []  # of `states`
         self._feed: EventFeed | None = None

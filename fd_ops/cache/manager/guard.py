@@ -8,6 +8,9 @@ from typing import Any, TypeVar, cast
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 _Result = TypeVar("_Result")
 
+# A lock is not fair, so a long job sleeps between its steps, for a thread that waits to wake up.
+TURN_S = 1e-4
+
 
 class Errand(Exception):
     """Raised under the lock, with the books in order, by a call that needs the stores.

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, MutableMapping, Sequence
-from itertools import chain, takewhile
+from collections.abc import Iterable, Iterator, MutableMapping
+from itertools import chain
 from math import log2
 from typing import Any
 
@@ -19,13 +19,6 @@ def key_map(capacity: int) -> KeyMap:
 
 
 class _Plain(dict[bytes, Any]):
-    def count_leading(self, keys: Sequence[bytes]) -> int:
-        """How many keys it has before the first that it lacks."""
-        return len(list(takewhile(self.__contains__, keys)))
-
-    def get_each(self, keys: Iterable[bytes]) -> list[Any]:
-        return list(map(self.get, keys))
-
     def pop_each(self, keys: Iterable[bytes]) -> list[Any]:
         return list(map(self.pop, keys))
 
@@ -81,14 +74,6 @@ class _Sharded(MutableMapping[bytes, Any]):
 
     def popitem(self) -> tuple[bytes, Any]:
         return next(filter(None, self._dicts), {}).popitem()
-
-    def count_leading(self, keys: Sequence[bytes]) -> int:
-        shards = self._shards
-        return next((n for n, key in enumerate(keys) if key not in shards[key[0]]), len(keys))
-
-    def get_each(self, keys: Iterable[bytes]) -> list[Any]:
-        shards = self._shards
-        return [shards[key[0]].get(key) for key in keys]
 
     def pop_each(self, keys: Iterable[bytes]) -> list[Any]:
         shards = self._shards

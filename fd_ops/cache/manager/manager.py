@@ -17,7 +17,7 @@ from fd_ops.cache.manager.books import Books
 from fd_ops.cache.manager.clock import checked_clock
 from fd_ops.cache.manager.eviction import PolicyFactory, policy_factory
 from fd_ops.cache.manager.feed import EventFeed, check_feed
-from fd_ops.cache.manager.guard import Guard, exclusive
+from fd_ops.cache.manager.guard import TURN_S, Guard, exclusive
 from fd_ops.cache.manager.keys import Image, KeyChain, TokenIds
 from fd_ops.cache.manager.leases.builder import batch_of, checked_span
 from fd_ops.cache.manager.leases.lease import Lease
@@ -32,7 +32,6 @@ from fd_ops.runtime.scalars import check_integer
 PoolName = Literal["device", "host", "draft", "draft_host"]
 _PREFETCH_THREADS = 16
 _NO_HINT = Retention()
-_TURN_S = 1e-4  # a lock is not fair, so a thread that waits for it needs time to wake up
 
 
 class CacheManager:
@@ -458,9 +457,11 @@ class CacheManager:
             raise TypeError(f"cache_salt must be a string, got {cache_salt!r}")
         seconds = check_seconds(timeout, "timeout", positive=True)
         tenant = self._guard.run(self._books.bar, cache_salt)
-        while self._guard.run(self._books.discard_some, cache_salt, tenant):
-            time.sleep(_TURN_S)
         assert tenant.salt_id is not None
+        for pool in self._pools.values():  # first, so that no allocation waits for these saves
+            pool.mover.cancel_saves(tenant.salt_id)
+        while self._guard.run(self._books.discard_some, cache_salt, tenant):
+            time.sleep(TURN_S)
         self._books.tiers._purge(tenant.salt_id, seconds)
         self._books.tenants.admit(cache_salt, tenant)
 

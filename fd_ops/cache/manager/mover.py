@@ -31,9 +31,9 @@ class StoredBlock(NamedTuple):
 class BlockMover:
     """Moves the blocks of one group. Moves take effect in the order of the calls.
 
-    `find`, `read_ahead`, `load` and `make_room` wait for the stores, so they are never called under
-    the manager's lock. This base moves nothing and stores nothing, as a simulation needs.
-    Keys come as `Tenant.marked` makes them.
+    `find`, `read_ahead`, `load`, `make_room` and `cancel_saves` can take long, so they are never
+    called under the manager's lock. This base moves nothing and stores nothing, as a simulation
+    needs. Keys come as `Tenant.marked` makes them.
     """
 
     def __init__(self, num_host_blocks: int = 0) -> None:
@@ -72,6 +72,9 @@ class BlockMover:
     def claim(self, blocks: Sequence[int]) -> None:
         """Returns when these device blocks may be overwritten without spoiling a save."""
 
+    def cancel_saves(self, salt_id: str) -> None:
+        """Drops a salt's blocks from the stores' queues."""
+
     def may_lose(self, count: int) -> bool:
         """Whether claiming so many blocks now could cost a store some of its saves."""
         return False
@@ -106,7 +109,7 @@ class Tiers:
         return [BlockMover(self.num_host_blocks if g.num_blocks else 0) for g in groups]
 
     def _purge(self, salt_id: str, timeout: float) -> None:
-        """Deletes a salt's blocks from the stores, and from their queues. It waits for them."""
+        """Deletes a salt's blocks from the stores, after `cancel_saves`. It waits for them."""
 
 
 def slabs_for_each(num_blocks: int, slab_pages: Iterable[int]) -> int:

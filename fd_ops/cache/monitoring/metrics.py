@@ -32,7 +32,7 @@ _FAMILIES = {name: ("counter", text) for name, text in _TOTALS.items()} | {
     "blocks": ("gauge", "Free, cached and held blocks."),
     "store_call_seconds": ("histogram", "How long the calls to a store took."),
     "store_call_errors": ("counter", "Calls to a store that raised."),
-    "store_set_aside": ("gauge", "1 while a store is not used because it did not answer."),
+    "store_set_aside": ("gauge", "1 from a late call until the store answers such a call in time."),
 }
 
 _Sample = tuple[str, str, dict[str, str], float]  # a family, a suffix, labels and a value
@@ -111,7 +111,7 @@ def _stores(manager: CacheManager) -> Iterator[_Sample]:
     for index, (read, write) in enumerate(zip(reads, writes, strict=True)):
         store = {"store": str(index), "tier": read.store.tier}
         for direction, line in (("read", read), ("write", write)):
-            yield "store_set_aside", "", store | {"direction": direction}, int(line.set_aside)
+            yield "store_set_aside", "", store | {"direction": direction}, int(line.in_doubt)
         for method, calls in read.store.calls().items():
             labels = store | {"call": method}
             yield "store_call_errors", "_total", labels, calls.errors

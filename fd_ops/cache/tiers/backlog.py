@@ -1,62 +1,65 @@
 """The device blocks that a store is yet to get."""
 
-import sys
+import math
 from collections import OrderedDict, deque
-from collections.abc import Iterable, Iterator
-from itertools import chain, islice
+from collections.abc import Iterable, Sequence
 
+from fd_ops._native import BlockQueue
+from fd_ops.cache.manager.tenants import salt_id_of, salted
 from fd_ops.runtime.streams import Event
 
 _MOST_HURRIED = 4096
 
 
 class Backlog:
-    """Each block's key, and the event after which it is written, oldest first.
+    """Each block's key and *ticket*, oldest first. A ticket stands for the write of its blocks.
 
-    A slow store can leave a whole cache here. So it adds no object for each block, which the
-    garbage collector would walk, and no large dictionary, which would pause to grow.
+    A slow store can leave a whole cache here, so they are in a `BlockQueue`, which has no Python
+    object to free or to collect. A write's event is kept only until it is done.
     """
 
     def __init__(self, num_blocks: int) -> None:
-        self._keys: OrderedDict[Event, dict[int, bytes]] = OrderedDict()
-        # The rest only leads into `_keys`, and may be out of date.
-        self._events: list[Event | None] = [None] * num_blocks
-        self._hurried: deque[int] = deque(maxlen=_MOST_HURRIED)
+        self.last_ticket = 0
+        self._queue = BlockQueue(num_blocks)
+        self._index = self._queue.index
+        self._writes: OrderedDict[int, Event] = OrderedDict()  # by ticket
+        self._hurried: deque[int] = deque(maxlen=_MOST_HURRIED)  # some may have left
 
-    def __bool__(self) -> bool:
-        return any(self._keys.values())
+    def __len__(self) -> int:
+        return len(self._index)
 
-    def __contains__(self, block: int) -> bool:
-        return (event := self._events[block]) is not None and block in self._keys.get(event, ())
+    @property
+    def first_ticket(self) -> float:
+        """That of the oldest block, or infinity."""
+        return min(map(self._queue.ticket_of, self._queue.oldest(1)), default=math.inf)
 
-    def count(self, most: int = sys.maxsize) -> int:
-        """It stops counting at `most`."""
-        total = 0
-        for keys in self._keys.values():
-            if (total := total + len(keys)) >= most:
-                return most
-        return total
+    def new_ticket(self, written: Event) -> int:
+        while self._writes and next(iter(self._writes.values())).done():
+            self._writes.popitem(last=False)
+        self.last_ticket += 1
+        self._writes[self.last_ticket] = written
+        return self.last_ticket
 
-    def items(self) -> Iterator[tuple[int, bytes]]:
-        return chain.from_iterable(keys.items() for keys in self._keys.values())
+    def writes_of(self, blocks: Iterable[int]) -> list[Event]:
+        """The events to wait for before these blocks are read."""
+        tickets = set(map(self._queue.ticket_of, blocks))
+        return [self._writes[ticket] for ticket in tickets if ticket in self._writes]
 
-    def written(self, block: int) -> Event:
-        if (event := self._events[block]) is None:
-            raise KeyError(block)
-        return event
+    def among(self, blocks: Sequence[int]) -> list[int]:
+        return self._queue.among(blocks)
 
-    def add(self, block: int, key: bytes, written: Event) -> None:
-        if block in self:
-            self.pop(block)
-        self._events[block] = written
-        self._keys.setdefault(written, {})[block] = key
+    def blocks_of(self, keys: Sequence[bytes]) -> list[int]:
+        """Those that wait with these keys."""
+        return [block for block in self._index.find_each(keys) if block is not None]
 
-    def pop(self, block: int) -> bytes:
-        keys = self._keys[event := self.written(block)]
-        key, self._events[block] = keys.pop(block), None
-        if not keys:
-            del self._keys[event]
-        return key
+    def add(self, keys: Sequence[bytes], blocks: Sequence[int], ticket: int) -> None:
+        """A key that is here already keeps its block."""
+        self._queue.add(keys, list(map(salt_id_of, keys)), blocks, ticket)
+
+    def pop(self, block: int) -> tuple[bytes, int]:
+        """Its key and its ticket."""
+        key, salt_id, ticket = self._queue.pop(block)
+        return salted(key, salt_id), ticket
 
     def hurry(self, blocks: Iterable[int]) -> None:
         """Puts these first, and the last of them at the very front."""
@@ -66,10 +69,11 @@ class Backlog:
         """At most so many, which the caller pops."""
         blocks: dict[int, None] = {}
         while self._hurried and len(blocks) < count:
-            if (block := self._hurried.popleft()) in self:
-                blocks[block] = None
-        oldest = (block for block, _ in self.items() if block not in blocks)
-        return [*blocks, *islice(oldest, count - len(blocks))]
+            blocks |= dict.fromkeys(self.among([self._hurried.popleft()]))
+        return [*blocks | dict.fromkeys(self._queue.oldest(count))][:count]
+
+    def drop_salted(self, salt_id: str, blocks: range) -> None:
+        self._queue.remove_salted(salt_id, blocks.start, blocks.stop)
 
     def clear(self) -> None:
-        self._keys.clear()
+        self._queue.clear()

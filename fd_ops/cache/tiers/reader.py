@@ -31,7 +31,7 @@ class Reader:
             if line.set_aside or not missing:
                 continue
             try:
-                found = line.call(line.store.contains, [keys[index] for index in missing])
+                found = line.contains([keys[index] for index in missing])
             except OSError:
                 self._count_error()
                 continue

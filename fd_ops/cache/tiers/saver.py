@@ -9,10 +9,10 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from itertools import compress
-from time import monotonic
+from time import monotonic, sleep
 
 from fd_ops.cache.daemons import Daemons
-from fd_ops.cache.manager.key_map import key_map
+from fd_ops.cache.manager.guard import TURN_S
 from fd_ops.cache.manager.tenants import salt_id_of
 from fd_ops.cache.tiers.backlog import Backlog
 from fd_ops.cache.tiers.line import Line
@@ -26,6 +26,7 @@ _BATCH = 64  # blocks in a put, unless that is more than a quarter of the slots
 _PATIENCE_S = 5.0  # the most that a request waits for saves at a time
 _PUT_TIMEOUTS = 3  # a late put costs the whole backlog, and a healthy disk can stall for seconds
 _MAX_USES, _USES_BATCH = 1 << 15, 256
+_PURGE_STEP = 1 << 15  # blocks, which take a few milliseconds to drop
 _CLOSING_S = 20.0  # the most that closing and exiting wait for a store that gets nothing done
 
 
@@ -53,15 +54,15 @@ class Saver:
         self._swapper, self._num_slots, self._settle = swapper, num_slots, settle
         self._batch = max(1, min(_BATCH, num_slots // 4))
         self._free = list(reversed(range(num_slots)))
-        self._waiting = Backlog(num_blocks)
-        self._copying: dict[int, bytes] = {}  # device blocks that the thread is reading
+        self._num_blocks, self._waiting = num_blocks, Backlog(num_blocks)
+        self._copying: set[int] = set()  # device blocks that the thread is reading
         self._staged: OrderedDict[int, bytes] = OrderedDict()  # by slot
-        self._putting: dict[int, bytes] = {}  # the same, of the running put
-        # The keys of all these, and the blocks in which they waited.
-        self._unsaved = key_map(num_blocks)
+        self._taken: dict[
+            bytes, int
+        ] = {}  # the keys and tickets that have left the backlog, unsaved
         self._lent: dict[int, bytes] = {}  # the slots that a put reads, even a late one
         self._used: OrderedDict[bytes, int | None] = OrderedDict()  # and its block, if offered
-        self._offered = Backlog(num_blocks)
+        self._offered: dict[int, tuple[bytes, int]] = {}  # those blocks' keys and tickets
         self._lock = threading.RLock()  # Ctrl-C in `with self._changed` could leave it locked
         self._changed = threading.Condition(self._lock)
         self._thread = Daemons(1, "fd-ops saver")
@@ -71,94 +72,98 @@ class Saver:
         self._stuck = False  # it has not since a request gave up waiting
         _savers.add(self)
 
-    def save(self, keys: Iterable[bytes], blocks: Iterable[int], written: Event) -> None:
+    def save(self, keys: Sequence[bytes], blocks: Sequence[int], written: Event) -> None:
         with self._lock:
-            for key, block in zip(keys, blocks, strict=True):
-                self._queue(block, key, written)
+            self._queue(keys, blocks, self._waiting.new_ticket(written))
             self._wake()
 
     def offer(self, keys: Iterable[bytes], blocks: Iterable[int], written: Event) -> None:
         """These blocks are saved if the next `refresh` finds that the store lacks them."""
         with self._lock:
+            ticket = self._waiting.new_ticket(written)
             for key, block in zip(keys, blocks, strict=True):
                 self._used[key] = block
-                if block not in self._offered:
-                    self._offered.add(block, key, written)
+                self._offered.setdefault(block, (key, ticket))
 
     def refresh(self, keys: Sequence[bytes]) -> None:
         with self._lock:
             for key in reversed(keys):
                 self._used[key] = self._used.pop(key, None)
             while len(self._used) > _MAX_USES:
-                self._used.popitem(last=False)
+                if (block := self._used.popitem(last=False)[1]) is not None:
+                    self._offered.pop(block, None)
             self._wake()
 
     def claim(self, blocks: Sequence[int], stream: Callable[[], Stream]) -> None:
         """Lets the current `stream` overwrite these blocks. It waits for no store."""
         with self._lock:
-            for block in [block for block in blocks if block in self._offered]:
-                self._offered.pop(block)
+            for block in blocks:
+                self._offered.pop(block, None)
             # A sequence is evicted from its end, and its beginning is worth most.
-            if leaving := [block for block in reversed(blocks) if block in self._waiting]:
+            if leaving := self._waiting.among(blocks)[::-1]:
                 self._stage_now(leaving[: len(self._free)], stream())
-                late = [self._waiting.pop(b) for b in leaving if b in self._waiting]
-                self._lose(late, "its queue is full")
-            self._changed.wait_for(lambda: self._copying.keys().isdisjoint(blocks))
+                late = [self._waiting.pop(block) for block in self._waiting.among(leaving)]
+                self._count_lost(len(late), "its queue is full")
+            self._changed.wait_for(lambda: self._copying.isdisjoint(blocks))
 
     def may_lose(self, count: int) -> bool:
         """Whether claiming so many blocks could overflow the queue."""
         with self._lock:
-            return self._waiting.count(count) > len(self._free)
+            return min(count, len(self._waiting)) > len(self._free)
 
     def make_room(self, blocks: Sequence[int]) -> None:
         """Saves these blocks first, and waits until the queue can take the rest of them."""
         waiting = self._waiting
         with self._lock:
-            self._waiting.hurry(leaving := [block for block in blocks if block in waiting])
-            self._await(lambda: sum(block in waiting for block in leaving) <= len(self._free))
+            waiting.hurry(leaving := waiting.among(blocks))
+            self._await(lambda: len(waiting.among(leaving)) <= len(self._free))
 
     def is_saving(self, keys: Sequence[bytes]) -> bool:
-        return any(key in self._unsaved for key in keys)
+        with self._lock:
+            return bool(self._waiting.blocks_of(keys)) or not self._taken.keys().isdisjoint(keys)
 
     def await_saves(self, keys: Sequence[bytes]) -> None:
         with self._lock:
-            unsaved = self._unsaved  # a sequence's beginning is worth most
-            self._waiting.hurry(unsaved[key] for key in reversed(keys) if key in unsaved)
+            # A sequence's beginning is worth most.
+            self._waiting.hurry(reversed(self._waiting.blocks_of(keys)))
             self._await(lambda: not self.is_saving(keys))
 
     def _await(self, done: Callable[[], bool]) -> None:
-        if not self._stuck:
+        if not self._stuck and not self._line.in_doubt:
             self._stuck = not self._changed.wait_for(done, min(_PATIENCE_S, self._line.timeout))
 
-    def cancel(self, salt_id: str, timeout: float) -> bool:
-        """Drops a salt's blocks. False if some are still being written after `timeout` seconds."""
-
-        def ours(key: bytes) -> bool:
-            return salt_id_of(key) == salt_id
-
+    def cancel(self, salt_id: str) -> None:
+        """Drops a salt's blocks, a step at a time."""
         with self._lock:
-            for block in [block for block, key in self._waiting.items() if ours(key)]:
-                self._forget([self._waiting.pop(block)])
-            for slot in [slot for slot, key in self._staged.items() if ours(key)]:
-                self._forget([self._staged.pop(slot)])
-                self._free.append(slot)
-            for block in [block for block, key in self._offered.items() if ours(key)]:
-                self._offered.pop(block)
+            offers = self._offered.items()
+            self._offered = {b: offer for b, offer in offers if salt_id_of(offer[0]) != salt_id}
+        for start in range(0, self._num_blocks, _PURGE_STEP):
+            with self._lock:
+                self._waiting.drop_salted(salt_id, range(start, start + _PURGE_STEP))
+            sleep(TURN_S)
+        with self._lock:
+            self._unstage(
+                [slot for slot, key in self._staged.items() if salt_id_of(key) == salt_id]
+            )
             self._changed.notify_all()
-            taken = set(filter(ours, self._unsaved))  # by the thread
+
+    def await_cancelled(self, salt_id: str, timeout: float) -> bool:
+        """False if some of the salt's blocks are still being written after `timeout` seconds."""
+        with self._lock:
             return self._changed.wait_for(
-                lambda: taken.isdisjoint(self._unsaved) and not any(map(ours, self._lent.values())),
+                lambda: salt_id not in map(salt_id_of, [*self._taken, *self._lent.values()]),
                 timeout,
             )
 
     def flush(self, closing_since: float | None) -> None:
         """Returns when it is idle. While other threads keep it busy, only earlier saves count."""
         with self._lock:
-            wakes, earlier = self._num_wakes, set(self._unsaved)
+            wakes, ticket = self._num_wakes, self._waiting.last_ticket
 
             def done() -> bool:
-                others_add = self._num_wakes > wakes
-                return not self._busy or (others_add and earlier.isdisjoint(self._unsaved))
+                if not self._busy or self._num_wakes == wakes:
+                    return not self._busy
+                return min([self._waiting.first_ticket, *self._taken.values()]) > ticket
 
             while not done():
                 if closing_since is None:
@@ -175,14 +180,23 @@ class Saver:
         self._thread.shutdown()
         self._swapper.close()
 
-    def _queue(self, block: int, key: bytes, written: Event) -> None:
-        if key not in self._unsaved:
-            self._waiting.add(block, key, written)
-            self._unsaved[key] = block
+    def _queue(self, keys: Sequence[bytes], blocks: Sequence[int], ticket: int) -> None:
+        new = [key not in self._taken for key in keys]
+        self._waiting.add(list(compress(keys, new)), list(compress(blocks, new)), ticket)
+
+    def _take(self, blocks: list[int]) -> dict[int, bytes]:
+        """Gives each of these waiting blocks a slot. Returns their keys, by slot."""
+        tickets = dict(map(self._waiting.pop, blocks))
+        self._taken |= tickets
+        return {self._free.pop(): key for key in tickets}
+
+    def _unstage(self, slots: list[int]) -> None:
+        self._forget([self._staged.pop(slot) for slot in slots])
+        self._free += slots
 
     def _forget(self, keys: Iterable[bytes]) -> None:
         for key in keys:
-            self._unsaved.pop(key, None)
+            self._taken.pop(key, None)
 
     def _wake(self) -> None:
         self._num_wakes += 1
@@ -199,11 +213,10 @@ class Saver:
     def _stage_now(self, blocks: list[int], stream: Stream) -> None:
         if not blocks:
             return
-        for written in set(map(self._waiting.written, blocks)):
+        for written in self._waiting.writes_of(blocks):
             stream.wait(written)
         self._swapper.swap_out(blocks, self._free[: -len(blocks) - 1 : -1]).wait()
-        for block in blocks:
-            self._staged[self._free.pop()] = self._waiting.pop(block)
+        self._staged |= self._take(blocks)
 
     def _work(self) -> None:
         while turn := self._next_turn():
@@ -221,7 +234,7 @@ class Saver:
             if saves:
                 return self._save_batch
             self._busy = False
-            self._unsaved.clear()  # Ctrl-C in a caller may have left some
+            self._taken.clear()  # Ctrl-C in a caller may have left some
             self._changed.notify_all()
             return None
 
@@ -229,15 +242,14 @@ class Saver:
         if not self._staged:
             self._stage_batch()
         with self._lock:
-            count = min(self._batch, len(self._staged))
+            # A put that hangs keeps its slots, so a store in doubt gets a single block.
+            count = min(1 if self._line.in_doubt else self._batch, len(self._staged))
             batch = dict(self._staged.popitem(last=False) for _ in range(count))
             self._lent |= batch
-            self._putting = batch
         if batch:
             self._put(batch)
             with self._lock:
                 self._forget(batch.values())
-                self._putting = {}
 
     def _stage_batch(self) -> None:
         with self._lock:
@@ -246,9 +258,8 @@ class Saver:
             if not self._free:
                 return self._drop_all("its queue is full of writes that never ended")
             blocks = self._waiting.next_blocks(min(self._batch, len(self._free)))
-            events = set(map(self._waiting.written, blocks))
-            batch = {self._free.pop(): self._waiting.pop(block) for block in blocks}
-            self._copying = dict(zip(blocks, batch.values(), strict=True))
+            events = self._waiting.writes_of(blocks)
+            batch, self._copying = self._take(blocks), set(blocks)
         try:
             for written in events:
                 written.synchronize()
@@ -259,14 +270,14 @@ class Saver:
             batch = {}
         with self._lock:
             self._staged.update(batch)
-            self._copying = {}
+            self._copying = set()
             self._changed.notify_all()
 
     def _put(self, batch: dict[int, bytes]) -> None:
         line, slots, put = self._line, list(batch), None
         try:
             keys = self._store_keys(batch.values())
-            missing = [not found for found in line.call(line.store.contains, keys)]
+            missing = [not found for found in line.contains(keys)]
             if slots := list(compress(slots, missing)):
                 buffers = [self._swapper.host_block(slot) for slot in slots]
                 put = line.start(line.store.put, list(compress(keys, missing)), buffers)
@@ -283,24 +294,27 @@ class Saver:
         with self._lock:
             count = min(_USES_BATCH, len(self._used))
             uses = [self._used.popitem(last=False) for _ in range(count)][::-1]
+            offers = {b: self._offered[b] for _, b in uses if b in self._offered}
+        lacked: set[int | None] = set()
         with suppress(Exception):  # nothing is lost that the next use would not bring back
             keys = self._store_keys(key for key, _ in uses)
-            found = self._line.call(self._line.store.contains, keys)
+            found = self._line.contains(keys)
             self._note_answer()
-            lacked = [block for (_, block), here in zip(uses, found, strict=True) if not here]
-            if offered := [block for block in lacked if block is not None]:
-                self._save_again(offered)
+            missing = {block for (_, block), here in zip(uses, found, strict=True) if not here}
+            if not missing.isdisjoint(offers):
+                self._settle()
+            lacked = missing
+        self._end_offers(offers, lacked)
 
-    def _save_again(self, blocks: list[int]) -> None:
-        offered = self._offered
+    def _end_offers(self, offers: dict[int, tuple[bytes, int]], lacked: set[int | None]) -> None:
         with self._lock:
-            offers = {b: offered.written(b) for b in blocks if b in offered}
-        self._settle()
-        with self._lock:
-            for block in blocks:
-                # If it has been claimed, it is gone or has a later event.
-                if block in offered and offered.written(block) is offers.get(block):
-                    self._queue(block, offered.pop(block), offers[block])
+            for block, (key, ticket) in offers.items():
+                if self._offered.get(block) != (key, ticket):  # it has been claimed
+                    continue
+                if block in lacked:
+                    self._queue([key], [block], ticket)
+                if self._used.get(key) != block:
+                    del self._offered[block]
 
     def _note_answer(self) -> None:
         with self._lock:
@@ -314,14 +328,10 @@ class Saver:
             self._changed.notify_all()
 
     def _drop_all(self, cause: str) -> None:
-        """It takes no step for each block, since they may be a million."""
-        self._count_lost(len(self._staged) + self._waiting.count(), cause)
-        taken = [*self._copying.values(), *self._putting.values()]
-        kept = {key: self._unsaved[key] for key in taken if key in self._unsaved}
-        self._free += self._staged
-        for queue in (self._staged, self._waiting, self._used, self._offered, self._unsaved):
+        self._count_lost(len(self._staged) + len(self._waiting), cause)
+        self._unstage(list(self._staged))
+        for queue in (self._waiting, self._used, self._offered):
             queue.clear()
-        self._unsaved.update(kept)
 
     def _lose(self, keys: list[bytes], cause: object) -> None:
         with self._lock:

@@ -155,9 +155,13 @@ class StoreMover(HostMover):
         for saver in self._each_saver():
             saver.make_room(blocks)
 
-    def cancel_saves(self, store: int, salt_id: str, timeout: float) -> bool:
+    def cancel_saves(self, salt_id: str) -> None:
+        for saver in self._each_saver():
+            saver.cancel(salt_id)
+
+    def await_cancelled(self, store: int, salt_id: str, timeout: float) -> bool:
         """Whether no block of this salt can reach that store any more."""
-        return self._each_saver()[store].cancel(salt_id, timeout)
+        return self._each_saver()[store].await_cancelled(salt_id, timeout)
 
     def flush(self, closing_since: float | None = None) -> None:
         super().flush()

@@ -127,7 +127,7 @@ class CacheTiers(Tiers):
     def _purge_store(self, index: int, salt_id: str, timeout: float) -> None:
         movers = [mover for mover in self._movers.values() if isinstance(mover, StoreMover)]
         settled = [
-            mover.cancel_saves(index, salt_id, timeout / 2 / len(movers)) for mover in movers
+            mover.await_cancelled(index, salt_id, timeout / 2 / len(movers)) for mover in movers
         ]
         if (purge := self._stores.writes[index].store.purge) is None:
             raise OSError("it has no purge method")

@@ -90,7 +90,7 @@ class Holding:
         """Holds the absent blocks that are on the device, where another lease may have put them."""
         device = self.pool.device
         keys = [self.written[position] for position in self._absent]
-        here = [block is not None for block in device.index.get_each(keys)]
+        here = [block is not None for block in device.index.find_each(keys)]
         held = device.hold(list(compress(keys, here)))
         for position, block in zip(compress(self._absent, here), held, strict=True):
             self.blocks[position] = block
@@ -137,20 +137,19 @@ class Holding:
     @property
     def sole_reader(self) -> bool:
         """Whether `seize` can save that copy."""
-        return (block := self._to_copy()) != NO_BLOCK and self.pool.device.ledger.references(
-            block
-        ) == 1
+        ledger = self.pool.device.ledger
+        return (block := self._to_copy()) != NO_BLOCK and ledger.references(block) == 1
 
     def seize(self) -> None:
         """Takes the shared block out of the cache, to write to it."""
         block = self._to_copy()
         self.pool.mover.claim([block])
-        self.pool.device.discard(self.pool.device.ledger.keys_of([block]))
+        self.pool.device.discard([block])
         self._own_last_block()
 
     def _seize_if_private(self) -> None:
         """As when the other side of a fork has made its copy, or has ended."""
-        if self.sole_reader and not self.pool.device.ledger.keys_of([self._to_copy()]):
+        if self.sole_reader and not self.pool.device.index.keys_of([self._to_copy()]):
             self.seize()
 
     def _lacking(self, num_tokens: int) -> Sequence[int]:
@@ -229,9 +228,11 @@ class Holding:
         else:  # a chunk that another process computes to its end needs no block
             self.blocks += no_blocks(-(-num_tokens // self.pool.block_size) - len(self.blocks))
 
-    def is_full(self, num_tokens: int) -> bool:
-        """Whether a sequence that decodes needs a block for the token after these."""
-        return len(self.blocks) * self.pool.block_size <= num_tokens
+    @staticmethod
+    def full_among(holdings: Sequence[Holding], lengths: list[int]) -> list[Holding]:
+        """Those of one group that need a block for the token after these lengths."""
+        size, pairs = holdings[0].pool.block_size, zip(holdings, lengths, strict=True)
+        return [holding for holding, length in pairs if len(holding.blocks) * size <= length]
 
     @classmethod
     def grow_each(cls, holdings: Sequence[Holding]) -> None:
@@ -316,7 +317,7 @@ class Holding:
         if self._copy_source is not None:
             self.drop_copy_source()
         if passed := num_tokens >= self.keeps_until():
-            self.pass_each([self])
+            self.pass_each([self], [num_tokens])
         return passed
 
     def keeps_until(self) -> int:
@@ -324,16 +325,21 @@ class Holding:
         return self.pool.passed_at(self.start)
 
     @staticmethod
-    def pass_each(holdings: Sequence[Holding]) -> None:
-        """Gives back the blocks that one group's holdings no longer need at their lengths."""
+    def pass_each(holdings: Sequence[Holding], lengths: list[int]) -> list[int]:
+        """Gives back the blocks that one group's holdings no longer need at these lengths.
+
+        Returns what `keeps_until` now answers for each.
+        """
         pool, behind = holdings[0].pool, []
-        for holding in holdings:
-            blocks, start = holding.blocks, pool.needed(holding.length).start
-            for position in range(holding.start, start):
+        for holding, start in zip(holdings, starts := pool.first_blocks(lengths), strict=True):
+            blocks, position = holding.blocks, holding.start
+            while position < start:
                 behind.append(blocks[position])
                 blocks[position] = NO_BLOCK
+                position += 1
             holding.start = start
         holdings[0]._give_back(behind)
+        return list(map(pool.passed_at, starts))
 
     def fork(self, length: int) -> Holding:
         """A second holding of the first `length` tokens, which are committed."""
@@ -364,7 +370,7 @@ class Holding:
         self.drop_copy_source()
         keys, blocks = self._held_from(self.start)
         findable = []
-        if device.index.get_each(keys) != blocks:
+        if device.index.find_each(keys) != blocks:
             # Where a twin was published first, it takes our block's place; if it has been evicted
             # since, ours takes its place.
             self._describe(range(self.start, len(self.written)))

@@ -6,6 +6,8 @@ from itertools import repeat
 import numpy as np
 from numpy.typing import NDArray
 
+from fd_ops.cache.manager.pools.tiered_pool import LONGEST
+
 Ints = NDArray[np.int64]
 
 
@@ -27,7 +29,7 @@ class Pace:
         self._vacant: list[int] = []
         self._last_asked: tuple[Sequence[Hashable], Ints] | None = None  # of `seats_of`
         self._lengths = np.zeros(1, np.int64)  # that are committed
-        self._keeps_until = np.zeros(1, np.int64)  # the length at which it gives a block back
+        self._keeps_until = np.full(1, LONGEST)  # the length at which it gives a block back
         self._counts = np.zeros(1, np.int64)  # of the tokens that its lease lacks
         self._tokens = np.zeros((1, block_size), "<i4")
 
@@ -52,21 +54,25 @@ class Pace:
     def length_of(self, sequence: Hashable) -> int:
         return self._lengths.item(self._seats.get(sequence, 0))
 
-    def schedule(self, sequences: Iterable[Hashable], keeps_until: Sequence[int]) -> None:
-        self._keeps_until.put(list(map(self._seats.__getitem__, sequences)), keeps_until)
+    def schedule(self, sequences: Iterable[Hashable], lengths: list[int] | int) -> None:
+        """They have a block to give back at these lengths, if not before."""
+        seats = np.array(list(map(self._seats.__getitem__, sequences)))
+        self._keeps_until[seats] = np.minimum(self._keeps_until[seats], lengths)
 
     def step(self, seats: Ints, tokens: NDArray[np.int32]) -> tuple[Ints, list[int], list[int]]:
         """Notes a token for each seat.
 
         Returns their lengths, and the rows that have filled a block, and that have passed one.
+        The latter need a new `schedule`.
         """
         counts, lengths = self._counts[seats], self._lengths[seats] + 1
-        self._tokens.put(seats * self.block_size + counts, tokens)
+        self._tokens[seats, counts] = tokens
         self._counts[seats], self._lengths[seats] = counts + 1, lengths
         self._counts[0] = self._lengths[0] = 0
-        filled = (lengths % self.block_size == 0) & (seats > 0)
-        passed = (lengths >= self._keeps_until[seats]) & (seats > 0)
-        return lengths, filled.nonzero()[0].tolist(), passed.nonzero()[0].tolist()
+        filled = ((lengths % self.block_size == 0) & (seats > 0)).nonzero()[0]
+        passed = (lengths >= self._keeps_until[seats]).nonzero()[0]
+        self._keeps_until[seats[passed]] = LONGEST
+        return lengths, filled.tolist(), passed.tolist()
 
     def take_tokens(self, seats: Ints) -> list[bytes]:
         """Those that the leases lack."""

@@ -135,8 +135,8 @@ def find_match(
 
 def _has_room(search: Search, matched: int, num_tokens: int) -> bool:
     pool, device = search.pool, search.pool.device
-    blocks = map(device.index.get, search.keys[: matched // pool.block_size])
-    held = sum(1 for block in blocks if block is not None and device.ledger.references(block))
+    blocks = device.blocks_of(search.keys[: matched // pool.block_size])
+    held = sum(1 for block in blocks if device.ledger.references(block))
     return -(-num_tokens // pool.block_size) - held <= pool.memory.device.room(device)
 
 

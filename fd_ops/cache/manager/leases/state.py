@@ -12,7 +12,6 @@ from fd_ops.cache.manager.leases.search import Match, Search, describe, longest_
 from fd_ops.cache.manager.leases.tails import StateHolding, TailHolding, new_holding
 from fd_ops.cache.manager.pools.budget import Arena, Budget, Memory, Use
 from fd_ops.cache.manager.pools.pool import BlockPool
-from fd_ops.cache.manager.pools.tiered_pool import LONGEST
 from fd_ops.cache.manager.results import Allocation, Lookup, StopReason, allocation_of
 from fd_ops.cache.manager.retention import Retention
 from fd_ops.runtime.scalars import check_integer
@@ -29,9 +28,9 @@ class LeaseState:
     """
 
     __slots__ = (  # they spare a decode step a cache miss for each sequence that is due
-        "_allocation", "_branches", "_drafted", "_latest", "_memory", "_regrouped", "_retention",
-        "_stuck", "batched", "chain", "committed", "counted", "holdings", "lookup", "moving",
-        "pace", "passing", "prompt_tokens", "publishes", "room", "running", "stale", "states",
+        "_allocation", "_branches", "_drafted", "_memory", "_regrouped", "_retention",
+        "_stuck", "batched", "chain", "committed", "counted", "holdings", "latest", "lookup",
+        "moving", "pace", "prompt_tokens", "publishes", "room", "running", "stale", "states",
         "tails",
     )  # fmt: skip
 
@@ -49,12 +48,11 @@ class LeaseState:
         self.batched = 0  # the end of the last batch, which the states may have reached
         self.pace: Pace | None = None  # with one, its tokens and lengths lag until `leave_pace`
         self.moving: Sequence[Holding] = ()  # the holdings that its pace commits
-        self.passing: Sequence[Holding] = ()  # those of them that give blocks back
         self._memory, self._retention = memory, retention
         self._branches: Sequence[int] = ()  # lengths at which other prompts have parted from this
         self.states: Sequence[StateHolding] = ()
         self.tails: Sequence[TailHolding] = ()  # states too
-        self._latest: tuple[int, ...] = (0,)  # the last lengths so far at which it can be resumed
+        self.latest: tuple[int, ...] = (0,)  # the last lengths so far at which it can be resumed
         self._drafted = 0  # the end of the allocation, if that has tokens which may be rejected
         self._regrouped = False  # `holdings` has changed since the last commit
         self._stuck = False  # it is the only lease, and its own blocks leave it no room
@@ -263,17 +261,8 @@ class LeaseState:
         behind = any(len(h.written) < full or h.pool.rule.lookahead > lookahead for h in moving)
         copying = any(h.copies and not h.pool.rule.stateful for h in self.holdings)
         if not (behind or copying or self._regrouped):
-            self.passing = tuple(holding for holding in moving if not holding.pool.keeps_all)
-            pace.join(self, end - 1, self.keeps_until())
+            pace.join(self, end - 1, min(holding.keeps_until() for holding in moving))
             self.pace, self.moving, self._allocation = pace, moving, None
-
-    def keeps_until(self) -> int:
-        """The first length at which its pace has to give a block back."""
-        first = LONGEST
-        for holding in self.passing:
-            if (length := holding.keeps_until()) < first:
-                first = length
-        return first
 
     def leave_pace(self) -> None:
         if pace := self.pace:
@@ -288,16 +277,6 @@ class LeaseState:
         if self.pace:
             self.leave_pace()
             self.batched = self.length
-
-    def full_holdings(self) -> Sequence[Holding]:
-        """Those that need a block when a paced sequence has used its room."""
-        return [h for h in self.holdings if h.is_full(self.room)] if self.states else self.holdings
-
-    def note_room(self, room: int) -> None:
-        """What is left of a paced `allocate` once its blocks are taken."""
-        self.room = room
-        for holding in self.states:
-            holding.copy_reported = True
 
     def check_written(self, name: str, count: int) -> None:
         check_integer(count, name)
@@ -332,26 +311,24 @@ class LeaseState:
                 state.checkpoint_each([state])
             self.void(room=length)
         elif self.states:
-            last = self._latest[0]
+            last = self.latest[0]
         if self.note_resumable(last):
             for holding in self.tails:
-                holding.await_latest_each([holding])
+                holding.await_latest_each([holding], [self.latest])
 
     def note_resumable(self, last: int) -> bool:
-        """Tells its tails the last length at which it can be resumed, and the last with drafts too.
+        """Notes the last length at which it can be resumed, and the last with drafts too.
 
         Returns whether those have changed.
         """
-        reached, before = last, self._latest
+        reached, before = last, self.latest
         for holding in self.holdings:
             if (written := len(holding.written) * self.chain.block_size) < reached:
                 reached = written
         if self.states and reached < last:
             reached = max(length for length in (0, *before) if length <= reached)
-        self._latest = (last, reached) if reached < last or len(before) > 1 else (last,)
-        for tail in self.tails:
-            tail.resumes_at = self._latest
-        return self._latest != before
+        self.latest = (last, reached) if reached < last or len(before) > 1 else (last,)
+        return self.latest != before
 
     def fork(self) -> LeaseState:
         self.void(room=0)

@@ -102,10 +102,10 @@ class StoredLeaseState(LeaseState):
     def release(self) -> None:
         self._forget_answers()
         for holding in self.holdings if self.committed and self.publishes else ():
-            index, matched = holding.pool.device.index, len(holding.tiers)
+            device, matched = holding.pool.device, len(holding.tiers)
             used = zip(*holding.use(), strict=True)
-            hits = [key for position, key in used if position < matched and key in index]
-            holding.pool.mover.offer(self.chain.tenant.marked(hits), [index[key] for key in hits])
+            hits = device.blocks_of([key for position, key in used if position < matched])
+            holding.pool.mover.offer(self.chain.tenant.marked(device.index.keys_of(hits)), hits)
         super().release()
 
 

@@ -1,5 +1,6 @@
 """The block tables of a batch, kept from step to step so that only their changes are written."""
 
+from array import array
 from collections.abc import Iterable, Mapping, Sequence
 from typing import cast
 
@@ -23,7 +24,8 @@ class Table:
     def __init__(self) -> None:
         self.array = np.empty((0, 0), np.int32)
         # What each row shows: a holding's edition, its first needed position, and how many entries.
-        self._shown: list[tuple[object, int, int]] = []
+        self._editions: list[object] = []
+        self._starts, self._widths = array("i"), array("i")
 
     def reserve(self, height: int, width: int) -> None:
         old = self.array
@@ -31,25 +33,28 @@ class Table:
             shape = _enlarged(old.shape[0], height), _enlarged(old.shape[1], width)
             self.array = np.full(shape, NO_BLOCK, np.int32)
             self.array[: old.shape[0], : old.shape[1]] = old
-            self._shown += [(None, 0, 0)] * (shape[0] - old.shape[0])
+            for each in (self._editions, self._starts, self._widths):
+                each.extend([0] * (shape[0] - old.shape[0]))
 
     def show(self, rows: Iterable[int], holdings: list[Holding], widths: list[int]) -> None:
         """Makes each row the first so many entries of its holding."""
-        array, shown = self.array, self._shown
+        table, editions, starts, shown = self.array, self._editions, self._starts, self._widths
+        entries = table.data  # which takes a single one faster
         for row, holding, width in zip(rows, holdings, widths, strict=True):
-            edition, start, done = shown[row]
+            done, shown[row] = shown[row], width
+            start, starts[row] = starts[row], holding.start
             if done > width:
-                array[row, width:done] = NO_BLOCK
-            if edition is not holding.edition:
-                done = 0
-            elif start < holding.start:
-                for position in range(start, holding.start):
-                    array[row, position] = NO_BLOCK
+                table[row, width:done] = NO_BLOCK
+            if editions[row] is not holding.edition:
+                editions[row], done = holding.edition, 0
+            else:
+                while start < holding.start:
+                    entries[row, start] = NO_BLOCK
+                    start += 1
             if done + 1 == width:
-                array[row, done] = holding.blocks[done]
+                entries[row, done] = holding.blocks[done]
             elif done < width:
-                array[row, done:width] = holding.blocks[done:width]
-            shown[row] = holding.edition, holding.start, width
+                table[row, done:width] = holding.blocks[done:width]
 
 
 def _enlarged(size: int, wanted: int) -> int:

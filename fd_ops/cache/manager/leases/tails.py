@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from array import array
 from collections.abc import Iterable, Sequence
+from itertools import zip_longest
 from typing import cast
 
 from fd_ops.cache.batch import BlockCopy
@@ -25,13 +26,12 @@ class TailHolding(Holding):
     it awaits as blocks of full worth.
     """
 
-    __slots__ = ("_early", "_latest", "resumes_at")
+    __slots__ = ("_early", "_latest")
 
     def __init__(self, pool: TieredPool, keys: list[bytes]) -> None:
         super().__init__(pool, keys)
         self._early: dict[int, bytes] = {}  # the keys of the tails in the prompt, by position
-        self.resumes_at: Sequence[int] = ()  # one or two lengths, which move on with the sequence
-        self._latest = [range(0)] * 2  # the written positions of their tails
+        self._latest = [(0, 0)] * 2  # where the tails at its lease's `latest` start and end
 
     def await_early_tails(self, lengths: Iterable[int]) -> None:
         """It starts to run, and will leave the tails at these lengths of its prompt."""
@@ -39,34 +39,38 @@ class TailHolding(Holding):
         keys = self.chain.keys(len(self.chain), self.pool.rule.lookahead)
         positions = sorted(set().union(*map(self.pool.needed, lengths)))
         self._early = {position: keys[position] for position in positions if position < len(keys)}
-        self.pool.device.change_awaited((), self._early.values())
+        self.pool.device.change_awaited((), [*self._early.values()])
 
     @staticmethod
-    def await_latest_each(holdings: Sequence[TailHolding]) -> None:
-        """One group's holdings now await the tails at `resumes_at`, instead of those before."""
+    def await_latest_each(holdings: Sequence[TailHolding], latest: list[tuple[int, ...]]) -> None:
+        """One group's holdings each await the tails at one or two lengths, not those before."""
         pool, leaving, entering = holdings[0].pool, [], []
-        for holding in holdings:
-            keys, latest = holding.written, holding._latest
-            for number, length in enumerate(holding.resumes_at):
-                old, new = latest[number], pool.needed(length)
-                if new.stop > len(keys):
-                    new = range(new.start, len(keys))
-                if new.start < old.stop:
-                    leaving += keys[old.start : new.start]
-                    entering += keys[old.stop : new.stop]
+        for number, lengths in enumerate(zip_longest(*latest, fillvalue=0)):
+            starts = pool.first_blocks(lengths)
+            for holding, start, length in zip(holdings, starts, lengths, strict=True):
+                keys, stop = holding.written, length // pool.block_size
+                if stop > len(keys):
+                    stop = len(keys)
+                old_start, old_stop = holding._latest[number]
+                holding._latest[number] = start, stop
+                if start < old_stop:
+                    leaving += keys[old_start:start]
+                    entering += keys[old_stop:stop]
                 else:
-                    leaving += keys[old.start : old.stop]
-                    entering += keys[new.start : new.stop]
-                latest[number] = new
+                    leaving += keys[old_start:old_stop]
+                    entering += keys[start:stop]
         pool.device.change_awaited(leaving, entering)
+
+    def _latest_positions(self) -> list[int]:
+        return [position for tail in self._latest for position in range(*tail)]
 
     def _awaited(self) -> list[bytes]:
         """Each key as often as the pool counts it."""
-        return [*self._early.values(), *(self.written[p] for tail in self._latest for p in tail)]
+        return [*self._early.values(), *(self.written[p] for p in self._latest_positions())]
 
     def _await_nothing(self) -> None:
         self.pool.device.change_awaited(self._awaited(), ())
-        self._early, self._latest = {}, [range(0)] * 2
+        self._early, self._latest = {}, [(0, 0)] * 2
 
     @classmethod
     def publish_each(cls, holdings: Sequence[Holding]) -> None:
@@ -82,14 +86,14 @@ class TailHolding(Holding):
         return child
 
     def use(self) -> Use:
-        awaited = sorted(set(self._early).union(*self._latest))
+        awaited = sorted(set(self._early).union(self._latest_positions()))
         positions = [position for position in awaited if position < len(self.written)]
         return Use(positions, [self.written[position] for position in positions])
 
     def finish(self) -> None:
         device = self.pool.device
         if kept := device.keep(self.use().keys):
-            self.pool.mover.save(self.chain.tenant.marked(device.ledger.keys_of(kept)), kept)
+            self.pool.mover.save(self.chain.tenant.marked(device.index.keys_of(kept)), kept)
         self._await_nothing()
         super().finish()
 
@@ -143,13 +147,15 @@ class StateHolding(TailHolding):
             if not self.length:
                 self.pool.mover.wait()  # it will be zeroed in all layers at once
 
-    def is_full(self, num_tokens: int) -> bool:
-        return self.live == NO_BLOCK
+    @staticmethod
+    def full_among(holdings: Sequence[Holding], lengths: list[int]) -> list[Holding]:
+        return [each for each in cast("list[StateHolding]", holdings) if each.live == NO_BLOCK]
 
     @classmethod
     def grow_each(cls, holdings: Sequence[Holding]) -> None:
-        for holding, block in zip(holdings, cls._take_each(holdings), strict=True):
-            cast(StateHolding, holding).live, holding.copy_reported = block, False
+        states = cast("list[StateHolding]", holdings)
+        for holding, block in zip(states, cls._take_each(holdings), strict=True):
+            holding.live, holding.copy_reported = block, True  # by the step's batch
         holdings[0].pool.mover.wait()  # as for `new_copies`
 
     @property
@@ -170,12 +176,13 @@ class StateHolding(TailHolding):
         return 0 if self.blocks else LONGEST
 
     @staticmethod
-    def pass_each(holdings: Sequence[Holding]) -> None:
+    def pass_each(holdings: Sequence[Holding], lengths: list[int]) -> list[int]:
         sources = [holding.blocks[-1] for holding in holdings if holding.blocks]
         for holding in holdings:
             del holding.blocks[:]
             holding.start = 0
         holdings[0]._give_back(sources)
+        return [LONGEST] * len(holdings)
 
     @staticmethod
     def checkpoint_each(holdings: Sequence[StateHolding]) -> None:
@@ -183,8 +190,9 @@ class StateHolding(TailHolding):
         first, keys = holdings[0], [holding.written[-1] for holding in holdings]
         first.pool.free_leftovers(keys)
         new: dict[bytes, StateHolding] = {}
-        for key, holding in zip(keys, holdings, strict=True):
-            if key not in first.pool.device.index:
+        twins = first.pool.device.index.find_each(keys)
+        for key, holding, twin in zip(keys, holdings, twins, strict=True):
+            if twin is None:
                 new.setdefault(key, holding)
         if journal := first.pool.journal:
             journal.describe_each([(h.chain, len(h.written) - 1) for h in new.values()])

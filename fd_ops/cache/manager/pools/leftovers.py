@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from fd_ops.cache.manager.pools.pool import BlockPool
+from fd_ops.cache.manager.pools.pool import BlockPool, Taken
 from fd_ops.cache.manager.results import Usage
 
 _STEP = 1024  # blocks, which take a few milliseconds to free
@@ -25,9 +25,6 @@ class Leftovers:
         self._end = 0  # the blocks from here on are done
         self._count = 0
 
-    def __bool__(self) -> bool:
-        return self._end > 0
-
     def adopt_all(self) -> None:
         self._count = len(self._pool.index)
         self._end = self._pool.capacity if self._count else 0
@@ -45,15 +42,27 @@ class Leftovers:
 
     def free_among(self, keys: Sequence[bytes]) -> None:
         if self._end:
-            blocks = self._pool.blocks_of(keys)
-            self._discard([b for b in blocks if b < self._end and self._untouched[b]])
+            self._discard(list(filter(self._has, self._pool.blocks_of(keys))))
+
+    def strike(self, taken: Taken) -> Taken:
+        """What remains to be evicted of slabs that leave the pool with some of these."""
+        if not self._end or not taken.evicted:
+            return taken
+        cached = taken.blocks[-len(taken.evicted) :]
+        kept = [n for n, block in enumerate(cached) if not self._has(block)]
+        self._count -= len(cached) - len(kept)
+        blocks, keys = [cached[n] for n in kept], [taken.evicted[n] for n in kept]
+        return Taken(blocks, keys, sum(n < taken.num_spare for n in kept))
+
+    def _has(self, block: int) -> bool:
+        return block < self._end and self._untouched.item(block)
 
     def note_taken(self, blocks: list[int]) -> None:
         if self._end:
             self._untouched[blocks] = False
 
     def _discard(self, blocks: list[int]) -> None:
-        self._count -= len(self._pool.discard(self._pool.ledger.keys_of(blocks)))
+        self._count -= len(self._pool.discard(blocks))
 
     def as_free(self, usage: Usage) -> Usage:
         count = min(max(0, self._count), usage.cached) if self._end else 0

@@ -1,11 +1,10 @@
 """The blocks of one memory: who holds them, and under which key they can be found."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
 from fd_ops._native import Ledger
 from fd_ops.cache.manager.eviction import EvictionPolicy
-from fd_ops.cache.manager.key_map import key_map
 from fd_ops.cache.manager.pools.pins import name_of
 from fd_ops.cache.manager.results import Usage
 
@@ -28,8 +27,8 @@ class BlockPool:
     passed through them. Then the policy chooses among the *ranked* ones, and its choice is
     *doomed*. Last go *awaited* blocks, which a running sequence will hand to the policy at its end.
 
-    It has the blocks that its budget gives it, whose ids are below `capacity`. Their states are in
-    the `ledger`, which is in C++ because a decode step changes hundreds of them.
+    It has the blocks that its budget gives it, whose ids are below `capacity`. Their states and
+    keys are in the `ledger`, which is in C++ because a decode step changes hundreds of them.
 
     If the policy raises, nobody knows what it still has, so `on_failure` is told the cause.
     """
@@ -43,11 +42,10 @@ class BlockPool:
     ) -> None:
         self.capacity = capacity
         self.ledger = Ledger(capacity, slab_pages)
-        self.index = key_map(capacity)
+        self.index = self.ledger.index
         self.on_change: Callable[[Sequence[bytes]], None] | None = None  # of these keys in `index`
         self._policy = policy
         self._on_failure = on_failure
-        self._awaited: dict[bytes, int] = {}  # by how many, whether they are here or not
 
     def usage(self) -> Usage:
         size, free, available = self.ledger.size, self.ledger.num_free, self.ledger.available
@@ -65,11 +63,11 @@ class BlockPool:
 
     def blocks_of(self, keys: Sequence[bytes]) -> list[int]:
         """Those that these keys have here."""
-        return [block for block in self.index.get_each(keys) if block is not None]
+        return [block for block in self.index.find_each(keys) if block is not None]
 
     def hold(self, keys: Sequence[bytes]) -> list[int]:
         """Takes a reference on the block of each key."""
-        self.hold_blocks(blocks := self.index.get_each(keys))
+        self.hold_blocks(blocks := self.index.find_each(keys))
         return blocks
 
     def hold_blocks(self, blocks: Sequence[int]) -> None:
@@ -78,7 +76,7 @@ class BlockPool:
 
     def release(self, blocks: Sequence[int]) -> None:
         """Drops a reference on each block, given in sequence order."""
-        if blocks and (ranked := self.ledger.release(blocks, self._awaited)):
+        if blocks and (ranked := self.ledger.release(blocks)):
             self.ask(self._policy.add, ranked)
 
     def take(self, count: int) -> Taken:
@@ -88,7 +86,6 @@ class BlockPool:
             self.ask(self._doom_some, min(lacking, ledger.num_ranked))
         num_spare = ledger.num_spare
         blocks, evicted = ledger.take(count)
-        self.index.pop_each(evicted)
         if self.on_change:
             self.on_change(evicted)
         return Taken(blocks, evicted, min(num_spare, len(evicted)))
@@ -96,7 +93,11 @@ class BlockPool:
     def _doom_some(self, count: int) -> None:
         """The policy may be anybody's, and a held block that it gave away would be overwritten."""
         keys = self._policy.evict(count)
-        if not len(keys) == (doomed := self.doom(keys)) == count:
+        try:
+            doomed = self.doom(keys)
+        except TypeError:  # they are not keys at all
+            doomed = 0
+        if not len(keys) == doomed == count:
             raise RuntimeError(
                 f"{name_of(self._policy)}.evict({count}) must return as many different keys "
                 f"that were added and not removed, got {doomed} such among {len(keys)}"
@@ -104,38 +105,34 @@ class BlockPool:
 
     def doom(self, keys: Sequence[bytes]) -> int:
         """They can still hit until they are taken. Returns how many of them were ranked."""
-        return self.ledger.doom(self.index.get_each(keys))
+        return self.ledger.doom(keys)
 
     def publish(self, keys: list[bytes], blocks: Sequence[int], spare: bool = False) -> None:
         """Makes held blocks findable. A twin of a findable block stays private."""
-        self.ledger.publish(keys, blocks, self.index.setdefault_each(keys, blocks), spare)
+        self.ledger.publish(keys, blocks, spare)
         if self.on_change:
             self.on_change(keys)
 
-    def discard(self, keys: Sequence[bytes]) -> list[int]:
-        """Forgets whichever of these keys are here, and returns their blocks. Keys may repeat."""
-        if not (keys := [*{key: None for key in keys if key in self.index}]):
-            return []
-        if ranked := self.ledger.unpublish(blocks := self.index.pop_each(keys)):
+    def discard(self, blocks: Sequence[int]) -> list[bytes]:
+        """Forgets the keys of whichever of these blocks have one, and returns them."""
+        keys, ranked = self.ledger.unpublish(blocks)
+        if ranked:
             self.ask(self._policy.remove, ranked)
-        if self.on_change:
+        if keys and self.on_change:
             self.on_change(keys)
-        return blocks
+        return keys
 
     def keep(self, keys: Sequence[bytes]) -> list[int]:
         """Makes sure that none of their blocks is spare. Returns those that were."""
         self._rank_anew(kept := self.ledger.keep(self.blocks_of(keys)))
         return kept
 
-    def change_awaited(self, old: Collection[bytes], new: Collection[bytes]) -> None:
-        """Sequences now await the blocks `new` instead of `old`. Keys count as often as given."""
-        awaited = self._awaited
-        for key in new:
-            awaited[key] = awaited.get(key, 0) + 1
-        for key in old:
-            if count := awaited.pop(key) - 1:
-                awaited[key] = count
-        self._rank_anew(self.blocks_of([*old, *new]))
+    def change_awaited(self, old: Sequence[bytes], new: Sequence[bytes]) -> None:
+        """Sequences now await the keys `new` instead of `old`, whether they are here or not.
+
+        Keys count as often as they are given.
+        """
+        self._rank_anew(self.ledger.change_awaited(old, new))
 
     def _rank_anew(self, blocks: list[int]) -> None:
         """Those that are cached become the newest of the ranks that they have now."""

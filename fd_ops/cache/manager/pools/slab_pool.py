@@ -52,12 +52,13 @@ class SlabPool(BlockPool):
     def surrender(self, slabs: Sequence[int]) -> None:
         """Evicts what these unheld slabs have cached, and lets go of them."""
         ledger, blocks = self.ledger, self._blocks_in(slabs)
-        spare = ledger.spare_among(blocks)
-        keys = ledger.keys_of([*dict.fromkeys(spare + blocks)])
-        cached = self.discard(keys)
-        self._vacate(Taken([*set(blocks).difference(cached), *cached], keys, len(spare)))
+        free, spare, others = ledger.sort_out(blocks)
+        keys = self.discard(spare + others)
+        self._vacate(Taken(free + spare + others, keys, len(spare)))
         ledger.lose(blocks)
 
     def _blocks_in(self, slabs: Iterable[int]) -> list[int]:
-        pages = self.pages
-        return [block for slab in slabs for block in range(slab * pages, (slab + 1) * pages)]
+        blocks: list[int] = []
+        for slab in slabs:
+            blocks += range(slab * self.pages, (slab + 1) * self.pages)
+        return blocks

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache, partial
 
 import numpy as np
@@ -69,13 +69,20 @@ class TieredPool:
 
     def needed(self, num_tokens: int) -> range:
         """The positions of the blocks that a sequence of this length needs, by the group's rule."""
-        first = num_tokens and self.rule.first_needed(num_tokens)  # so a cut to 0 cannot fail
-        if not 0 <= first <= num_tokens:
-            raise ValueError(
-                f"{type(self.rule).__name__}.first_needed({num_tokens}) must be from 0 to "
-                f"{num_tokens}, got {first}"
-            )
-        return range(first // self.block_size, -(-num_tokens // self.block_size))
+        return range(self.first_blocks([num_tokens])[0], -(-num_tokens // self.block_size))
+
+    def first_blocks(self, lengths: Iterable[int]) -> list[int]:
+        """Where `needed` starts for each length."""
+        first_needed, size, positions = self.rule.first_needed, self.block_size, []
+        for length in lengths:
+            first = length and first_needed(length)  # so a cut to 0 cannot fail
+            if not 0 <= first <= length:
+                raise ValueError(
+                    f"{type(self.rule).__name__}.first_needed({length}) must be from 0 to "
+                    f"{length}, got {first}"
+                )
+            positions.append(first // size)
+        return positions
 
     def find(self, keys: Sequence[bytes], answers: Answers) -> list[Tier]:
         """The fastest tier of each key, up to the first that is nowhere."""
@@ -131,12 +138,12 @@ class TieredPool:
     def _vacate_device(self, taken: Taken) -> None:
         """Another group's layers lie elsewhere in the slab, so it must wait for all of ours."""
         self.mover.claim(taken.blocks)
-        if not self._left_on_device:  # or some of these might be, and must not reach the host
-            self._evict(taken)
+        self._left_on_host.free(len(taken.evicted))
+        self._evict(self._left_on_device.strike(taken))
         self.mover.wait()
 
     def _vacate_host(self, taken: Taken) -> None:
-        self.evicted.put(taken.evicted, 1)
+        self.evicted.put(self._left_on_host.strike(taken).evicted, 1)
         self.mover.wait()
 
     def _swap_out(self, keys: list[bytes], blocks: list[int]) -> None:
@@ -163,13 +170,13 @@ class TieredPool:
         self.free_leftovers(keys)
         self.device.publish(keys, blocks, spare)
         if self.host.index:
-            self.host.discard(keys)
+            self.host.discard(self.host.blocks_of(keys))
 
     def discard_some(self, tenant: int) -> bool:
         """Forgets a step of a tenant's blocks, the device's first. False if there were none."""
         for pool, tenants in ((self.device, self._device_tenants), (self.host, self._host_tenants)):
             if blocks := np.flatnonzero(tenants == tenant)[:_PURGE_STEP].tolist():
-                pool.discard(pool.ledger.keys_of(blocks))
+                pool.discard(blocks)
                 tenants[blocks] = 0
                 return True
         return False
