@@ -65,6 +65,14 @@ def test_adaptive_beside_lru(pytestconfig, name):
     assert all(gains(name, targets, *ratios) >= list(targets.values()))
 
 
+def test_a_cache_that_holds_nearly_all_loses_nothing(pytestconfig):
+    """One long prompt that hits or misses is 0.2% of the hits."""
+    path, sizes = path_of(pytestconfig, "chat"), (33_000, 35_000, 36_000, 37_000, 40_000, 50_000)
+    ratios = (capacity(path, sizes, eviction) for eviction in ("lru", "adaptive"))
+    ample = gains("chat", sizes, *ratios)
+    assert ample.min() > 0.995 and ample.mean() > 0.999
+
+
 @pytest.mark.parametrize("name", TARGETS)
 def test_a_replay_at_full_speed_loses_little(pytestconfig, name):
     """The default clock then tells only how fast this machine is."""

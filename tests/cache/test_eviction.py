@@ -1,5 +1,6 @@
 import itertools
 import tracemalloc
+from hashlib import sha256
 
 import numpy as np
 import pytest
@@ -54,6 +55,15 @@ def test_adaptive_keeps_conversations_that_lru_would_evict_just_before_they_retu
 
 def test_adaptive_learns_within_a_few_hundred_requests():
     assert gain(chat(400, in_turn=True), 300) > 3
+
+
+def test_evidence_against_lru_counts_only_where_lru_has_misses():
+    policy = AdaptivePolicy(1000, lambda: 0.0)
+    for prompt in chat(400, in_turn=True):
+        policy.record([sha256(prompt[: end + 1]).digest() for end in range(len(prompt))])
+    margin = policy._model.margin  # users return at an age of 60
+    assert margin(45, num_blocks=100) < 1.5 < 2 < margin(60, num_blocks=100_000)
+    assert margin(60, num_blocks=100) < margin(60, num_blocks=100_000)
 
 
 def test_the_clock_tells_who_is_due_when_the_load_varies():

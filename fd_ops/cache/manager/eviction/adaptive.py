@@ -77,7 +77,7 @@ class AdaptivePolicy:
         features, ages = history.describe(runs, self._ticker.now)
         values = self._model.value(features, ages) * history.remembers(runs)
         # Of those that are about as bad as the worst, the oldest goes first, as under LRU.
-        margin = self._model.margin(ages[len(ages) // 2])
+        margin = self._model.margin(ages[len(ages) // 2], shelf.num_blocks)
         order = values.clip(min=values.min() * margin).argsort(kind="stable")
         self._shortlist = [(requests[run], run) for run in runs[order[:_SHORTLIST][::-1]].tolist()]
         # Among many requests, a few more change little.

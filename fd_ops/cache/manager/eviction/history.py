@@ -147,4 +147,6 @@ class History:
         # The blocks of a request share their fate, so together they are one observation.
         ended = rows["reused"] / rows["request_blocks"]
         ongoing = rows["blocks"] / rows["request_blocks"] - ended
-        return Waits(*self.describe(runs, now), rows["wait"], ended, ongoing)
+        features, ages = self.describe(runs, now)
+        arrivals = rows["blocks"][:recent] / (ages[recent - 1] + 1)
+        return Waits(features, ages, rows["wait"], ended, ongoing, arrivals)

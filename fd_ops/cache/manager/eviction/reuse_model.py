@@ -36,11 +36,14 @@ class Waits(NamedTuple):
     lengths: Floats  # of the waits that have ended
     ended: Floats  # the weight of the blocks that came back
     ongoing: Floats  # and of those that have not
+    arrivals: Floats  # the blocks in each tick that the first runs, which are recent, stand for
 
 
 class ReuseModel:
     def __init__(self) -> None:
         self._evidence = np.zeros(0)  # by age: chi-squared against the order of LRU
+        # If all blocks are kept up to each age: how many there are, and their hits in a tick.
+        self._lru_sizes = self._lru_hits = np.zeros(1)
         self._weights = np.zeros((len(_WIDTHS), 1 + _NUM_FEATURES))
         self._means = np.zeros((_NUM_FEATURES, 1))
         self._num_buckets = 16
@@ -66,21 +69,31 @@ class ReuseModel:
         weights += step / max(1, np.abs(_product(step, terms)).max() / _MAX_STEP)
         self._weights[count:] = weights[-1]
         fading = np.minimum.accumulate(_PRIOR[:count] + weights[:, :1])  # as LRU assumes
-        self._evidence = (expected * (np.log(self._hazard(terms)) - fading) ** 2).sum(1)
+        hazard = self._hazard(terms)
+        self._evidence = (expected * (np.log(hazard) - fading) ** 2).sum(1)
+        outlook = _outlook(hazard[:, : len(waits.arrivals)], _WIDTHS[:count])
+        self._lru_hits, self._lru_sizes = np.einsum("kar,r->ka", outlook, waits.arrivals)
 
-    def margin(self, age: float) -> float:
-        """The ratio within which values are too close to call, by the evidence from this age on."""
-        return 1 + 3 / math.sqrt(
-            1 + self._evidence[np.searchsorted(_EDGES, age, "right") - 1 :].sum()
-        )
+    def margin(self, age: float, num_blocks: int) -> float:
+        """The ratio within which values are too close to call, in a cache of this median age.
+
+        It goes by the evidence from that age on. Another order can win only what LRU misses, and
+        can lose all that it hits. So where LRU misses less than it hits, the evidence counts less.
+        """
+        evidence = self._evidence[np.searchsorted(_EDGES, age, "right") - 1 :].sum()
+        curve = self._lru_hits
+        by_size = np.interp(num_blocks, self._lru_sizes, curve)
+        by_age = np.interp(2 * age, _EDGES[1 : len(curve) + 1], curve)  # it shows a burst sooner
+        hits = min(by_size, by_age)
+        if (misses := curve[-1] - hits) < hits:
+            evidence *= (misses / hits) ** 2  # as chi-squared is a square
+        return 1 + 3 / math.sqrt(1 + evidence)
 
     def value(self, features: Floats, ages: Floats) -> Floats:
         """Hits for each tick in the cache, if kept up to the best age: the Gittins index."""
         hazard = self._hazard(self._terms(features))
         spent = self._spent(ages.clip(max=_EDGES[self._num_buckets - 1]))
-        ahead = hazard * (_WIDTHS[: len(hazard)] - spent)
-        hits = -np.expm1(-ahead.cumsum(0))  # by the end of each bucket
-        ticks = (np.diff(hits, axis=0, prepend=0) / hazard).cumsum(0)
+        hits, ticks = _outlook(hazard, _WIDTHS[: len(hazard)] - spent)
         best = (hits / ticks.clip(min=np.finfo(float).tiny)).max(0)
         # A run that should long have come back is probably not what its features say.
         value: Floats = best * np.exp(-_DOUBT * (hazard * spent).sum(0))
@@ -106,6 +119,12 @@ class ReuseModel:
         """The time spent in each bucket on the way to these ages."""
         count = self._num_buckets
         return np.minimum(np.maximum(ages - _STARTS[:count], 0), _WIDTHS[:count])
+
+
+def _outlook(hazard: Floats, ahead: Floats) -> tuple[Floats, Floats]:
+    """A block's hits and ticks in the cache by each bucket's end, with so much of each ahead."""
+    hits = -np.expm1(-(hazard * ahead).cumsum(0))
+    return hits, (np.diff(hits, axis=0, prepend=0) / hazard).cumsum(0)
 
 
 def _product(weights: Floats, terms: Floats) -> Floats:

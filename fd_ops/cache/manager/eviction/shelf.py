@@ -27,6 +27,10 @@ class Shelf:
     def __len__(self) -> int:
         return self._size
 
+    @property
+    def num_blocks(self) -> int:
+        return len(self._request_of)
+
     def __contains__(self, request: bytes) -> bool:
         return request in self._places
 
