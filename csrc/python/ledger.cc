@@ -198,11 +198,11 @@ class Ledger {
     return {keys, ranked};
   }
 
-  // Keys count as often as they are given. Returns the cached blocks among them.
+  // Keys count as often as they are given. Returns the cached blocks that change their rank.
   Ids change_awaited(const Keys& old_keys, const Keys& new_keys) {
     Ids cached;
-    add_awaited(old_keys, -1, cached);
     add_awaited(new_keys, 1, cached);
+    add_awaited(old_keys, -1, cached);
     return cached;
   }
 
@@ -244,7 +244,7 @@ class Ledger {
       if (ids[n]) {
         Block& block = blocks_[*ids[n]];
         block.awaited += change;
-        if (block.state != kHeld) cached.push_back(*ids[n]);
+        if (block.state != kHeld && block.awaited == (change > 0)) cached.push_back(*ids[n]);
       } else if ((awaited_elsewhere_[keys[n]] += change) == 0) {
         awaited_elsewhere_.erase(keys[n]);
       }

@@ -2,14 +2,15 @@
 
 import pickle
 import random
-from dataclasses import asdict, fields
+from dataclasses import asdict, dataclass, fields, replace
 from unittest.mock import Mock
 
 import numpy as np
 import pytest
 
-from fd_ops.cache import Allocation, CacheManager, ChunkRule
+from fd_ops.cache import Allocation, CacheLayout, CacheManager, ChunkRule, DiskStore, WindowRule
 from fd_ops.cache.manager.advance import Advance
+from fd_ops.cache.manager.leases.pace import Pace
 
 from .engine import (
     Engine,
@@ -21,7 +22,19 @@ from .engine import (
     serve,
     small_layout,
 )
+from .follower import Follower
 from .tier_setups import MemoryStore, fill_device, held
+
+
+@dataclass(frozen=True)
+class DraftWindow(WindowRule):
+    lookahead, optional = 1, True
+
+
+def with_a_draft_window():
+    *groups, draft = mixed_layout(full=28, window=16, draft=12).groups
+    return CacheLayout.from_groups([*groups, replace(draft, rule=DraftWindow(6))])
+
 
 LAYOUTS = {
     "dense": small_layout(24),
@@ -36,8 +49,9 @@ LAYOUTS = {
 class Server:
     """Random traffic in which sequences join, fork, change places, starve and end."""
 
-    def __init__(self, layout, eviction, batched, twins=True):
-        self.manager = CacheManager.from_layout(layout, eviction=eviction, clock=lambda: 0.0)
+    def __init__(self, layout, eviction, batched, twins=True, events=None):
+        options = dict(eviction=eviction, clock=lambda: 0.0, events=events)
+        self.manager = CacheManager.from_layout(layout, **options)
         self.rng, self.batched, self.twins = random.Random(0), batched, twins
         self.running, self.batch, self.num_starved = [], None, 0
 
@@ -86,10 +100,14 @@ class Server:
         return manager.batch(ends | prefills), starved
 
     def state(self, caught_up):
-        """A lease may lag until a call of its own, which also ends its pace."""
+        """A lease lags until a call of its own, which also ends its pace."""
+        for state in (lease._state for lease in self.running):
+            if state.pace:
+                state.pace.write_back(state)
         pools = [
             (
                 pool.index.as_dict(),
+                set(pool.ledger.awaited()),
                 list(map(pool.ledger.references, range(pool.capacity))),
                 pool.usage(),
             )
@@ -99,7 +117,7 @@ class Server:
             (
                 state.length,
                 state.room,
-                state.latest,
+                state.tails and state.latest[0],
                 [(h.table, h.written) for h in state.holdings],
             )
             for state in (lease._state for lease in self.running)
@@ -113,20 +131,21 @@ class Server:
             for state in map(self.manager._books.state, self.running if caught_up else ())
         ]
         batch = {f.name: getattr(self.batch, f.name) for f in fields(self.batch) if f.repr}
+        batch["copies"] = {name: sorted(each) for name, each in self.batch.copies.items()}
         return pools, leases, self.manager.stats(), plain(batch)
 
     def state_without_ids(self):
         pools = [
             (
                 {key: pool.ledger.references(block) for key, block in pool.index.as_dict().items()},
-                pool.ledger.awaited(),
+                set(pool.ledger.awaited()),
                 pool.usage().held,
             )
             for pool in (tiered.device for tiered in self.manager._pools.values())
         ]
         tables = self.batch.block_tables | self.batch.state_blocks
         keys = [self.keys(name, table) for name, table in tables.items()]
-        sources = {n: self.keys(n, np.array(c)[:, 0]) for n, c in self.batch.copies.items()}
+        sources = {n: sorted(self.keys(n, np.array(c)[:, 0])) for n, c in self.batch.copies.items()}
         return pools, keys, sources, self.batch.seq_lens.tolist()
 
     def keys(self, group, blocks):
@@ -140,10 +159,10 @@ def plain(value):
     return (value.dtype, value.tolist()) if isinstance(value, np.ndarray) else value
 
 
-def commit_in_turn(step, *rows, commit=Advance._commit):
+def commit_in_turn(advance, step, *rows, commit=Advance._commit):
     """Other blocks are evicted later if a step's blocks are given back together."""
     for row in sorted(set().union(*rows)):
-        commit(step, *([row] * (row in each) for each in rows))
+        commit(advance, step, *(np.array([row] * (row in each), int) for each in rows))
 
 
 @pytest.mark.parametrize("mode", ["sampled", "ahead", "drafts"])
@@ -152,7 +171,7 @@ def test_it_equals_the_single_calls(layout, mode, monkeypatch):
     if any(group.rule.span for group in LAYOUTS[layout].groups):
         monkeypatch.setattr(Advance, "_commit", commit_in_turn)
     if LAYOUTS[layout].shared:  # other slabs change hands if a step's blocks are taken together
-        monkeypatch.setattr(Advance, "_add_blocks", lambda *_: False)
+        monkeypatch.setattr(Pace, "grow", lambda *_: False)
     eviction = "adaptive" if mode == "sampled" else "lru"
     batched, single = (Server(LAYOUTS[layout], eviction, each) for each in (True, False))
     for step in range(300):
@@ -170,6 +189,48 @@ def test_without_evictions_only_the_ids_differ_from_those_of_the_single_calls(mo
         for server in (batched, single):
             server.step(ahead=mode == "ahead", drafts=mode == "drafts")
         assert batched.state_without_ids() == single.state_without_ids(), f"step {step}"
+
+
+def test_a_layout_that_no_pace_serves_goes_through_the_single_calls():
+    batched, single = (Server(with_a_draft_window(), "lru", each) for each in (True, False))
+    for step in range(60):
+        for server in (batched, single):
+            server.step(ahead=False, drafts=True)
+        assert batched.state(caught_up=False) == single.state(caught_up=False), f"step {step}"
+
+
+@pytest.mark.parametrize("layout", ["window and drafts", "everything"])
+def test_events_tell_of_every_block_also_across_a_reset(layout):
+    follower = Follower()
+    server = Server(LAYOUTS[layout], "lru", batched=True, events=follower.feed)
+    pools = server.manager._pools
+    for step in range(1, 151):
+        server.step(ahead=False, drafts=True)
+        if step == 75:
+            server.manager.reset("new weights")
+        if step % 10 == 0:
+            follower.catch_up()
+            cached = {(n, "device", k) for n, p in pools.items() for k in p.device.index.as_dict()}
+            assert set(follower.blocks) == cached, f"step {step}"
+    for lease in server.running:
+        server.manager.release(lease)
+    assert not any(
+        pool.device.ledger.awaited() or pool.usage(False).held for pool in pools.values()
+    )
+
+
+def test_decoded_blocks_are_stored_with_their_salt_until_a_purge(tmp_path):
+    with Engine(small_layout(16), tiers={"stores": [DiskStore(tmp_path, 1 << 20)]}) as engine:
+        manager, batch = engine.manager, None
+        leases = [manager.match([1], cache_salt=salt) for salt in ("a", "b", None)]
+        for lease in leases:
+            compute(manager, lease, 1)
+        for step in range(17):
+            batch, _ = manager.advance(dict.fromkeys(leases, 7), reuse=batch)
+            if step == 9:
+                engine.tiers.flush()
+                manager.purge("a")
+    assert len(list(tmp_path.rglob("*.kv"))) == 2 * 4
 
 
 def test_of_twins_that_reach_a_boundary_together_the_first_leaves_the_checkpoint():

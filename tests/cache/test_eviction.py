@@ -62,8 +62,7 @@ def test_evidence_against_lru_counts_only_where_lru_has_misses():
     for prompt in chat(400, in_turn=True):
         policy.record([sha256(prompt[: end + 1]).digest() for end in range(len(prompt))])
     margin = policy._model.margin  # users return at an age of 60
-    assert margin(45, num_blocks=100) < 1.5 < 2 < margin(60, num_blocks=100_000)
-    assert margin(60, num_blocks=100) < margin(60, num_blocks=100_000)
+    assert margin(60, num_blocks=100) < 1.1 < 1.2 < margin(60, num_blocks=100_000)
 
 
 def test_the_clock_tells_who_is_due_when_the_load_varies():

@@ -60,8 +60,6 @@ class Books:
         places = self.groups.items()
         self.required = {place: pool for place, pool in places if not pool.rule.optional}
         self.optional = {place: pool for place, pool in places if pool.rule.optional}
-        self.stateful = {place: pool for place, pool in places if pool.rule.stateful}
-        self.tails = {place: pool for place, pool in places if pool.rule.span} | self.stateful
         self._leases: dict[Lease, LeaseState] = {}
         self._last_batch: tuple[list[Lease], list[LeaseState]] = [], []  # of `states`
         self._feed: EventFeed | None = None

@@ -101,9 +101,9 @@ def pack_tokens(token_ids: TokenIds) -> bytes:
 class KeyChain:
     """One sequence's tokens and the keys of its full blocks, computed as they are asked for."""
 
-    __slots__ = (  # they spare a decode step a cache miss for each sequence that is due
-        "_images", "_images_by_block", "_keys", "_keys_by_lookahead", "_scope", "_token_header",
-        "_whole_images", "adapter", "block_size", "packed", "root", "salt", "tenant",
+    __slots__ = (  # they spare a decode step a cache miss for each block that is filled
+        "_images", "_images_by_block", "_keys_by_lookahead", "_scope", "_token_header",
+        "_whole_images", "adapter", "block_size", "known", "packed", "root", "salt", "tenant",
     )  # fmt: skip
 
     def __init__(
@@ -130,7 +130,7 @@ class KeyChain:
 
     def copy(self) -> KeyChain:
         other = copy.copy(self)
-        other.packed, other._keys = self.packed.copy(), self._keys.copy()
+        other.packed, other.known = self.packed.copy(), self.known.copy()
         other._images_by_block = self._images_by_block.copy()
         other._keys_by_lookahead = {n: keys.copy() for n, keys in self._keys_by_lookahead.items()}
         return other
@@ -141,7 +141,7 @@ class KeyChain:
     def start(self, root: bytes) -> None:
         """Hangs the chain from `root`, forgetting any keys computed so far."""
         self.root = root
-        self._keys: list[bytes] = []
+        self.known: list[bytes] = []  # the keys so far, without lookahead
         self._keys_by_lookahead: dict[int, list[bytes]] = {}
 
     def append(self, token_ids: TokenIds, images: Iterable[Image] = ()) -> None:
@@ -160,10 +160,10 @@ class KeyChain:
         With `lookahead`, a key also covers so many tokens after its block, once they are known.
         """
         count = max(0, min(num_tokens, len(self) - lookahead)) // self.block_size
-        if count > len(self._keys):
+        if count > len(self.known):
             self._extend(count)
         if not lookahead:
-            return self._keys[start:count]
+            return self.known[start:count]
         keys = self._keys_by_lookahead.setdefault(lookahead, [])
         keys += [self._with_next_tokens(block, lookahead) for block in range(len(keys), count)]
         return keys[start:count]
@@ -172,12 +172,12 @@ class KeyChain:
         """That of one block, whose tokens must be known."""
         if lookahead:
             return self.keys((block + 1) * self.block_size, lookahead, block)[0]
-        if block >= len(self._keys):
+        if block >= len(self.known):
             self._extend(block + 1)
-        return self._keys[block]
+        return self.known[block]
 
     def _extend(self, count: int) -> None:
-        keys, tokens = self._keys, self.packed
+        keys, tokens = self.known, self.packed
         stride, token_header = self.block_size * _TOKEN_BYTES, self._token_header
         key = keys[-1] if keys else sha256(field(b"R", self.root) + self._scope).digest()
         for block in range(len(keys), count):
@@ -196,7 +196,7 @@ class KeyChain:
     def _with_next_tokens(self, block: int, count: int) -> bytes:
         start = (block + 1) * self.block_size
         tokens, images = self.part(start, start + count)
-        data = field(b"D", self._keys[block]) + field(b"T", tokens) + _image_fields(images)
+        data = field(b"D", self.known[block]) + field(b"T", tokens) + _image_fields(images)
         return sha256(data).digest()
 
     def boundary(self, position: int) -> int:

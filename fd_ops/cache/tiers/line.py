@@ -26,7 +26,7 @@ class Line:
     tries it at growing intervals. A late call goes on, so its buffers must stay as they are.
 
     That thread asks only `contains`. If it was a `get` or a `put` that was late, the store is then
-    used again, but stays *in doubt* until such a call ends in time.
+    used again, but stays in doubt, or *on trial*, until such a call ends in time.
     """
 
     def __init__(self, store: MeteredStore, timeout: float, name: str) -> None:

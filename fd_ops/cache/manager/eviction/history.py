@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -43,7 +43,7 @@ class _Run(NamedTuple):
 _ROW = np.dtype(list(_Run.__annotations__.items()))
 
 
-def stretches(values: Ints) -> list[tuple[int, int]]:
+def stretches(values: NDArray[Any]) -> list[tuple[int, int]]:
     """The [start, end) of each stretch of equal values."""
     changes = (values[1:] != values[:-1]).nonzero()[0] + 1
     return list(pairwise([0, *changes.tolist(), len(values)]))

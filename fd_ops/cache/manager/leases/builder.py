@@ -7,8 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fd_ops.cache.batch import Batch, BlockCopy
+from fd_ops.cache.manager.leases.lanes import Ints, StateLane
+from fd_ops.cache.manager.leases.pace import Groups
 from fd_ops.cache.manager.leases.state import LeaseState
-from fd_ops.cache.manager.leases.tables import Groups, Tables
+from fd_ops.cache.manager.leases.tables import Tables
 from fd_ops.cache.manager.results import NO_BLOCK
 from fd_ops.runtime.scalars import check_integer
 
@@ -32,23 +34,24 @@ def checked_span(state: LeaseState, start: int | None, end: int, groups: Groups)
 
 
 def batch_of(memory: Tables, spans: Sequence[Span], groups: Groups, block_size: int) -> Batch:
-    states, rows = [span.state for span in spans], range(len(spans))
+    states, seats = [span.state for span in spans], np.zeros(len(spans), np.int64)
     starts = np.array([span.start for span in spans], np.int32)
     ends = np.array([span.end for span in spans], np.int32)
-    return build_batch(memory, states, starts, ends, rows, (), groups, block_size)
+    return build_batch(memory, states, seats, starts, ends, groups, block_size)
 
 
 def build_batch(
     memory: Tables,
     states: Sequence[LeaseState],
+    seats: Ints,
     starts: NDArray[np.int32],
     ends: NDArray[np.int32],
-    changed: Sequence[int],
-    passed: Sequence[int],
     groups: Groups,
     block_size: int,
 ) -> Batch:
-    """Only the `changed` rows have new blocks or copies. The `passed` ones have given some back."""
+    """`seats` are the sequences' in the pace of `memory`."""
+    alone = (seats == 0).nonzero()[0].tolist()
+    lanes = memory.pace.lanes if memory.pace and len(alone) < len(states) else {}
     offsets = np.zeros(len(states) + 1, np.int32)
     (counts := ends - starts).cumsum(out=offsets[1:])
     owners, positions = np.arange(len(states)), starts
@@ -57,16 +60,25 @@ def build_batch(
         positions = np.arange(offsets[-1], dtype=np.int32) + (starts - offsets[:-1])[owners]
     columns = positions // block_size
     rows = positions - columns * block_size
-    tables = memory.update(states, ends, changed, passed, groups, block_size)
-    rules = {pool.name: pool.rule for pool in groups.values()}
-    live = {name: tables.pop(name)[:, 0].copy() for name, rule in rules.items() if rule.stateful}
+    widths = (ends + (block_size - 1)) // block_size
+    tables = memory.update(states, seats, alone, widths, groups)
     slots = {}
     for name, table in tables.items():
         if np.count_nonzero((blocks := table[owners, columns]) == NO_BLOCK):
             raise ValueError(f"group {name!r} lacks blocks for this step: allocate them first")
         slots[name] = blocks.astype(np.int64) * block_size + rows
+    copies = _copies(states, starts, alone, all(pool.rule.optional for pool in groups.values()))
+    live = {}
+    for place, pool in groups.items():
+        if not pool.rule.stateful:
+            continue
+        live[pool.name] = np.empty(len(states), np.int32)
+        if isinstance(lane := lanes.get(pool), StateLane):
+            live[pool.name] = lane.live[seats]
+            copies.setdefault(pool.name, []).extend(lane.copies(seats))
+        for row in alone:
+            live[pool.name][row] = states[row].holdings[place].table[0]
     new = {name: tuple(blocks[starts == 0].tolist()) for name, blocks in live.items()}
-    draft = all(rule.optional for rule in rules.values())
     return Batch(
         positions=positions,
         seq_lens=ends,
@@ -74,7 +86,7 @@ def build_batch(
         slots=slots,
         block_tables=tables,
         state_blocks=live,
-        copies=_copies(states, starts, changed, draft),
+        copies={name: tuple(each) for name, each in copies.items() if each},
         new_states={name: blocks for name, blocks in new.items() if blocks},
         _tables=memory,
     )
@@ -82,7 +94,7 @@ def build_batch(
 
 def _copies(
     states: Sequence[LeaseState], starts: NDArray[np.int32], rows: Sequence[int], draft: bool
-) -> dict[str, tuple[BlockCopy, ...]]:
+) -> dict[str, list[BlockCopy]]:
     """A copy comes before the first write to its group since the last commit, and never after it.
 
     The model's step makes those of the draft layers too, unless their step has come first.
@@ -97,8 +109,7 @@ def _copies(
                 due = holding.pool.rule.optional and starts.item(row) == holding.length
                 holding.copy_drafted |= due
             else:
-                first = state.pace is not None or starts.item(row) == state.length
-                due = first and not holding.copy_drafted
+                due = starts.item(row) == state.length and not holding.copy_drafted
             if due:
                 copies.setdefault(holding.pool.name, []).extend(pending)
-    return {group: tuple(each) for group, each in copies.items()}
+    return copies

@@ -13,7 +13,6 @@ from fd_ops.cache.manager.leases.search import Search
 from fd_ops.cache.manager.pools.budget import Use
 from fd_ops.cache.manager.pools.tiered_pool import TieredPool
 from fd_ops.cache.manager.results import NO_BLOCK, Tier
-from fd_ops.cache.manager.tenants import salted
 
 _HOST_SLACK = 1 / 32  # of the host's blocks, which may be dropped early to make a hit faster
 
@@ -31,11 +30,6 @@ class Holding:
     """
 
     chain: KeyChain  # its lease's
-
-    __slots__ = (  # they spare a decode step a cache miss for each sequence that is due
-        "_absent", "_copy_source", "_first_new", "_host_blocks", "_partial", "blocks", "chain",
-        "copy_drafted", "copy_reported", "edition", "length", "pool", "start", "tiers", "written",
-    )  # fmt: skip
 
     def __init__(self, pool: TieredPool, keys: list[bytes]) -> None:
         self.pool = pool
@@ -102,7 +96,7 @@ class Holding:
         keep = -(-num_tokens // self.pool.block_size)
         self.length, self.edition = num_tokens, object()
         self.copy_reported = False  # the engine drops the allocations made before a cut
-        self._give_back(self.blocks[max(keep, self.start) :])
+        self.pool.give_back(self.blocks[max(keep, self.start) :])
         self.start = min(self.start, keep)
         if not self.loaded:
             given_up = [position for position in self._host_blocks if position >= keep]
@@ -112,11 +106,6 @@ class Holding:
             self.drop_copy_source()
             self._partial = num_tokens % self.pool.block_size != 0
         del self.blocks[keep:], self.tiers[keep:], self.written[keep:]
-
-    def _give_back(self, blocks: Sequence[int]) -> None:
-        self.pool.device.release(
-            [b for b in blocks if b != NO_BLOCK] if NO_BLOCK in blocks else blocks
-        )
 
     def skip_to(self, num_tokens: int) -> None:
         """Takes no block that a sequence of this length has passed: another process computes it."""
@@ -228,22 +217,6 @@ class Holding:
         else:  # a chunk that another process computes to its end needs no block
             self.blocks += no_blocks(-(-num_tokens // self.pool.block_size) - len(self.blocks))
 
-    @staticmethod
-    def full_among(holdings: Sequence[Holding], lengths: list[int]) -> list[Holding]:
-        """Those of one group that need a block for the token after these lengths."""
-        size, pairs = holdings[0].pool.block_size, zip(holdings, lengths, strict=True)
-        return [holding for holding, length in pairs if len(holding.blocks) * size <= length]
-
-    @classmethod
-    def grow_each(cls, holdings: Sequence[Holding]) -> None:
-        """Gives a block to each of one group's holdings, which are full."""
-        for holding, block in zip(holdings, cls._take_each(holdings), strict=True):
-            holding.blocks.append(block)
-
-    @staticmethod
-    def _take_each(holdings: Sequence[Holding]) -> list[int]:
-        return holdings[0].pool.take(len(holdings), [h.chain.tenant.number for h in holdings])
-
     @property
     def copies(self) -> tuple[BlockCopy, ...]:
         """The copy that the engine has to make before the next step, if any."""
@@ -272,28 +245,6 @@ class Holding:
             self._describe(range(start, len(self.written)))
             self._publish(keys, blocks)
 
-    @classmethod
-    def publish_each(cls, holdings: Sequence[Holding]) -> None:
-        """Publishes the next block of each of one group's holdings."""
-        pool, (keys, blocks) = holdings[0].pool, cls._seal_each(holdings)
-        pool.publish(keys, blocks)
-        salts = [holding.chain.tenant.stored_salt_id for holding in holdings]
-        pool.mover.save(list(map(salted, keys, salts)) if any(salts) else keys, blocks)
-
-    @staticmethod
-    def _seal_each(holdings: Sequence[Holding]) -> tuple[list[bytes], list[int]]:
-        """Notes that the next block of each is written, and returns their keys and ids."""
-        pool, keys, blocks = holdings[0].pool, [], []
-        lookahead = pool.rule.lookahead
-        for holding in holdings:
-            position = len(holding.written)
-            holding.written.append(key := holding.chain.key(position, lookahead))
-            keys.append(key)
-            blocks.append(holding.blocks[position])
-        if pool.journal:
-            pool.journal.describe_each([(h.chain, len(h.written) - 1) for h in holdings])
-        return keys, blocks
-
     def _describe(self, positions: Iterable[int]) -> None:
         """Comes before these blocks are published, whose events need their tokens."""
         if self.pool.journal:
@@ -317,29 +268,18 @@ class Holding:
         if self._copy_source is not None:
             self.drop_copy_source()
         if passed := num_tokens >= self.keeps_until():
-            self.pass_each([self], [num_tokens])
+            self._pass()
         return passed
 
     def keeps_until(self) -> int:
         """The first length at which it has a block to give back."""
         return self.pool.passed_at(self.start)
 
-    @staticmethod
-    def pass_each(holdings: Sequence[Holding], lengths: list[int]) -> list[int]:
-        """Gives back the blocks that one group's holdings no longer need at these lengths.
-
-        Returns what `keeps_until` now answers for each.
-        """
-        pool, behind = holdings[0].pool, []
-        for holding, start in zip(holdings, starts := pool.first_blocks(lengths), strict=True):
-            blocks, position = holding.blocks, holding.start
-            while position < start:
-                behind.append(blocks[position])
-                blocks[position] = NO_BLOCK
-                position += 1
-            holding.start = start
-        holdings[0]._give_back(behind)
-        return list(map(pool.passed_at, starts))
+    def _pass(self) -> None:
+        behind = slice(self.start, self.pool.needed(self.length).start)
+        blocks, self.start = self.blocks[behind], behind.stop
+        self.blocks[behind] = no_blocks(len(blocks))
+        self.pool.give_back(blocks)
 
     def fork(self, length: int) -> Holding:
         """A second holding of the first `length` tokens, which are committed."""
@@ -376,7 +316,7 @@ class Holding:
             self._describe(range(self.start, len(self.written)))
             self.pool.publish(keys, blocks)
             findable = device.hold(keys)
-        self._give_back(self.blocks[self.start :])
+        self.pool.give_back(self.blocks[self.start :])
         device.release(findable)
         self.blocks, self.written = no_blocks(0), []
 

@@ -1,88 +1,168 @@
-"""The decode steps in which nothing happens to a sequence but that it grows by a token."""
+"""Decode steps for many sequences at once, without a visit to their leases."""
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import repeat
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fd_ops.cache.manager.pools.tiered_pool import LONGEST
+from fd_ops.cache.manager.keys import KeyChain
+from fd_ops.cache.manager.leases.holding import Holding
+from fd_ops.cache.manager.leases.lanes import Due, Ints, filled_by, has_lane, new_lane
+from fd_ops.cache.manager.pools.tiered_pool import LONGEST, TieredPool
 
-Ints = NDArray[np.int64]
+Groups = Mapping[int, TieredPool]  # by the place of their holdings in a lease
+
+
+class Paced(Protocol):
+    """What a pace needs of a lease."""
+
+    chain: KeyChain
+    holdings: tuple[Holding, ...]
+    publishes: bool
+    room: int
+    latest: tuple[int, int]
 
 
 class Pace:
     """The sequences that only `advance` has moved since one set of tables showed them.
 
-    Each has a *seat*: a row of these arrays, where its steps are noted without a visit to its
-    lease. The lease gets its tokens when they fill a block, and its lengths when it leaves. Seat 0
-    stands for every sequence without one.
+    Each has a *seat*: a row of these arrays and of each group's `Lane`, where its steps are noted.
+    Its lease gets the tokens when they fill a block, and the rest in `write_back`. Seat 0 stands
+    for every sequence without one.
 
     Attributes:
         ahead: the sequences lack the token of their next step.
         drafts: their optional groups are committed too.
+        is_open: sequences can join it.
     """
 
-    def __init__(self, block_size: int, ahead: bool, drafts: bool) -> None:
-        self.block_size, self.ahead, self.drafts = block_size, ahead, drafts
-        self._seats: dict[Hashable, int] = {}
+    def __init__(self, groups: Groups, ahead: bool, drafts: bool) -> None:
+        self.groups, self.ahead, self.drafts = groups, ahead, drafts
+        self.lanes = {pool: new_lane(pool) for pool in groups.values()}
+        self.is_open = all(map(has_lane, self.lanes))
+        self._moving = [lane for pool, lane in self.lanes.items() if self.commits(pool)]
+        self._passing = [lane for lane in self._moving if not lane.pool.keeps_all]
+        self._stateful = any(pool.rule.stateful for pool in self.lanes)
+        self._block_size = groups[0].block_size
+        self._seats: dict[Paced, int] = {}
+        self._sequences: dict[int, Paced] = {}
         self._vacant: list[int] = []
-        self._last_asked: tuple[Sequence[Hashable], Ints] | None = None  # of `seats_of`
-        self._lengths = np.zeros(1, np.int64)  # that are committed
-        self._keeps_until = np.full(1, LONGEST)  # the length at which it gives a block back
-        self._counts = np.zeros(1, np.int64)  # of the tokens that its lease lacks
-        self._tokens = np.zeros((1, block_size), "<i4")
+        self._last_asked: tuple[Sequence[Paced], Ints] | None = None  # of `seats_of`
+        self._tokens = np.zeros((1, self._block_size), "<i4")
+        self._set_numbers(np.zeros((6, 1), np.int64))
+        self._keeps_until[0] = LONGEST
 
-    def seats_of(self, sequences: Sequence[Hashable]) -> Ints:
+    def _set_numbers(self, numbers: Ints) -> None:
+        self._numbers = numbers
+        (
+            self._lengths,  # that are committed
+            self._published,  # the length at which it has last published a block here, or 0
+            self._keeps_until,  # the length at which it gives a block back
+            self._counts,  # of the tokens that its lease lacks
+            self._rooms,
+            self._tenants,
+        ) = numbers
+
+    def commits(self, pool: TieredPool) -> bool:
+        return self.drafts or not pool.rule.optional
+
+    def seats_of(self, sequences: Sequence[Paced]) -> Ints:
         if not self._last_asked or self._last_asked[0] != sequences:
             seats = map(self._seats.get, sequences, repeat(0))
             self._last_asked = sequences, np.fromiter(seats, np.int64, len(sequences))
         return self._last_asked[1]
 
-    def join(self, sequence: Hashable, length: int, keeps_until: int) -> None:
-        if not self._vacant:
-            count = len(self._lengths)
-            self._vacant += range(count, 2 * count)
-            self._lengths, self._keeps_until, self._counts, self._tokens = (
-                np.concatenate([each, np.zeros_like(each)])
-                for each in (self._lengths, self._keeps_until, self._counts, self._tokens)
-            )
-        seat = self._vacant.pop()
-        self._lengths[seat], self._keeps_until[seat] = length, keeps_until
-        self._seats[sequence], self._last_asked = seat, None
-
-    def length_of(self, sequence: Hashable) -> int:
+    def length_of(self, sequence: Paced) -> int:
         return self._lengths.item(self._seats.get(sequence, 0))
 
-    def schedule(self, sequences: Iterable[Hashable], lengths: list[int] | int) -> None:
-        """They have a block to give back at these lengths, if not before."""
-        seats = np.array(list(map(self._seats.__getitem__, sequences)))
-        self._keeps_until[seats] = np.minimum(self._keeps_until[seats], lengths)
+    def join(self, sequence: Paced, length: int) -> None:
+        seat = self._vacant_seat()
+        until = min(h.keeps_until() for h in sequence.holdings if self.commits(h.pool))
+        self._numbers[:, seat] = length, 0, until, 0, sequence.room, sequence.chain.tenant.number
+        for holding in sequence.holdings:
+            self.lanes[holding.pool].join(seat, holding)
+        self._seats[sequence], self._sequences[seat], self._last_asked = seat, sequence, None
 
-    def step(self, seats: Ints, tokens: NDArray[np.int32]) -> tuple[Ints, list[int], list[int]]:
+    def _vacant_seat(self) -> int:
+        if not self._vacant:
+            count = len(self._lengths)
+            self._set_numbers(np.tile(self._numbers, 2))
+            self._tokens = np.tile(self._tokens, (2, 1))
+            for lane in self.lanes.values():
+                lane.resize(2 * count)
+            self._vacant += range(count, 2 * count)
+        return self._vacant.pop()
+
+    def write_back(self, sequence: Paced) -> None:
+        seat = self._seats[sequence]
+        length, published, _, count, sequence.room, _ = self._numbers[:, seat].tolist()
+        sequence.chain.packed += self._tokens[seat, :count].tobytes()
+        self._counts[seat] = 0
+        sequence.latest = max(published, sequence.latest[0]), sequence.latest[1]
+        for lane in self._moving:
+            lane.write_back(seat, length, published)
+
+    def leave(self, sequence: Paced) -> None:
+        self.write_back(sequence)
+        self._vacant.append(seat := self._seats.pop(sequence))
+        del self._sequences[seat]
+        self._last_asked = None
+        for lane in self.lanes.values():
+            lane.leave(seat)
+
+    def step(self, seats: Ints, tokens: NDArray[np.int32]) -> tuple[Ints, Ints, Ints]:
         """Notes a token for each seat.
 
         Returns their lengths, and the rows that have filled a block, and that have passed one.
-        The latter need a new `schedule`.
         """
         counts, lengths = self._counts[seats], self._lengths[seats] + 1
-        self._tokens[seats, counts] = tokens
+        self._tokens.put(seats * self._block_size + counts, tokens)
         self._counts[seats], self._lengths[seats] = counts + 1, lengths
         self._counts[0] = self._lengths[0] = 0
-        filled = ((lengths % self.block_size == 0) & (seats > 0)).nonzero()[0]
-        passed = (lengths >= self._keeps_until[seats]).nonzero()[0]
-        self._keeps_until[seats[passed]] = LONGEST
-        return lengths, filled.tolist(), passed.tolist()
+        filled = (lengths % self._block_size == 0) & (seats > 0)
+        return lengths, filled.nonzero()[0], (lengths >= self._keeps_until[seats]).nonzero()[0]
 
-    def take_tokens(self, seats: Ints) -> list[bytes]:
-        """Those that the leases lack."""
+    def commit(self, full: Due, passed: Due) -> None:
+        """For those that `step` has named."""
+        sequences = list(map(self._sequences.__getitem__, full.seats.tolist()))
+        self._hand_over_tokens(full.seats, sequences)
+        chains = [sequence.chain for sequence in sequences if sequence.publishes]
+        if len(chains) < len(sequences):
+            full = full.where(np.array([sequence.publishes for sequence in sequences]))
+        filled = filled_by(full, chains, self._block_size)
+        self._published[full.seats] = full.lengths
+        for lane in self._moving if chains else ():
+            lane.publish(filled)
+        self._keeps_until[passed.seats] = LONGEST
+        for lane in self._passing if len(passed.seats) else ():
+            lane.give_back(passed, self._keeps_until)
+        for lane in self._moving if chains else ():
+            lane.keep_latest(filled)
+        if self._stateful:  # they go on in copies, whose sources the next commit gives back
+            self._rooms[full.seats], self._keeps_until[full.seats] = full.lengths, 0
+
+    def _hand_over_tokens(self, seats: Ints, sequences: list[Paced]) -> None:
         rows = self._tokens[seats].view(f"V{self._tokens.strides[0]}").ravel().tolist()
         sizes = (self._counts[seats] * self._tokens.itemsize).tolist()
         self._counts[seats] = 0
-        return [row[:size] for row, size in zip(rows, sizes, strict=True)]
+        for sequence, row, size in zip(sequences, rows, sizes, strict=True):
+            sequence.chain.packed += row[:size]
 
-    def leave(self, sequence: Hashable) -> bytes:
-        """Returns the tokens that its lease lacks."""
-        self._vacant.append(seat := self._seats.pop(sequence))
-        count, self._counts[seat], self._last_asked = self._counts.item(seat), 0, None
-        return self._tokens[seat, :count].tobytes()
+    def lack_room(self, due: Due) -> NDArray[np.bool_]:
+        """Which of them may have none for their next token. All without a seat may."""
+        return due.lengths >= self._rooms[due.seats]
+
+    def grow(self, due: Due) -> bool:
+        """Gives each its next blocks, unless one might lack room or have to wait for a store."""
+        needs = [(lane, s) for lane in self.lanes.values() if len(s := lane.full_among(due))]
+        budget = self.groups[0].memory.device
+        demands = {lane.pool.device: len(seats) for lane, seats in needs}
+        if not budget.fits(demands) or any(k.pool.mover.may_lose(len(s)) for k, s in needs):
+            return False
+        budget.provide(demands)
+        for lane, seats in needs:
+            lane.grow(seats, lane.pool.take(len(seats), self._tenants[seats]))
+        self._rooms[due.seats] += self._block_size
+        return True

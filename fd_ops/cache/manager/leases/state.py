@@ -27,13 +27,6 @@ class LeaseState:
     Only the manager touches it, under its lock.
     """
 
-    __slots__ = (  # they spare a decode step a cache miss for each sequence that is due
-        "_allocation", "_branches", "_drafted", "_memory", "_regrouped", "_retention",
-        "_stuck", "batched", "chain", "committed", "counted", "holdings", "latest", "lookup",
-        "moving", "pace", "prompt_tokens", "publishes", "room", "running", "stale", "states",
-        "tails",
-    )  # fmt: skip
-
     def __init__(self, chain: KeyChain, memory: Memory, retention: Retention) -> None:
         self.chain = chain
         self.lookup = _NO_MATCH
@@ -46,13 +39,13 @@ class LeaseState:
         self.publishes = retention.cache  # until a reset or a purge
         self.stale = False  # the manager was reset while it ran, or its salt was purged
         self.batched = 0  # the end of the last batch, which the states may have reached
-        self.pace: Pace | None = None  # with one, its tokens and lengths lag until `leave_pace`
-        self.moving: Sequence[Holding] = ()  # the holdings that its pace commits
+        self.pace: Pace | None = None  # with one, it and its holdings lag until `leave_pace`
         self._memory, self._retention = memory, retention
         self._branches: Sequence[int] = ()  # lengths at which other prompts have parted from this
         self.states: Sequence[StateHolding] = ()
         self.tails: Sequence[TailHolding] = ()  # states too
-        self.latest: tuple[int, ...] = (0,)  # the last lengths so far at which it can be resumed
+        # The last length at which it can be resumed, and the last with drafts too if they lag.
+        self.latest = 0, 0
         self._drafted = 0  # the end of the allocation, if that has tokens which may be rejected
         self._regrouped = False  # `holdings` has changed since the last commit
         self._stuck = False  # it is the only lease, and its own blocks leave it no room
@@ -255,22 +248,23 @@ class LeaseState:
         """It is in a batch with this end, and takes a seat unless its next commits need more."""
         self.plan_step(end)
         full = self.length // self.chain.block_size if self.publishes else 0
-        count = sum(pace.drafts or not holding.pool.rule.optional for holding in self.holdings)
-        moving = self.holdings[:count]  # the optional ones come last
+        moving = [holding for holding in self.holdings if pace.commits(holding.pool)]
         lookahead = 0 if pace.ahead else 1  # the tokens that are known beyond a commit
         behind = any(len(h.written) < full or h.pool.rule.lookahead > lookahead for h in moving)
         copying = any(h.copies and not h.pool.rule.stateful for h in self.holdings)
-        if not (behind or copying or self._regrouped):
-            pace.join(self, end - 1, min(holding.keeps_until() for holding in moving))
-            self.pace, self.moving, self._allocation = pace, moving, None
+        if behind or copying or self._regrouped or not pace.is_open:
+            return
+        # A pace moves only the first tail. Drafts either stay where they are, or need no second.
+        last = self.latest[0]
+        lagging = len(moving) < len(self.holdings)
+        self._await_latest(last, self._with_drafts(last) if lagging else 0)
+        pace.join(self, end - 1)
+        self.pace, self._allocation = pace, None
 
     def leave_pace(self) -> None:
         if pace := self.pace:
-            length = pace.length_of(self)
-            for holding in self.moving:
-                holding.length = length
-            self.chain.packed += pace.leave(self)
-            self.pace, self.batched = None, length + 1
+            pace.leave(self)
+            self.pace, self.batched = None, self.holdings[0].length + 1
 
     def miss_step(self) -> None:
         """It is not in the batch that its pace has noted."""
@@ -308,27 +302,25 @@ class LeaseState:
         last = length - length % self.chain.block_size
         if self.states and stepped and last == length >= max(self._drafted, self.batched):
             for state in self.states:
-                state.checkpoint_each([state])
+                state.checkpoint()
             self.void(room=length)
         elif self.states:
             last = self.latest[0]
-        if self.note_resumable(last):
+        drafted = self._with_drafts(last)
+        self._await_latest(last, drafted if drafted < last or self.latest[1] else 0)
+
+    def _with_drafts(self, last: int) -> int:
+        """The last length, up to this one, at which all its groups can be resumed."""
+        written = min(len(holding.written) for holding in self.holdings) * self.chain.block_size
+        if self.states and written < last:
+            return max(length for length in (0, *self.latest) if length <= written)
+        return min(last, written)
+
+    def _await_latest(self, last: int, drafted: int) -> None:
+        if self.publishes and (last, drafted) != self.latest:
+            self.latest = last, drafted
             for holding in self.tails:
-                holding.await_latest_each([holding], [self.latest])
-
-    def note_resumable(self, last: int) -> bool:
-        """Notes the last length at which it can be resumed, and the last with drafts too.
-
-        Returns whether those have changed.
-        """
-        reached, before = last, self.latest
-        for holding in self.holdings:
-            if (written := len(holding.written) * self.chain.block_size) < reached:
-                reached = written
-        if self.states and reached < last:
-            reached = max(length for length in (0, *before) if length <= reached)
-        self.latest = (last, reached) if reached < last or len(before) > 1 else (last,)
-        return self.latest != before
+                holding.await_latest(self.latest)
 
     def fork(self) -> LeaseState:
         self.void(room=0)

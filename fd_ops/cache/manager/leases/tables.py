@@ -1,21 +1,16 @@
 """The block tables of a batch, kept from step to step so that only their changes are written."""
 
-from array import array
-from collections.abc import Iterable, Mapping, Sequence
-from typing import cast
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fd_ops.cache.batch import Batch
 from fd_ops.cache.manager.leases.holding import Holding
-from fd_ops.cache.manager.leases.pace import Pace
+from fd_ops.cache.manager.leases.lanes import Ints, Lane
+from fd_ops.cache.manager.leases.pace import Groups, Pace
 from fd_ops.cache.manager.leases.state import LeaseState
-from fd_ops.cache.manager.leases.tails import StateHolding
-from fd_ops.cache.manager.pools.tiered_pool import TieredPool
 from fd_ops.cache.manager.results import NO_BLOCK
-
-Groups = Mapping[int, TieredPool]  # by the place of their holdings in a lease
 
 
 class Table:
@@ -25,7 +20,7 @@ class Table:
         self.array = np.empty((0, 0), np.int32)
         # What each row shows: a holding's edition, its first needed position, and how many entries.
         self._editions: list[object] = []
-        self._starts, self._widths = array("i"), array("i")
+        self._starts, self._widths = np.zeros((2, 0), np.int64)
 
     def reserve(self, height: int, width: int) -> None:
         old = self.array
@@ -33,28 +28,41 @@ class Table:
             shape = _enlarged(old.shape[0], height), _enlarged(old.shape[1], width)
             self.array = np.full(shape, NO_BLOCK, np.int32)
             self.array[: old.shape[0], : old.shape[1]] = old
-            for each in (self._editions, self._starts, self._widths):
-                each.extend([0] * (shape[0] - old.shape[0]))
+            more = shape[0] - old.shape[0]
+            self._editions += [None] * more
+            self._starts, self._widths = np.pad([self._starts, self._widths], [(0, 0), (0, more)])
 
     def show(self, rows: Iterable[int], holdings: list[Holding], widths: list[int]) -> None:
         """Makes each row the first so many entries of its holding."""
-        table, editions, starts, shown = self.array, self._editions, self._starts, self._widths
-        entries = table.data  # which takes a single one faster
+        array, editions = self.array, self._editions
+        starts, shown = self._starts.data, self._widths.data
         for row, holding, width in zip(rows, holdings, widths, strict=True):
-            done, shown[row] = shown[row], width
-            start, starts[row] = starts[row], holding.start
+            start, done = starts[row], shown[row]
             if done > width:
-                table[row, width:done] = NO_BLOCK
+                array[row, width:done] = NO_BLOCK
             if editions[row] is not holding.edition:
-                editions[row], done = holding.edition, 0
-            else:
-                while start < holding.start:
-                    entries[row, start] = NO_BLOCK
-                    start += 1
-            if done + 1 == width:
-                entries[row, done] = holding.blocks[done]
-            elif done < width:
-                table[row, done:width] = holding.blocks[done:width]
+                done = 0
+            elif start < holding.start:
+                array[row, start : holding.start] = NO_BLOCK
+            if done < width:
+                array[row, done:width] = holding.blocks[done:width]
+            editions[row], starts[row], shown[row] = holding.edition, holding.start, width
+
+    def follow(self, lane: Lane, seats: Ints, widths: NDArray[np.int32]) -> None:
+        """Enters what a lane has done since the last step, in which its rows were the same."""
+        if len(rows := (widths > self._widths[: len(seats)]).nonzero()[0]):
+            columns = self._widths[rows]
+            self.array[rows, columns] = lane.blocks_at(seats[rows], columns.tolist())
+            self._widths[rows] = columns + 1
+        if not lane.pool.keeps_all:
+            self._clear_before(lane.starts[seats])
+
+    def _clear_before(self, starts: Ints) -> None:
+        rows = (starts > self._starts[: len(starts)]).nonzero()[0]
+        firsts, ends = self._starts[rows], starts[rows]
+        self.array[rows, firsts], self._starts[rows] = NO_BLOCK, ends
+        for many in (ends - firsts > 1).nonzero()[0].tolist():
+            self.array[rows[many], firsts[many] : ends[many]] = NO_BLOCK
 
 
 def _enlarged(size: int, wanted: int) -> int:
@@ -65,7 +73,7 @@ class Tables:
     """Every group's rows, and whose they are."""
 
     def __init__(self) -> None:
-        self._pace: Pace | None = None
+        self.pace: Pace | None = None
         self._tables: dict[str, Table] = {}
         self._states: Sequence[LeaseState] = ()
 
@@ -73,11 +81,11 @@ class Tables:
         """A pickled or copied batch starts afresh, or it would take the whole manager along."""
         return Tables, ()
 
-    def pace(self, block_size: int, ahead: bool, drafts: bool) -> Pace:
+    def pace_for(self, groups: Groups, ahead: bool, drafts: bool) -> Pace:
         """The same object for as long as these stay the same."""
-        pace = self._pace
-        if not pace or (block_size, ahead, drafts) != (pace.block_size, pace.ahead, pace.drafts):
-            pace = self._pace = Pace(block_size, ahead, drafts)
+        pace = self.pace
+        if not pace or groups is not pace.groups or (ahead, drafts) != (pace.ahead, pace.drafts):
+            pace = self.pace = Pace(groups, ahead, drafts)
         return pace
 
     def _moved(self, states: Sequence[LeaseState]) -> list[int]:
@@ -91,30 +99,26 @@ class Tables:
     def update(
         self,
         states: Sequence[LeaseState],
-        ends: NDArray[np.int32],
-        rows: Sequence[int],
-        passed: Sequence[int],
+        seats: Ints,
+        alone: list[int],
+        widths: NDArray[np.int32],
         groups: Groups,
-        block_size: int,
     ) -> dict[str, NDArray[np.int32]]:
-        """The groups' tables. Only the leases in `rows` can have new blocks, and those in `passed`
-        have only given some back."""
-        if moved := self._moved(states):
-            rows = [*{*rows, *moved}]
-        widths = (ends + (block_size - 1)) // block_size
+        """The tables of those groups that have no states. The rows `alone` have no seat."""
+        rows = [*{*alone, *self._moved(states)}]
         height, width, views = len(states), int(widths.max(initial=1)), {}
         self._states = ()  # until every row is right
         for place, pool in groups.items():
-            name, stateful = pool.name, pool.rule.stateful
-            table = self._tables.get(name) or self._tables.setdefault(name, Table())
-            table.reserve(height, 1 if stateful else width)
-            changed = rows if stateful or pool.keeps_all else [*rows, *passed]
-            holdings = [states[row].holdings[place] for row in changed]
-            if stateful:
-                table.array[changed, 0] = [each.live for each in cast(list[StateHolding], holdings)]
-            else:
-                table.show(changed, holdings, widths.take(changed).tolist())
-            views[name] = table.array[:height, :width]
+            if pool.rule.stateful:
+                continue
+            table = self._tables.get(pool.name) or self._tables.setdefault(pool.name, Table())
+            table.reserve(height, width)
+            if rows:
+                holdings = [states[row].holdings[place] for row in rows]
+                table.show(rows, holdings, widths.take(rows).tolist())
+            if self.pace and len(alone) < height:
+                table.follow(self.pace.lanes[pool], seats, widths)
+            views[pool.name] = table.array[:height, :width]
         self._states = states
         return views
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from array import array
 from collections.abc import Iterable, Sequence
-from itertools import zip_longest
 from typing import cast
 
 from fd_ops.cache.batch import BlockCopy
@@ -19,6 +18,19 @@ def new_holding(pool: TieredPool, keys: list[bytes]) -> Holding:
     return kind(pool, keys)
 
 
+def move_tails(pool: TieredPool, moves: Iterable[tuple[list[bytes], int, int, int, int]]) -> None:
+    """Each move has a sequence's keys, the start and stop of its old tail, and those of its new."""
+    leaving, entering = [], []
+    for keys, old_start, old_stop, start, stop in moves:
+        if old_start <= start < old_stop <= stop:
+            leaving += keys[old_start:start]
+            entering += keys[old_stop:stop]
+        else:
+            leaving += keys[old_start:old_stop]
+            entering += keys[start:stop]
+    pool.device.change_awaited(leaving, entering)
+
+
 class TailHolding(Holding):
     """A *tail* is what the group needs to resume at one length.
 
@@ -26,12 +38,10 @@ class TailHolding(Holding):
     it awaits as blocks of full worth.
     """
 
-    __slots__ = ("_early", "_latest")
-
     def __init__(self, pool: TieredPool, keys: list[bytes]) -> None:
         super().__init__(pool, keys)
         self._early: dict[int, bytes] = {}  # the keys of the tails in the prompt, by position
-        self._latest = [(0, 0)] * 2  # where the tails at its lease's `latest` start and end
+        self.latest = [(0, 0)] * 2  # where the tails at its lease's `latest` start and end
 
     def await_early_tails(self, lengths: Iterable[int]) -> None:
         """It starts to run, and will leave the tails at these lengths of its prompt."""
@@ -41,28 +51,15 @@ class TailHolding(Holding):
         self._early = {position: keys[position] for position in positions if position < len(keys)}
         self.pool.device.change_awaited((), [*self._early.values()])
 
-    @staticmethod
-    def await_latest_each(holdings: Sequence[TailHolding], latest: list[tuple[int, ...]]) -> None:
-        """One group's holdings each await the tails at one or two lengths, not those before."""
-        pool, leaving, entering = holdings[0].pool, [], []
-        for number, lengths in enumerate(zip_longest(*latest, fillvalue=0)):
-            starts = pool.first_blocks(lengths)
-            for holding, start, length in zip(holdings, starts, lengths, strict=True):
-                keys, stop = holding.written, length // pool.block_size
-                if stop > len(keys):
-                    stop = len(keys)
-                old_start, old_stop = holding._latest[number]
-                holding._latest[number] = start, stop
-                if start < old_stop:
-                    leaving += keys[old_start:start]
-                    entering += keys[old_stop:stop]
-                else:
-                    leaving += keys[old_start:old_stop]
-                    entering += keys[start:stop]
-        pool.device.change_awaited(leaving, entering)
+    def await_latest(self, lengths: tuple[int, int]) -> None:
+        """It now awaits the tails at these block boundaries, instead of those before."""
+        keys, old = self.written, self.latest
+        self.latest = [(t.start, min(t.stop, len(keys))) for t in map(self.pool.needed, lengths)]
+        pairs = zip(old, self.latest, strict=True)
+        move_tails(self.pool, [(keys, *before, *after) for before, after in pairs])
 
     def _latest_positions(self) -> list[int]:
-        return [position for tail in self._latest for position in range(*tail)]
+        return [position for tail in self.latest for position in range(*tail)]
 
     def _awaited(self) -> list[bytes]:
         """Each key as often as the pool counts it."""
@@ -70,11 +67,7 @@ class TailHolding(Holding):
 
     def _await_nothing(self) -> None:
         self.pool.device.change_awaited(self._awaited(), ())
-        self._early, self._latest = {}, [(0, 0)] * 2
-
-    @classmethod
-    def publish_each(cls, holdings: Sequence[Holding]) -> None:
-        holdings[0]._publish(*cls._seal_each(holdings))
+        self._early, self.latest = {}, [(0, 0)] * 2
 
     def _publish(self, keys: list[bytes], blocks: list[int]) -> None:
         self.pool.publish(keys, blocks, spare=True)
@@ -82,7 +75,7 @@ class TailHolding(Holding):
     def fork(self, length: int) -> Holding:
         self.pool.device.change_awaited((), self._awaited())
         child = cast(TailHolding, super().fork(length))
-        child._latest = self._latest.copy()
+        child.latest = self.latest.copy()
         return child
 
     def use(self) -> Use:
@@ -109,8 +102,6 @@ class StateHolding(TailHolding):
     that the live one is copied from. Otherwise it holds nothing.
     """
 
-    __slots__ = ("live",)
-
     def __init__(self, pool: TieredPool, keys: list[bytes]) -> None:
         super().__init__(pool, keys)
         self.live = NO_BLOCK
@@ -120,17 +111,17 @@ class StateHolding(TailHolding):
         return array("i", [self.live])
 
     @property
-    def _source(self) -> int:
+    def source(self) -> int:
         return self.blocks[-1] if self.blocks else NO_BLOCK
 
     def room(self, num_tokens: int) -> int:
         return num_tokens + -num_tokens % self.pool.block_size
 
     def _to_copy(self) -> int:
-        return self._source if self.live == NO_BLOCK else NO_BLOCK
+        return self.source if self.live == NO_BLOCK else NO_BLOCK
 
     def _own_last_block(self) -> None:
-        self.live, self.blocks[-1] = self._source, NO_BLOCK
+        self.live, self.blocks[-1] = self.source, NO_BLOCK
 
     def _lacking(self, num_tokens: int) -> Sequence[int]:
         return ()
@@ -147,56 +138,33 @@ class StateHolding(TailHolding):
             if not self.length:
                 self.pool.mover.wait()  # it will be zeroed in all layers at once
 
-    @staticmethod
-    def full_among(holdings: Sequence[Holding], lengths: list[int]) -> list[Holding]:
-        return [each for each in cast("list[StateHolding]", holdings) if each.live == NO_BLOCK]
-
-    @classmethod
-    def grow_each(cls, holdings: Sequence[Holding]) -> None:
-        states = cast("list[StateHolding]", holdings)
-        for holding, block in zip(states, cls._take_each(holdings), strict=True):
-            holding.live, holding.copy_reported = block, True  # by the step's batch
-        holdings[0].pool.mover.wait()  # as for `new_copies`
-
     @property
     def copies(self) -> tuple[BlockCopy, ...]:
-        source = self._source
+        source = self.source
         return () if source == NO_BLOCK else (BlockCopy(source, self.live),)
 
     def publish(self, keys: list[bytes]) -> None:
         self.written += keys
 
-    @classmethod
-    def publish_each(cls, holdings: Sequence[Holding]) -> None:
-        lookahead = holdings[0].pool.rule.lookahead
-        for holding in holdings:
-            holding.written.append(holding.chain.key(len(holding.written), lookahead))
-
     def keeps_until(self) -> int:
         return 0 if self.blocks else LONGEST
 
-    @staticmethod
-    def pass_each(holdings: Sequence[Holding], lengths: list[int]) -> list[int]:
-        sources = [holding.blocks[-1] for holding in holdings if holding.blocks]
-        for holding in holdings:
-            del holding.blocks[:]
-            holding.start = 0
-        holdings[0]._give_back(sources)
-        return [LONGEST] * len(holdings)
+    def _pass(self) -> None:
+        self.pool.give_back([self.source])
+        self.resume_in(self.live, NO_BLOCK)
 
-    @staticmethod
-    def checkpoint_each(holdings: Sequence[StateHolding]) -> None:
-        """Keeps the live blocks, which have reached a block boundary, unless a twin is kept."""
-        first, keys = holdings[0], [holding.written[-1] for holding in holdings]
-        first.pool.free_leftovers(keys)
-        new: dict[bytes, StateHolding] = {}
-        twins = first.pool.device.index.find_each(keys)
-        for key, holding, twin in zip(keys, holdings, twins, strict=True):
-            if twin is None:
-                new.setdefault(key, holding)
-        if journal := first.pool.journal:
-            journal.describe_each([(h.chain, len(h.written) - 1) for h in new.values()])
-        first._publish(list(new), [holding._share_live() for holding in new.values()])
+    def resume_in(self, live: int, source: int) -> None:
+        """Either block may be none."""
+        self.live, self.start = live, 0
+        self.blocks = array("i", [source] * (source != NO_BLOCK))
+
+    def checkpoint(self) -> None:
+        """Keeps the live block, which has reached a block boundary, unless a twin is kept."""
+        key = self.written[-1]
+        self.pool.free_leftovers([key])
+        if key not in self.pool.device.index:
+            self._describe([len(self.written) - 1])
+            self._publish([key], [self._share_live()])
 
     def _share_live(self) -> int:
         block, self.live = self.live, NO_BLOCK
@@ -204,10 +172,10 @@ class StateHolding(TailHolding):
         return block
 
     def _share_with(self, child: Holding, length: int) -> None:
-        if self._source == NO_BLOCK:
+        if self.source == NO_BLOCK:
             self._share_live()
         assert isinstance(child, StateHolding)
-        child.blocks, child.start, child.live = array("i", [self._source]), 0, NO_BLOCK
+        child.blocks, child.start, child.live = array("i", [self.source]), 0, NO_BLOCK
 
     def _held_from(self, start: int) -> tuple[list[bytes], list[int]]:
         return [], []
@@ -221,5 +189,5 @@ class StateHolding(TailHolding):
         self._drop_live()
 
     def _drop_live(self) -> None:
-        self._give_back([self.live])
+        self.pool.give_back([self.live])
         self.live = NO_BLOCK

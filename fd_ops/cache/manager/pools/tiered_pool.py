@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import cache, partial
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fd_ops.cache.layout.rules import KeepRule
 from fd_ops.cache.manager.answers import Answers
@@ -15,7 +16,7 @@ from fd_ops.cache.manager.mover import BlockMover, PoolSpec
 from fd_ops.cache.manager.pools.budget import Memory
 from fd_ops.cache.manager.pools.leftovers import Leftovers
 from fd_ops.cache.manager.pools.pool import Taken
-from fd_ops.cache.manager.results import Tier, Usage
+from fd_ops.cache.manager.results import NO_BLOCK, Tier, Usage
 
 _PURGE_STEP = 2048  # blocks, which take a few milliseconds to forget
 LONGEST = 1 << 31  # no sequence has so many tokens
@@ -107,7 +108,7 @@ class TieredPool:
             device, host = self.device.index, self.host.index
             answers.ask([key for key in keys if key not in device and key not in host])
 
-    def take(self, count: int, tenants: int | list[int], claim: bool = True) -> list[int]:
+    def take(self, count: int, tenants: int | NDArray[np.int64], claim: bool = True) -> list[int]:
         """Holds `count` device blocks for one tenant, or each for its own. What they cached moves
         to the host.
 
@@ -127,6 +128,10 @@ class TieredPool:
         self._device_tenants.put(taken.blocks, tenants)
         self.evicted.touch(self.memory.device.fullness(self.device))
         return taken.blocks
+
+    def give_back(self, blocks: Sequence[int]) -> None:
+        """Releases the device blocks among a table's entries."""
+        self.device.release([b for b in blocks if b != NO_BLOCK] if NO_BLOCK in blocks else blocks)
 
     def _evict(self, taken: Taken) -> None:
         if taken.evicted:
