@@ -21,13 +21,13 @@ namespace {
 constexpr int64_t kPlanBytes = 16;
 
 #ifdef FD_AMX_KERNELS
-// Whether the CPU has AMX-BF16 and Linux lets us use it. That then holds for every thread, and for
+// Whether the CPU has AMX and Linux lets us use it. That then holds for every thread, and for
 // forked children. The numbers are missing from older headers.
 bool request_amx() {
-  constexpr unsigned kAmxBf16 = 1 << 22;
+  constexpr unsigned kBf16AndInt8 = 1 << 22 | 1 << 25;
   constexpr long kRequestPermission = 0x1023, kTileData = 18;
   unsigned eax, ebx, ecx, edx;
-  return __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) && (edx & kAmxBf16) &&
+  return __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) && (edx & kBf16AndInt8) == kBf16AndInt8 &&
          syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
 }
 #endif

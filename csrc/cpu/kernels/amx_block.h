@@ -25,28 +25,25 @@ class AmxBlock {
     }
   }
 
-  // Multiplies the block's rows of `a` with a panel of `depth` times kLanes strips, and calls
-  // use(row of the block, its sums). Each kLanes strips meet the next kVectors of a row.
-  template <int kVectors, typename Use>
-  FD_INLINE void multiply(const float* a, int64_t stride, const float* panel, int depth, Use use) {
+  // Multiplies the block's rows of `a` with a panel of `depth` times kLanes strips. Each kLanes
+  // strips meet one vector of a row, and those lie kApart vectors apart.
+  template <bool kIntegers, int kApart = 1>
+  FD_INLINE void multiply(const float* a, int64_t stride, const float* panel, int depth,
+                          Pair (&sums)[kRows]) {
     for_halves([](auto half) { amx_zero<half.kSums>(), amx_zero<half.kSums + 1>(); });
-    for (; depth > 0; --depth, panel += kLanes * kStrip) {
+    for (; depth > 0; --depth, a += kApart * kLanes, panel += kLanes * kStrip) {
       amx_load<kPanel>(panel, kStrip);
       amx_load<kPanel + 1>(panel + kLanes, kStrip);
-      for (int i = 0; i < kVectors; ++i, a += kLanes) {
-        for_halves([=](auto half) {
-          amx_load<half.kFactors>(a + half.kRow * stride, stride);
-          amx_multiply_add<half.kSums, half.kFactors, kPanel>();
-          amx_multiply_add<half.kSums + 1, half.kFactors, kPanel + 1>();
-        });
-      }
+      for_halves([=](auto half) {
+        amx_load<half.kFactors>(a + half.kRow * stride, stride);
+        amx_multiply_add<kIntegers, half.kSums, half.kFactors, kPanel>();
+        amx_multiply_add<kIntegers, half.kSums + 1, half.kFactors, kPanel + 1>();
+      });
     }
-    Pair sums[kRows];
     for_halves([&](auto half) {
       amx_store<half.kSums>(&sums[half.kRow].first, kStrip);
       amx_store<half.kSums + 1>(&sums[half.kRow].second, kStrip);
     });
-    for (int r = 0, rows = rows_; r < rows; ++r) use(r, sums[r]);
   }
 
  private:

@@ -14,36 +14,38 @@ constexpr int kPanelRows = 16;
 constexpr int kUnpackRows = 48;
 
 constexpr int kTouchedSteps = 4;  // more gain nothing on Zen 5
+constexpr int kRowsAhead = 12;    // measured on Zen 5 and Sapphire Rapids
 
-// A tile's rows of q or out lie a token apart, which is too far for the hardware to follow.
-FD_INLINE void prefetch_rows(const FdAttentionParams& p, const Tile& tile, const FdHeads& heads,
-                             int head_dim) {
-  for (int r = 0; r < tile.num_rows; ++r) {
-    const RowIndex index(p, tile, r);
-    const char* row = head_address(heads, p.dtype, index.token, index.head);
-    for (int at = 0; at < head_dim * element_bytes(p.dtype); at += kLineBytes) {
-      __builtin_prefetch(row + at);
+// Calls body(row of the tile, its index, its address in `heads`). Rows of q or out lie a token
+// apart, too far for the hardware to follow, so later ones are fetched while the body works.
+template <typename Body>
+FD_INLINE void for_rows(const FdAttentionParams& p, const Tile& tile, const FdHeads& heads,
+                        int head_dim, Body body) {
+  for (int r = 0, fetched = 0; r < tile.num_rows; ++r) {
+    for (; fetched < lesser(r + kRowsAhead, tile.num_rows); ++fetched) {
+      const RowIndex later(p, tile, fetched);
+      const char* row = head_address(heads, p.dtype, later.token, later.head);
+      for (int at = 0; at < head_dim * element_bytes(p.dtype); at += kLineBytes) {
+        __builtin_prefetch(row + at);
+      }
     }
+    const RowIndex index(p, tile, r);
+    body(r, index, head_address(heads, p.dtype, index.token, index.head));
   }
 }
 
 template <typename Operands, typename Keys>
 Matrix read_queries(const FdAttentionParams& p, const Tile& tile, float* buffer) {
   const int head_dim = p.cache.head_dim;
-  const int stride = ceil_div(head_dim, kStrip) * Operands::kQueryVectors * kLanes + kLineFloats;
+  const int stride = Operands::query_floats(in_whole_strips(head_dim)) + kLineFloats;
   const Matrix q = Matrix::of_heads(buffer, tile.num_rows, head_dim, stride);
-  prefetch_rows(p, tile, p.q, head_dim);
   const float factor = query_factor(p);
-  for (int r = 0; r < q.rows; ++r) {
-    const RowIndex index(p, tile, r);
-    read_floats(p.dtype, head_address(p.q, p.dtype, index.token, index.head), head_dim, 1,
-                q.row(r));
+  for_rows(p, tile, p.q, head_dim, [&](int r, RowIndex, const char* from) {
+    read_floats(p.dtype, from, head_dim, 1, q.row(r));
     if constexpr (Keys::kRotated) Keys::rotate_query(q.row(r), head_dim);
-    const float pending = Operands::scale_query(q.row(r), head_dim, factor);
     to_strip_order<typename Keys::Element>(q.row(r), head_dim);
-    to_operands<Operands>(q.row(r), q.columns);
-    q.factor(r) = pending;
-  }
+    q.factor(r) = Operands::to_query(q.row(r), q.columns, factor);
+  });
   return q;
 }
 
@@ -77,6 +79,7 @@ void attend_as(const FdAttentionParams& p, const Tile& tile, Range keys, Workspa
   using KeyOperands = typename ForKeys<Operands, Keys::kRotated>::Type;
   const FdCache& cache = p.cache;
   const Matrix q = read_queries<KeyOperands, Keys>(p, tile, workspace.queries);
+  const FdPaged& stored_v = cache.v.data ? cache.v : cache.k;
   const int64_t row_bytes = cache.head_dim * Keys::kBits / 8;
   const int64_t v_row_bytes = cache.v_head_dim * Values::kBits / 8;
   // Panels add a logit's terms in another order than dots do. Nothing else depends on the tile.
@@ -95,7 +98,11 @@ void attend_as(const FdAttentionParams& p, const Tile& tile, Range keys, Workspa
       const Prefetcher ahead = cache.v.data ? Prefetcher(step.in(cache.v, head), v_row_bytes)
                                             : Prefetcher(next.in(cache.k, head), row_bytes);
       prefetch_scales(cache, next, head);
-      k = Keys::readable(step.in(cache.k, head), cache.head_dim, workspace);
+      if constexpr (KeyOperands::kIntegers) {
+        k = Keys::as_integers(step.in(cache.k, head), cache.head_dim, workspace);
+      } else {
+        k = Keys::readable(step.in(cache.k, head), cache.head_dim, workspace);
+      }
       float* logits = workspace.weights + row * kStepKeys;
       if constexpr (Operands::kOnAmx) {
         logits_on_amx(KeyOperands{}, Format{}, registers, q.part(row, rows), k, step,
@@ -110,9 +117,10 @@ void attend_as(const FdAttentionParams& p, const Tile& tile, Range keys, Workspa
     const float* decay = softmax.advance(step, Keys::kScaleFactor);
     for_heads(tile, [&](int head, int row) {
       const Prefetcher ahead(next.in(cache.k, head), row_bytes);
-      // MLA's values are its keys, and its tiles have one KV head.
-      const Runs v =
-          cache.v.data ? Values::readable(step.in(cache.v, head), cache.v_head_dim, workspace) : k;
+      // MLA's tiles have one KV head, and its values are its keys, unless those became integers.
+      const Runs v = cache.v.data || KeyOperands::kIntegers
+                         ? Values::readable(step.in(stored_v, head), p.v_head_dim, workspace)
+                         : k;
       float* weights = workspace.weights + row * kStepKeys;
       if constexpr (Operands::kOnAmx) {
         add_values_on_amx(Format{}, registers, out.part(row, rows), decay + row, weights, v, step,
@@ -176,11 +184,10 @@ inline float log_add(float a, float b) {
 }
 
 // The sink joins last, so it does not matter how the keys were cut into pieces.
-inline void finish(const FdAttentionParams& p, const Tile& tile, const float* state) {
-  prefetch_rows(p, tile, p.out, p.v_head_dim);
+inline void finish(const FdAttentionParams& p, const Tile& tile, const float* states) {
   const int columns = in_whole_strips(p.v_head_dim);
-  for (int r = 0; r < tile.num_rows; ++r, state += state_stride(p.v_head_dim)) {
-    const RowIndex index(p, tile, r);
+  for_rows(p, tile, p.out, p.v_head_dim, [&](int r, RowIndex index, char* to) {
+    const float* state = states + r * state_stride(p.v_head_dim);
     const float largest = state[columns], sum = state[columns + 1];
     const float sink = p.sinks ? p.sinks[index.head] : -kInfinity;
     const float total = p.sinks ? sum + __builtin_exp2f(sink * kLog2E - largest) : sum;
@@ -194,12 +201,12 @@ inline void finish(const FdAttentionParams& p, const Tile& tile, const float* st
       from_strip_order<typename Values::Element>(row, p.v_head_dim);
       if constexpr (Values::kRotated) Values::restore_output(row, p.v_head_dim, p.dtype);
     });
-    write_floats(p.dtype, row, p.v_head_dim, head_address(p.out, p.dtype, index.token, index.head));
+    write_floats(p.dtype, row, p.v_head_dim, to);
     if (p.lse) {
       p.lse[index.token * p.num_heads + index.head] =
           sum == 0 ? sink : log_add(largest * kLn2 + __builtin_logf(sum), sink);
     }
-  }
+  });
 }
 
 }  // namespace fd::cpu::FD_ISA

@@ -1,7 +1,7 @@
 // One struct for each way of storing a row:
 //
 //   kBits         of one stored value
-//   kRotated      whether it has rotate_query() and restore_output()
+//   kRotated      whether it has rotate_query(), restore_output() and as_integers()
 //   kAllowsTwins  whether bfloat16 holds its elements exactly
 //   Element       what attention's products read
 //   kScaleFactor  what a stored scale is multiplied by, for those elements; 0 without scales

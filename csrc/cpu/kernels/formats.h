@@ -137,9 +137,7 @@ void to_strip_order(float* row, int count) {
 template <typename Format>
 void from_strip_order(float* row, int count) {
   for (float* strip = row; Format::kSplitsStrips && strip < row + count; strip += kStrip) {
-    const Longs both = __builtin_convertvector(load<Words>(strip), Longs) |
-                       __builtin_convertvector(load<Words>(strip + kLanes), Longs) << 32;
-    __builtin_memcpy(strip, &both, sizeof both);
+    store(strip, zip(load(strip), load(strip + kLanes)));
   }
   if (const int rest = count % kStrip) {
     float* last = row + count - rest;

@@ -110,10 +110,20 @@ struct IntegerCache {
   static constexpr float kScaleFactor = 1.f / 16;
 
   static Runs readable(const Runs& stored, int head_dim, Workspace& workspace) {
-    constexpr int kStripBytes = kStrip * kBits / 8;
     return widen_runs<kStripBytes>(stored, head_dim, workspace, [](const char* from, char* to) {
       const Pair levels = read_levels(Rule{}, from);
       store(to, bits_of(levels.first) >> 16 | bits_of(levels.second));
+    });
+  }
+
+  // As readable(), but as rows of int16.
+  static Runs as_integers(const Runs& stored, int head_dim, Workspace& workspace) {
+    return widen_runs<kStripBytes>(stored, head_dim, workspace, [](const char* from, char* to) {
+      if constexpr (kBits == 8) {
+        store(to, sign_extend(load<ManyBytes>(from) ^ -Rule::kMiddle));
+      } else {
+        store(to, round_to_int16(read_levels(Rule{}, from), 1));
+      }
     });
   }
 
@@ -126,8 +136,8 @@ struct IntegerCache {
     const float factor = 1 / root_of_run(run_length(count));
     const Floats largest = splat(largest_of(dtype));
     const auto restore = [=](Floats x, int channel) {
-      x *= with_signs(1 / kScaleFactor, channel);
-      return (x > largest ? largest : x < -largest ? -largest : x) + 0.0f;
+      x = fma(x, with_signs(1 / kScaleFactor, channel), Floats{});  // clears the sign of a zero
+      return min(largest, max(-largest, x));
     };
     transform_runs(row, count, [=](Floats x, int) { return x * factor; }, restore);
   }
@@ -148,6 +158,8 @@ struct IntegerCache {
   }
 
  private:
+  static constexpr int kStripBytes = kStrip * kBits / 8;
+
   // Of a strip's even codes and of its odd ones.
   static FD_INLINE Pair read_levels(Int8Row rule, const char* strip) {
     const Ints both = Ints(widen(load<Shorts>(strip)));

@@ -11,8 +11,8 @@ template <typename Operands, typename Format, int kRows>
 FD_INLINE void dot_block(const Matrix& q, const char* keys, int64_t key_stride,
                          Floats (&partial)[kRows][kRunKeys], int first_key) {
   Floats sums[kRows][kDotKeys] = {};
-  for (int column = 0; column < q.columns; column += kStrip) {
-    const char* strip = keys + q.stored(column) * Format::kBytes;
+  const auto add_strip = [&](int64_t column, int64_t stored) __attribute__((always_inline)) {
+    const char* strip = keys + stored * Format::kBytes;
     FD_UNROLL
     for (int i = 0; i < kStrip; i += kLanes * Operands::kPerLane) {
       Floats key[kDotKeys];
@@ -29,7 +29,10 @@ FD_INLINE void dot_block(const Matrix& q, const char* keys, int64_t key_stride,
         }
       }
     }
-  }
+  };
+  // Calling q.stored() for each strip would add a sixth to the loop's instructions.
+  for (int64_t column = 0; column < q.last_strip; column += kStrip) add_strip(column, column);
+  add_strip(q.columns - kStrip, q.last_strip);
   FD_UNROLL
   for (int r = 0; r < kRows; ++r) {
     FD_UNROLL
@@ -67,20 +70,26 @@ void logits_by_dots(const Matrix& q, const Runs& keys, const Step& step, float* 
   }
 }
 
-// Unpacks one vector of kLanes successive keys into the first kLanes columns of `panel`, which has
+// Puts vector(key), for kLanes successive keys, into the first kLanes columns of `panel`, which has
 // a strip for each lane.
+template <typename Vector>
+FD_INLINE void store_transposed(float* panel, Vector vector) {
+  Floats square[kLanes];
+  FD_UNROLL
+  for (int k = 0; k < kLanes; ++k) square[k] = vector(k);
+  transpose(square);
+  FD_UNROLL
+  for (int i = 0; i < kLanes; ++i) store(panel + i * kStrip, square[i]);
+}
+
+// Does so with the vector that starts at this column.
 template <typename Operands, typename Format>
 FD_INLINE void transpose_square(const char* keys, int64_t key_stride, const Matrix& q, int column,
                                 float* panel) {
   const char* from = keys + q.stored(column & -kStrip) * Format::kBytes;
-  Floats square[kLanes];
-  FD_UNROLL
-  for (int k = 0; k < kLanes; ++k) {
-    square[k] = Operands::template read<Format>(from + k * key_stride, column & kLanes);
-  }
-  transpose(square);
-  FD_UNROLL
-  for (int i = 0; i < kLanes; ++i) store(panel + i * kStrip, square[i]);
+  store_transposed(panel, [=](int k) {
+    return Operands::template read<Format>(from + k * key_stride, column & kLanes);
+  });
 }
 
 // Likewise for their whole rows.

@@ -1,12 +1,15 @@
 // What a lane holds in the matrix products. One struct for each choice:
 //
 //   kPerLane        how many elements
-//   kQueryVectors   how many vectors hold a strip of a query
-//   scale_query()   readies a row of float32 for read(), and returns what its products are yet to
-//                   be multiplied by, so that they come out `factor` times as large
+//   kIntegers       whether they are integers, for which keys are widened to int16
+//   query_floats()  the room that a query of this many columns, in whole strips, takes
+//   to_query()      turns a row of float32 in strip order into a query, in place. Its products,
+//                   times what this returns, are `factor` times the row's
 //   multiply_add()  c plus the products of a's and b's elements, lane by lane
 //   total()         such a sum as float32
-//   read()          the vector of a stored strip that starts at this column, in strip order
+//   read()          the vector of a key's strip that starts at this column, in strip order
+//
+// A query may take less room than its float32, so turn each row before you write the next.
 #pragma once
 
 #include "cpu/kernels/scaled_rows.h"
@@ -15,16 +18,18 @@ namespace fd::cpu::FD_ISA {
 
 // Operands that are multiplied in the vector registers. amx.h has the others.
 struct OnVectors {
-  static constexpr bool kOnAmx = false;
+  static constexpr bool kOnAmx = false, kIntegers = false;
   struct Registers {};  // what a call has to borrow from its thread
 };
 
 // One float32.
 struct Singles : OnVectors {
-  static constexpr int kPerLane = 1, kQueryVectors = 2;
+  static constexpr int kPerLane = 1;
 
-  static float scale_query(float* row, int count, float factor) {
-    update_vectors(row, count, [=](Floats x, int) { return x * factor; });
+  static constexpr int query_floats(int columns) { return columns; }
+
+  static float to_query(float* row, int columns, float factor) {
+    update_vectors(row, columns, [=](Floats x, int) { return x * factor; });
     return 1;
   }
 
@@ -48,13 +53,16 @@ struct ForKeys {
 // Two int16, at the rate of two bfloat16. A rotated query would lose too much in bfloat16, and
 // keeps about 15 bits here.
 struct IntegerTwins : OnVectors {
-  static constexpr int kPerLane = 2, kQueryVectors = 1;
+  static constexpr bool kIntegers = true;
+  static constexpr int kPerLane = 2;
 
-  static float scale_query(float* row, int count, float factor) {
-    // Sums with levels of up to 128 must fit in 32 bits.
-    const float units = lesser(INT16_MAX, INT32_MAX / 128 / count - 1);
-    const float unit = greater(absmax(row, count) / units, __FLT_MIN__);
-    update_vectors(row, count, [=](Floats x, int) { return x * (1 / unit); });
+  static constexpr int query_floats(int columns) { return columns / 2; }
+
+  static float to_query(float* row, int columns, float factor) {
+    const float unit = unit_of(row, columns);
+    for (int column = 0; column < columns; column += kStrip) {
+      store(row + column / 2, in_units(row + column, unit));
+    }
     return factor * unit;
   }
 
@@ -63,21 +71,35 @@ struct IntegerTwins : OnVectors {
   }
   static FD_INLINE Floats total(Floats sum) { return __builtin_convertvector(Ints(sum), Floats); }
 
-  template <typename Format>
+  template <typename>
   static FD_INLINE Floats read(const char* strip, int) {
-    // 0x1.8p23 leaves the nearest integer in the low bits.
-    const auto rounded = [](Floats x) { return bits_of(x + 0x1.8p23f); };
-    const Pair both = Format::read_strip(strip);
-    return from_bits((rounded(both.first) & 0xffff) | rounded(both.second) << 16);
+    return load_once(strip);
+  }
+
+ protected:
+  // Sums with levels of up to 128 must fit in 32 bits, and AMX's high byte in an int8.
+  static FD_INLINE float unit_of(const float* row, int columns) {
+    const float most = lesser(INT8_MAX << 8, INT32_MAX / 128 / columns - 1);
+    return greater(absmax(row, columns) * (1 / most), __FLT_MIN__);
+  }
+
+  static FD_INLINE ManyShorts in_units(const float* strip, float unit) {
+    return round_to_int16({load(strip), load(strip + kLanes)}, 1 / unit);
   }
 };
 
 // Two bfloat16, so that an instruction forms twice the products. Subnormals count as zero.
 struct Twins : OnVectors {
-  static constexpr int kPerLane = 2, kQueryVectors = 1;
+  static constexpr int kPerLane = 2;
 
-  // Scaling would round the query.
-  static float scale_query(float*, int, float factor) { return factor; }
+  static constexpr int query_floats(int columns) { return columns / 2; }
+
+  static float to_query(float* row, int columns, float factor) {
+    for (int column = 0; column < columns; column += kStrip) {
+      store(row + column / 2, join(load(row + column), load(row + column + kLanes)));
+    }
+    return factor;  // scaling would round the query
+  }
 
   // Both must be exact in bfloat16.
   static FD_INLINE Floats join(Floats low, Floats high) {
@@ -114,20 +136,6 @@ FD_INLINE void with_operands(bool twins, Body body) {
     if (twins) return body(Best{});
   }
   body(Singles{});
-}
-
-// Turns a row of float32 in strip order into operands, in place. Rows of operands can lie closer
-// together than rows of float32, if each is turned before the next is written.
-template <typename Operands>
-void to_operands(float* row, int columns) {
-  if constexpr (Operands::kQueryVectors == 1) {
-    for (int column = 0; column < columns; column += kStrip) {
-      store(row + column / Operands::kPerLane,
-            Operands::template read<Float32>(reinterpret_cast<const char*>(row + column), 0));
-    }
-  } else if constexpr (Operands::kOnAmx) {
-    for (int column = 0; column < columns; column += kStrip) Operands::split(row + column);
-  }
 }
 
 }  // namespace fd::cpu::FD_ISA

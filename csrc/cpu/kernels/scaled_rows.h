@@ -42,7 +42,14 @@ inline void write_scale(FdDtype dtype, float scale, char* to) {
   });
 }
 
-// A step's codes as rows of 16-bit floats, by widen(from, to) of each strip. Converting in a pass
+// The nearest int16 to each value times `factor`, with the two vectors' lanes in turn.
+FD_INLINE ManyShorts round_to_int16(Pair both, float factor) {
+  // 0x1.8p23 leaves the nearest integer in the low bits.
+  const auto rounded = [=](Floats x) { return bits_of(fma(x, splat(factor), splat(0x1.8p23f))); };
+  return ManyShorts((rounded(both.first) & 0xffff) | rounded(both.second) << 16);
+}
+
+// A step's codes as rows of 16-bit numbers, by widen(from, to) of each strip. Converting in a pass
 // of its own is faster than inside the products.
 template <int kStripBytes, typename Widen>
 Runs widen_runs(const Runs& stored, int head_dim, Workspace& workspace, Widen widen) {

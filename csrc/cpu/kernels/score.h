@@ -16,12 +16,12 @@ class Scorer {
         query_(query),
         workspace_(workspace),
         q_(Matrix::of_heads(workspace.queries, p.num_heads, cache_.head_dim,
-                            cache_.head_dim / Operands::kPerLane + kLineFloats)) {
+                            Operands::query_floats(cache_.head_dim) + kLineFloats)) {
     for (int head = 0; head < q_.rows; ++head) {
       read_floats(p.dtype, head_address(p.q, p.dtype, query.token, head), q_.columns, 1,
                   q_.row(head));
       to_strip_order<Format>(q_.row(head), q_.columns);
-      to_operands<Operands>(q_.row(head), q_.columns);
+      Operands::to_query(q_.row(head), q_.columns, 1);
     }
     const int bytes = element_bytes(p.weights_dtype);
     char padded[sizeof weights_] = {};

@@ -34,10 +34,15 @@ FD_INLINE void amx_store(Floats* to, int64_t stride) {
   asm volatile("tilestored %%tmm%c2, (%0,%1,4)" : : "r"(to), "r"(stride), "i"(kFrom) : "memory");
 }
 
-// sums[r] += dot_twins(lane i of a[r], b[i]) for each i. The terms meet each other first.
-template <int kSums, int kA, int kB>
+// sums[r] += dot_twins(lane i of a[r], b[i]) for each i. The terms meet each other first. With
+// kIntegers, a lane of `a` or `b` holds four int8, and one of `sums` an int32.
+template <bool kIntegers, int kSums, int kA, int kB>
 FD_INLINE void amx_multiply_add() {
-  asm volatile("tdpbf16ps %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "i"(kSums), "i"(kA), "i"(kB));
+  if constexpr (kIntegers) {
+    asm volatile("tdpbssd %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "i"(kSums), "i"(kA), "i"(kB));
+  } else {
+    asm volatile("tdpbf16ps %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "i"(kSums), "i"(kA), "i"(kB));
+  }
 }
 
 }  // namespace fd::cpu::avx512

@@ -14,6 +14,7 @@ constexpr int kDotKeys = 2;
 
 FD_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 FD_INLINE Floats max(Floats a, Floats b) { return _mm256_max_ps(a, b); }
+FD_INLINE Floats min(Floats a, Floats b) { return _mm256_min_ps(a, b); }
 FD_INLINE Floats sqrt(Floats x) { return _mm256_sqrt_ps(x); }
 
 FD_INLINE Pair unzip_lanes(Floats a, Floats b) {
@@ -22,6 +23,10 @@ FD_INLINE Pair unzip_lanes(Floats a, Floats b) {
 
 FD_INLINE Pair unzip_quads(Floats a, Floats b) {
   return {_mm256_permute2f128_ps(a, b, 0x20), _mm256_permute2f128_ps(a, b, 0x31)};
+}
+
+FD_INLINE Pair zip(Floats a, Floats b) {
+  return unzip_quads(_mm256_unpacklo_ps(a, b), _mm256_unpackhi_ps(a, b));
 }
 
 FD_INLINE Floats look_up(const float (&table)[16], Words index) {

@@ -21,6 +21,7 @@ constexpr int kDotKeys = 4;
 
 FD_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 FD_INLINE Floats max(Floats a, Floats b) { return _mm512_max_ps(a, b); }
+FD_INLINE Floats min(Floats a, Floats b) { return _mm512_min_ps(a, b); }
 FD_INLINE Floats sqrt(Floats x) { return _mm512_sqrt_ps(x); }
 
 FD_INLINE Pair unzip_lanes(Floats a, Floats b) {
@@ -29,6 +30,12 @@ FD_INLINE Pair unzip_lanes(Floats a, Floats b) {
 
 FD_INLINE Pair unzip_quads(Floats a, Floats b) {
   return {_mm512_shuffle_f32x4(a, b, 0x88), _mm512_shuffle_f32x4(a, b, 0xdd)};
+}
+
+FD_INLINE Pair zip(Floats a, Floats b) {
+  const Ints lanes = {0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23};
+  return {_mm512_permutex2var_ps(a, __m512i(lanes), b),
+          _mm512_permutex2var_ps(a, __m512i(lanes + 8), b)};
 }
 
 FD_INLINE Floats look_up(const float (&table)[16], Words index) {

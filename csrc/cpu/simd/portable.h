@@ -27,8 +27,9 @@ FD_INLINE Floats fma(Floats a, Floats b, Floats c) {
 #endif
 }
 
-// Gives b where either is NaN.
+// Both give b where either is NaN.
 FD_INLINE Floats max(Floats a, Floats b) { return a > b ? a : b; }
+FD_INLINE Floats min(Floats a, Floats b) { return a < b ? a : b; }
 
 FD_INLINE Floats sqrt(Floats x) {
   for (int i = 0; i < kLanes; ++i) x[i] = __builtin_sqrtf(x[i]);
@@ -42,6 +43,11 @@ FD_INLINE Pair unzip_lanes(Floats a, Floats b) {
 
 // The even and the odd quads of a, then of b.
 FD_INLINE Pair unzip_quads(Floats a, Floats b) { return {a, b}; }
+
+// The lanes of a and b in turn.
+FD_INLINE Pair zip(Floats a, Floats b) {
+  return {Floats{a[0], b[0], a[1], b[1]}, Floats{a[2], b[2], a[3], b[3]}};
+}
 
 // The entries that the low four bits of each index name.
 FD_INLINE Floats look_up(const float (&table)[16], Words index) {
