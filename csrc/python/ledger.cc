@@ -73,6 +73,14 @@ class Slabs {
     return slabs;
   }
 
+  Ids blocks_in(const Ids& slabs) const {
+    Ids ids;
+    for (const int64_t slab : slabs) {
+      for (int32_t page = 0; page < pages_; ++page) ids.push_back(slab * pages_ + page);
+    }
+    return ids;
+  }
+
   // Handing out the lowest packs the blocks in use into few slabs.
   Ids lowest_free(size_t count) const {
     return {free_.begin(), std::next(free_.begin(), std::min(count, free_.size()))};
@@ -295,6 +303,8 @@ void bind_ledger(py::module_& module) {
            [](const Ledger& self, size_t count, int32_t max_weight) {
              return self.slabs().lightest(count, max_weight);
            })
+      .def("blocks_in",
+           [](const Ledger& self, const Ids& slabs) { return self.slabs().blocks_in(slabs); })
       .def("references", &Ledger::references)
       .def_property_readonly("index", &Ledger::index)
       .def("awaited", &Ledger::awaited)

@@ -1,6 +1,6 @@
 """A group's pool in a shared budget: it has the blocks of the slabs that it owns."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 
 from fd_ops.cache.manager.eviction.shared import SharedPolicy
 from fd_ops.cache.manager.pools.pool import BlockPool, Taken
@@ -47,18 +47,12 @@ class SlabPool(BlockPool):
         return max(0, -(-(count - among_held) // self.pages))
 
     def gain(self, slabs: Sequence[int]) -> None:
-        self.ledger.gain(self._blocks_in(slabs))
+        self.ledger.gain(self.ledger.blocks_in(slabs))
 
     def surrender(self, slabs: Sequence[int]) -> None:
         """Evicts what these unheld slabs have cached, and lets go of them."""
-        ledger, blocks = self.ledger, self._blocks_in(slabs)
+        ledger, blocks = self.ledger, self.ledger.blocks_in(slabs)
         free, spare, others = ledger.sort_out(blocks)
         keys = self.discard(spare + others)
         self._vacate(Taken(free + spare + others, keys, len(spare)))
         ledger.lose(blocks)
-
-    def _blocks_in(self, slabs: Iterable[int]) -> list[int]:
-        blocks: list[int] = []
-        for slab in slabs:
-            blocks += range(slab * self.pages, (slab + 1) * self.pages)
-        return blocks
