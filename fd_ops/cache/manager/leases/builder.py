@@ -62,22 +62,20 @@ def build_batch(
     rows = positions - columns * block_size
     widths = (ends + (block_size - 1)) // block_size
     tables = memory.update(states, seats, alone, widths, groups)
-    slots = {}
-    for name, table in tables.items():
-        if np.count_nonzero((blocks := table[owners, columns]) == NO_BLOCK):
-            raise ValueError(f"group {name!r} lacks blocks for this step: allocate them first")
-        slots[name] = blocks.astype(np.int64) * block_size + rows
+    slots = {
+        name: _written(name, table[owners, columns]).astype(np.int64) * block_size + rows
+        for name, table in tables.items()
+    }
     copies = _copies(states, starts, alone, all(pool.rule.optional for pool in groups.values()))
     live = {}
     for place, pool in groups.items():
-        if not pool.rule.stateful:
-            continue
-        live[pool.name] = np.empty(len(states), np.int32)
-        if isinstance(lane := lanes.get(pool), StateLane):
-            live[pool.name] = lane.live[seats]
-            copies.setdefault(pool.name, []).extend(lane.copies(seats))
-        for row in alone:
-            live[pool.name][row] = states[row].holdings[place].table[0]
+        if pool.rule.stateful:
+            live[pool.name] = blocks = np.empty(len(states), np.int32)
+            if isinstance(lane := lanes.get(pool), StateLane):
+                blocks[:] = lane.live[seats]
+                copies.setdefault(pool.name, []).extend(lane.copies(seats))
+            for row in alone:
+                blocks[row] = states[row].holdings[place].table[0]
     new = {name: tuple(blocks[starts == 0].tolist()) for name, blocks in live.items()}
     return Batch(
         positions=positions,
@@ -90,6 +88,12 @@ def build_batch(
         new_states={name: blocks for name, blocks in new.items() if blocks},
         _tables=memory,
     )
+
+
+def _written(group: str, blocks: NDArray[np.int32]) -> NDArray[np.int32]:
+    if np.count_nonzero(blocks == NO_BLOCK):
+        raise ValueError(f"group {group!r} lacks blocks for this step: allocate them first")
+    return blocks
 
 
 def _copies(
