@@ -13,7 +13,7 @@ from time import monotonic, sleep
 
 from fd_ops.cache.daemons import Daemons
 from fd_ops.cache.manager.guard import TURN_S
-from fd_ops.cache.manager.tenants import salt_id_of
+from fd_ops.cache.manager.tenants import salt_id_of, salted
 from fd_ops.cache.tiers.backlog import Backlog
 from fd_ops.cache.tiers.line import Line
 from fd_ops.cache.tiers.store import StoreKeys
@@ -28,6 +28,13 @@ _PUT_TIMEOUTS = 3  # a late put costs the whole backlog, and a healthy disk can 
 _MAX_USES, _USES_BATCH = 1 << 15, 256
 _PURGE_STEP = 1 << 15  # blocks, which take a few milliseconds to drop
 _CLOSING_S = 20.0  # the most that closing and exiting wait for a store that gets nothing done
+
+# A key and its salt's id. Unlike a `SaltedKey`, the garbage collector soon stops visiting it.
+_Name = tuple[bytes, str | None]
+
+
+def _name_of(key: bytes) -> _Name:
+    return bytes(key), salt_id_of(key)
 
 
 class Saver:
@@ -61,8 +68,8 @@ class Saver:
             bytes, int
         ] = {}  # the keys and tickets that have left the backlog, unsaved
         self._lent: dict[int, bytes] = {}  # the slots that a put reads, even a late one
-        self._used: OrderedDict[bytes, int | None] = OrderedDict()  # and its block, if offered
-        self._offered: dict[int, tuple[bytes, int]] = {}  # those blocks' keys and tickets
+        self._used: OrderedDict[_Name, int | None] = OrderedDict()  # and its block, if offered
+        self._offered: dict[int, tuple[_Name, int]] = {}  # those blocks' names and tickets
         self._lock = threading.RLock()  # Ctrl-C in `with self._changed` could leave it locked
         self._changed = threading.Condition(self._lock)
         self._thread = Daemons(1, "fd-ops saver")
@@ -81,14 +88,14 @@ class Saver:
         """These blocks are saved if the next `refresh` finds that the store lacks them."""
         with self._lock:
             ticket = self._waiting.new_ticket(written)
-            for key, block in zip(keys, blocks, strict=True):
-                self._used[key] = block
-                self._offered.setdefault(block, (key, ticket))
+            for name, block in zip(map(_name_of, keys), blocks, strict=True):
+                self._used[name] = block
+                self._offered.setdefault(block, (name, ticket))
 
     def refresh(self, keys: Sequence[bytes]) -> None:
         with self._lock:
-            for key in reversed(keys):
-                self._used[key] = self._used.pop(key, None)
+            for name in map(_name_of, reversed(keys)):
+                self._used[name] = self._used.pop(name, None)
             while len(self._used) > _MAX_USES:
                 if (block := self._used.popitem(last=False)[1]) is not None:
                     self._offered.pop(block, None)
@@ -136,7 +143,9 @@ class Saver:
         """Drops a salt's blocks, a step at a time."""
         with self._lock:
             offers = self._offered.items()
-            self._offered = {b: offer for b, offer in offers if salt_id_of(offer[0]) != salt_id}
+            self._offered = {
+                b: (name, ticket) for b, (name, ticket) in offers if name[1] != salt_id
+            }
         for start in range(0, self._num_blocks, _PURGE_STEP):
             with self._lock:
                 self._waiting.drop_salted(salt_id, range(start, start + _PURGE_STEP))
@@ -297,7 +306,7 @@ class Saver:
             offers = {b: self._offered[b] for _, b in uses if b in self._offered}
         lacked: set[int | None] = set()
         with suppress(Exception):  # nothing is lost that the next use would not bring back
-            keys = self._store_keys(key for key, _ in uses)
+            keys = self._store_keys(salted(*name) for name, _ in uses)
             found = self._line.contains(keys)
             self._note_answer()
             missing = {block for (_, block), here in zip(uses, found, strict=True) if not here}
@@ -306,14 +315,14 @@ class Saver:
             lacked = missing
         self._end_offers(offers, lacked)
 
-    def _end_offers(self, offers: dict[int, tuple[bytes, int]], lacked: set[int | None]) -> None:
+    def _end_offers(self, offers: dict[int, tuple[_Name, int]], lacked: set[int | None]) -> None:
         with self._lock:
-            for block, (key, ticket) in offers.items():
-                if self._offered.get(block) != (key, ticket):  # it has been claimed
+            for block, (name, ticket) in offers.items():
+                if self._offered.get(block) != (name, ticket):  # it has been claimed
                     continue
                 if block in lacked:
-                    self._queue([key], [block], ticket)
-                if self._used.get(key) != block:
+                    self._queue([salted(*name)], [block], ticket)
+                if self._used.get(name) != block:
                     del self._offered[block]
 
     def _note_answer(self) -> None:
