@@ -68,9 +68,14 @@ class BlockQueue {
     }
   }
 
+  // While a store is set aside this follows every save, so a few blocks must not cost a whole
+  // table.
   void clear() {
-    if (index_.size() > 0) order_.clear();
-    index_.clear();
+    if (index_.size() > index_.capacity() / 64) {
+      order_.clear();
+      index_.clear();
+    }
+    for (const int32_t id : oldest(index_.size())) remove(id);
   }
 
  private:

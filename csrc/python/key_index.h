@@ -103,7 +103,6 @@ class KeyIndex {
   }
 
   void clear() {
-    if (size_ == 0) return;
     std::fill(slots_.begin(), slots_.end(), Slot{});
     std::fill(present_.begin(), present_.end(), false);
     size_ = 0;

@@ -296,6 +296,22 @@ def test_a_decode_step_costs_the_same_at_any_length(benchmark, kind):
         assert all(np.divide(costs["single"], costs["batched"]) > 8)
 
 
+def test_a_store_that_is_set_aside_slows_no_step(benchmark, capacity):
+    store, (context, count) = StallingStore(), (64, 4) if benchmark.disabled else (1024, 512)
+    store.stall("contains")
+    layout = small_layout(capacity, num_layers=1, block_size=BLOCK_SIZE)
+    with Engine(layout, tiers={"stores": [store], "store_timeout": 0.01}) as engine:
+        run = Decoding(engine.manager, context, count, one_prefix=False)
+        engine.tiers.flush()
+        cost = np.median(
+            benchmark.pedantic(lambda: [run.milliseconds("batched") for _ in range(9)])
+        )
+        store.resume()
+    print(f"\n{cost:.2f} ms for a step, with {capacity:,} blocks")
+    assert engine.manager.stats().save_errors > 0
+    assert benchmark.disabled or cost < 0.5
+
+
 def first_tokens(benchmark, *arguments):
     results = benchmark.pedantic(from_each_tier, arguments, rounds=1)
     times = {tier: 1e3 * result.time_to_first_token_s for tier, result in results.items()}

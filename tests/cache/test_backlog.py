@@ -56,12 +56,14 @@ def test_a_block_keeps_its_salt_and_is_dropped_by_it():
     assert salts == ["a" * 32, "b" * 32, None]
 
 
-def test_clearing_forgets_the_hurried_too():
-    backlog = filled([1, 2])
+@pytest.mark.parametrize("count", [3, 5000])
+def test_clearing_few_or_many_forgets_the_hurried_too(count):
+    backlog = filled(range(count))
     backlog.hurry([2])
     backlog.clear()
-    backlog.add([key(3)], [3], 2)
-    assert take(backlog, 2) == [3]
+    assert not backlog and not backlog.blocks_of(list(map(key, range(count))))
+    backlog.add([key(1)], [1], 2)
+    assert take(backlog, 2) == [1]
 
 
 def test_the_collector_has_no_object_to_walk_for_each_block():

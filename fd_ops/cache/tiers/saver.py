@@ -64,9 +64,7 @@ class Saver:
         self._num_blocks, self._waiting = num_blocks, Backlog(num_blocks)
         self._copying: set[int] = set()  # device blocks that the thread is reading
         self._staged: OrderedDict[int, bytes] = OrderedDict()  # by slot
-        self._taken: dict[
-            bytes, int
-        ] = {}  # the keys and tickets that have left the backlog, unsaved
+        self._taken: dict[bytes, int] = {}  # unsaved keys that have left the backlog, and tickets
         self._lent: dict[int, bytes] = {}  # the slots that a put reads, even a late one
         self._used: OrderedDict[_Name, int | None] = OrderedDict()  # and its block, if offered
         self._offered: dict[int, tuple[_Name, int]] = {}  # those blocks' names and tickets
