@@ -2,6 +2,7 @@
 
 import pickle
 import random
+from collections import Counter
 from dataclasses import asdict, dataclass, fields, replace
 from unittest.mock import Mock
 
@@ -104,6 +105,10 @@ class Server:
         for state in (lease._state for lease in self.running):
             if state.pace:
                 state.pace.write_back(state)
+        tails = [holding for lease in self.running for holding in lease._state.tails]
+        for pool in self.manager._pools.values():
+            awaited = Counter(key for h in tails if h.pool is pool for key in h._awaited())
+            assert pool.device.ledger.awaited() == awaited
         pools = [
             (
                 pool.index.as_dict(),

@@ -142,12 +142,13 @@ def test_without_prefix_caching_nothing_is_kept():
     assert manager.usage().free == 8
 
 
-def test_a_policy_of_ones_own():
+@pytest.mark.parametrize("collection", [list, dict.fromkeys])
+def test_a_policy_of_ones_own(collection):
     class MostRecent(LruPolicy):
         def evict(self, count):
             keys = super().evict(len(self._nodes))[::-1]
             self.add(keys[count:])
-            return keys[:count]
+            return collection(keys[:count])
 
     manager = CacheManager(3, 4, eviction=MostRecent)
     for name in range(4):
@@ -155,7 +156,7 @@ def test_a_policy_of_ones_own():
     assert [manager.match(prompt(name, 5)).cached_tokens for name in range(4)] == [4, 4, 0, 4]
 
 
-@pytest.mark.parametrize("fault", ["held", "unknown", "twice", "too few"])
+@pytest.mark.parametrize("fault", ["held", "unknown", "twice", "too few", "no key"])
 def test_a_faulty_policy_cannot_give_away_a_held_block(fault):
     class Faulty(LruPolicy):
         def remove(self, keys):
@@ -165,7 +166,7 @@ def test_a_faulty_policy_cannot_give_away_a_held_block(fault):
         def evict(self, count):
             first = next(iter(self._nodes))
             wrong = {"held": held[:1], "unknown": [bytes(32)], "twice": [first], "too few": []}
-            return [first, *wrong[fault]]
+            return [first, *wrong.get(fault, [b"short"])]
 
     held, manager = [], CacheManager(4, 4, eviction=Faulty)
     for name in range(3):

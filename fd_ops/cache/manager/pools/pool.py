@@ -94,7 +94,7 @@ class BlockPool:
         """The policy may be anybody's, and a held block that it gave away would be overwritten."""
         keys = self._policy.evict(count)
         try:
-            doomed = self.doom(keys)
+            doomed = self.doom(list(keys))
         except TypeError:  # they are not keys at all
             doomed = 0
         if not len(keys) == doomed == count:
