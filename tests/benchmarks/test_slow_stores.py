@@ -192,7 +192,19 @@ def one_request(engine, rng):
             break
         if (end := lease.step_end(end)) and engine.allocate(request, end):  # the hit may be shorter
             engine.forward(request, end)
+    if lease.computed_tokens == len(tokens):
+        decode_in_batches(engine, request, [rng.randrange(2) for _ in range(rng.randrange(10))])
     manager.release(lease)
+
+
+def decode_in_batches(engine, request, tokens):
+    batch = None
+    for token in tokens:
+        batch, starved = engine.manager.advance({request.lease: token}, reuse=batch)
+        if starved:
+            return
+        request.tokens.append(token)
+        engine.write_batch([request], batch)
 
 
 def test_soak(benchmark, request, tmp_path):
