@@ -13,7 +13,7 @@ struct FormatOf {
   using Key = KeyCodes;
   using Value = ValueCodes;
   static constexpr bool kQuantized = Key::kBits < 16, kRotated = kRotates;
-  static constexpr bool kGathered = false;
+  static constexpr bool kGathered = false, kWidened = false;
 
   __host__ __device__ static constexpr int bits(bool of_v) {
     return of_v ? Value::kBits : Key::kBits;
@@ -36,6 +36,12 @@ struct Gathered : Format {
 };
 using GatheredPlain = Gathered<Plain>;
 using GatheredFp8 = Gathered<Fp8>;
+
+// Quantised rows that have been copied to scratch in 16 bits (attention/sm90/widening.cuh).
+template <bool kRotates>
+struct Widened : FormatOf<Floats, Floats, kRotates> {
+  static constexpr bool kQuantized = true, kWidened = true;
+};
 
 // Calls visit(T{}, Format{}) with the model's type and the cache's format.
 template <typename Visit>

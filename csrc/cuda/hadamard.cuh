@@ -6,6 +6,8 @@
 
 namespace fd::cuda {
 
+constexpr int kShortestRun = 16;
+
 // kLanes neighbouring lanes hold columns from a multiple of kLongestRun on. They take turns, kOwn
 // columns at a time. The whole warp calls each function.
 template <int kLanes, int kOwn>
@@ -34,7 +36,6 @@ class Hadamard {
   }
 
  private:
-  static constexpr int kShortestRun = 16;
   static constexpr int kTurn = kLanes * kOwn;
   static_assert(kLongestRun % kTurn == 0);
 

@@ -116,17 +116,20 @@ __device__ inline uint32_t larger_magnitudes(uint32_t largest, uint32_t pair) {
   return __vmaxu2(largest, pair & 0x7fff7fff);
 }
 
+template <typename T = bf16>
 __device__ inline float row_magnitude(uint32_t largest) {
-  const float2 pair = unpack<bf16>(largest);
+  const float2 pair = unpack<T>(largest);
   return quad_max(fmaxf(pair.x, pair.y));
 }
 
 __device__ inline float float16_unit(float magnitude) { return unit_for<14>(magnitude); }
 
-// Most rows lose nothing without a unit.
+// Most rows lose nothing without a unit. There is room for them to grow by kGrowth bits.
+template <int kGrowth = 0>
 __device__ inline float float16_unit_or_one(float magnitude) {
-  const bool fits = magnitude == 0.f || (magnitude >= 0x1p-6f && magnitude < 0x1p15f);
-  return fits ? 1.f : float16_unit(magnitude);
+  const bool fits =
+      magnitude == 0.f || (magnitude >= 0x1p-6f && magnitude < 0x1p15f / (1 << kGrowth));
+  return fits ? 1.f : unit_for<14 - kGrowth>(magnitude);
 }
 
 __device__ inline uint32_t to_float16(uint32_t pair, float unit) {

@@ -38,6 +38,11 @@ def test_magnitudes(backend, base, seqs):
     backend.check(base.but(seqs=seqs))
 
 
+def test_many_values_on_both_sides_of_the_smallest_that_float16_scales(backend):
+    seqs = (20, 16_384), (1, 16_384)
+    backend.check(FP8.but(seqs=seqs, v_gains=(1e-4, 3e-4), q_gain=2.0, deterministic=True))
+
+
 @pytest.mark.sanitize
 @decode_and_mixed
 @each("base", {"bf16": FP8, "fp16": FORMATS["fp16_fp8"], "mla": FP8.but(head_dim=MLA_DIM)})

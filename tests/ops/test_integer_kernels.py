@@ -19,7 +19,7 @@ TILES = {
     "many_heads": dict(seqs=decode(900, 3), num_heads=40, num_kv_heads=1),
     "like_drafts": dict(seqs=((1, 900), (15, 200))),
     "wide": dict(seqs=((1, 300), (50, 333)), dtype="float16"),
-    "widened_beforehand": dict(seqs=((70, 200), (2, 40)), num_heads=32, num_kv_heads=1),
+    "wide_of_one_head": dict(seqs=((70, 200), (2, 40)), num_heads=32, num_kv_heads=1),
 }
 
 every_kernel = each("base", FORMATS_AND_SIZES)

@@ -27,7 +27,6 @@ void run_if_chosen(const AttentionArgs& a) {
 
 template <typename T, typename Format, size_t... kSize>
 void run(const AttentionArgs& a, std::index_sequence<kSize...>) {
-  if (a.schedule.widened_blocks > 0) launch_widening(a);
   (run_if_chosen<T, kHeadDims[kSize], Format>(a), ...);
 }
 

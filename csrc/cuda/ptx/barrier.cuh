@@ -32,6 +32,11 @@ __device__ inline void fence_async_proxy() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
+// Lets TMA see what this thread has seen of global memory.
+__device__ inline void fence_async_proxy_global() {
+  asm volatile("fence.proxy.async.global;" ::: "memory");
+}
+
 // An mbarrier in shared memory. Its phases count from 0.
 class Barrier {
  public:
@@ -39,8 +44,19 @@ class Barrier {
     asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(address()), "r"(arrivals) : "memory");
   }
 
-  __device__ void arrive() {
-    asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(address()) : "memory");
+  // Before its memory is put to another use.
+  __device__ void retire() {
+    asm volatile("mbarrier.inval.shared.b64 [%0];" ::"r"(address()) : "memory");
+  }
+
+  __device__ void arrive(uint32_t count = 1) {
+    asm volatile("mbarrier.arrive.shared.b64 _, [%0], %1;" ::"r"(address()), "r"(count) : "memory");
+  }
+
+  // One arrival, after all that the warp's lanes have done.
+  __device__ void arrive_for_warp() {
+    __syncwarp();
+    if (elect()) arrive();
   }
 
   // One arrival, made when this thread's cp.async copies so far have landed.
@@ -90,6 +106,16 @@ __device__ inline void copy_box(uint32_t target, const CUtensorMap& map, int blo
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
       ".L2::cache_hint [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(target),
       "l"(&map), "r"(column), "r"(token), "r"(head), "r"(block), "r"(barrier.address()), "l"(policy)
+      : "memory");
+}
+
+// Both addresses, and `bytes`, are multiples of 16.
+__device__ inline void copy_bytes(uint32_t target, const void* source, uint32_t bytes,
+                                  Barrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+          "r"(target),
+      "l"(source), "r"(bytes), "r"(barrier.address())
       : "memory");
 }
 

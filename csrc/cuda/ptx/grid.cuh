@@ -19,6 +19,11 @@ __device__ inline void let_successor_start() {
 #endif
 }
 
+[[noreturn]] __device__ inline void end_thread() {
+  asm volatile("exit;" ::: "memory");
+  __builtin_unreachable();
+}
+
 // Waits for every thread of the block's cluster. It keeps them in step, and orders no memory.
 __device__ inline void meet_cluster() {
 #if __CUDA_ARCH__ >= 900

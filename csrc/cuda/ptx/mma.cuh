@@ -27,6 +27,13 @@ __device__ inline uint4 load_matrices_transposed(uint32_t address) {
   return m;
 }
 
+// The other way (sm_90).
+__device__ inline void store_matrices(uint32_t address, const uint4& m) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
+               "r"(m.x), "r"(m.y), "r"(m.z), "r"(m.w)
+               : "memory");
+}
+
 // sum[16 x 8] += a[16 x 16] * b[16 x 8]
 template <typename T>
 __device__ inline void mma(float (&sum)[4], const uint4& a, uint32_t b_low, uint32_t b_high) {
@@ -41,6 +48,24 @@ __device__ inline void mma(float (&sum)[4], const uint4& a, uint32_t b_low, uint
     FD_MMA("bf16");
   }
 #undef FD_MMA
+}
+
+// From sm_90 on.
+__device__ inline uint32_t to_tf32(float x) {
+  uint32_t rounded;
+  asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(rounded) : "f"(x));
+  return rounded;
+}
+
+// product[16 x 8] = tile[16 x 8] * b[8 x 8], in tf32. Lane 4g + t gives rows 2t and 2t + 1 of b's
+// column g.
+__device__ inline void multiply_tile(float (&product)[4], const float (&tile)[4], uint32_t b_even,
+                                     uint32_t b_odd) {
+  const uint4 a = {to_tf32(tile[0]), to_tf32(tile[2]), to_tf32(tile[1]), to_tf32(tile[3])};
+  asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7},"
+      "{%8, %9}, {%10, %10, %10, %10};"
+      : "=f"(product[0]), "=f"(product[1]), "=f"(product[2]), "=f"(product[3])
+      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b_even), "r"(b_odd), "f"(0.f));
 }
 
 // A left operand whose last eight rows nobody needs. Left undefined they cost no instruction, while

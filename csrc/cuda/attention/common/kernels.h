@@ -11,9 +11,6 @@ int64_t make_schedule(AttentionArgs& args);
 
 void launch_planner(const AttentionArgs& args);
 
-// Fills PlanView::widened_cache. It comes before the other two.
-void launch_widening(const AttentionArgs& args);
-
 template <typename T, int kHeadDim, typename Format>
 void launch_mma(const AttentionArgs& args);
 

@@ -56,6 +56,20 @@ struct Run {
   }
 };
 
+// The run of kKeys keys from `key` on, which the table puts in `block`, within the keys from
+// `begin` to `end`. If there is no such block, it is reported and the run has no keys.
+template <int kKeys>
+__device__ inline Run checked_run(const AttentionArgs& a, int seq, int head, int block, int key,
+                                  int begin, int end) {
+  const auto below = [&](int limit) { return (1u << min(max(limit - key, 0), kKeys)) - 1; };
+  uint32_t keys = below(end) & ~below(begin);
+  if (__builtin_expect(keys && uint32_t(block) >= a.cache.num_blocks, false)) {
+    a.fault->raise(FaultKind::kBlockId, seq, block, a.cache.num_blocks);
+    keys = 0;
+  }
+  return {keys ? block : 0, head, keys | key % a.by_block << 16};
+}
+
 // Walks one loading warp's share of a piece's keys: a slab of each step. The lanes work out 32 runs
 // at a time, and look up the block ids of the next 32.
 template <int kStep>
@@ -105,14 +119,8 @@ class PageWalk {
   }
 
   __device__ void resolve(const AttentionArgs& a) {
-    const auto below = [&](int key) { return (1u << min(max(key - key_, 0), kRunKeys)) - 1; };
-    uint32_t keys = below(end_) & ~below(begin_);
-    if (__builtin_expect(keys && uint32_t(block_) >= a.cache.num_blocks, false)) {
-      a.fault->raise(FaultKind::kBlockId, seq_, block_, a.cache.num_blocks);
-      keys = 0;
-    }
-    own_block_ = keys ? block_ : 0;
-    own_bits_ = keys | key_ % a.by_block << 16;
+    const Run run = checked_run<kRunKeys>(a, seq_, kv_head_, block_, key_, begin_, end_);
+    own_block_ = run.block, own_bits_ = run.bits;
     key_ += 32 / kRuns * kStep;
     look_up(a);
   }

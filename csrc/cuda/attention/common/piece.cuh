@@ -13,7 +13,7 @@ __device__ inline T uniform(T value) {
   int words[sizeof(T) / 4];
   memcpy(words, &value, sizeof value);
 #pragma unroll
-  for (int& word : words) word = __shfl_sync(kAllLanes, word, 0);
+  for (int i = 0; i < sizeof(T) / 4; ++i) words[i] = __shfl_sync(kAllLanes, words[i], 0);
   memcpy(&value, words, sizeof value);
   return value;
 }

@@ -37,27 +37,41 @@ struct alignas(16) Piece {
   // partial + i * partial_stride on, where they are merged (result.cuh, sm90/merge.cuh).
   int index, count;
   int partial, partial_stride;
-  // Results over a shared prefix that this piece merges in, PlanHeader::prefix_stride rows apart.
-  int prefix_partial, prefix_count;
+  // Where it finds what was prepared for it. A narrow piece merges in `prefix_count` results over a
+  // shared prefix, PlanHeader::prefix_stride rows apart, from this row of scratch on. For one that
+  // reads widened keys, it is the run of PlanView::widened_scratch that would hold key 0.
+  int prepared, prefix_count;
 
   __device__ bool is_shared_prefix() const { return q_len == 0; }
 };
 
 struct alignas(16) PlanHeader {
   uint64_t signature;
-  int num_shared, num_wide;  // the queue: pieces of shared prefixes, then of wide tiles
+  // The queue has pieces of shared prefixes, then of wide tiles, then of those with widened keys.
+  int num_shared, num_wide, num_widened;
+  int num_shares;  // of the line; the later blocks' first pieces have no rows
   int prefix_stride;
-  int widened_blocks;  // in use
-  // Counters that every launch leaves at 0.
-  uint32_t mma_cursor, hopper_cursor, share_cursor;
-  uint32_t shared_done, blocks_done;
+  int widened_runs;  // in use
 };
 
-// A tile of every KV head, before it is cut into pieces.
+// Counters that every launch leaves at 0.
+struct alignas(16) Progress {
+  uint32_t mma_cursor, shared_done, blocks_done;  // the mma kernel's queue
+  uint32_t share_cursor, wide_cursor;             // the Hopper kernel's line and queue
+  uint32_t widening_cursor, widening_done;        // its shares of the keys to widen beforehand
+  uint32_t widened_cursor;                        // and the pieces that read those
+};
+
+struct HeadRange {
+  int first, count;
+};
+
+// A tile of several KV heads, before it is cut into pieces.
 struct alignas(16) Tile {
   int seq, q_begin, q_len, seq_len;
   int row_begin, num_rows;
   int kv_begin, kv_end;
+  HeadRange heads;                 // a narrow tile has all
   int prefix_token, prefix_count;  // its place in shared_tokens, and the pieces of its prefix
   int64_t start;                   // where it starts on the line, or in the queue
 };
@@ -71,31 +85,32 @@ struct LineShape {
   int64_t length, share;
 };
 
-// The keys of a sequence that are widened before attention: those from `begin` to `end`, into the
-// blocks of PlanView::widened_cache from `first_block` on. `end` is -1 if there are none.
+// The keys of a sequence that are widened beforehand: those from `begin` to `end` of its first
+// `num_heads` KV heads. They lie in PlanView::widened_scratch from `first_run` on, head after head.
 struct alignas(16) WidenedKeys {
-  int begin, end, first_block;
+  int begin, end, num_heads, first_run;
 
-  __device__ int block_of(int key) const {
-    return first_block + key / kRunTokens - begin / kRunTokens;
+  __device__ int runs_per_head() const { return (end - 1) / kRunTokens + 1 - begin / kRunTokens; }
+  __device__ int run_of_key_zero(int head) const {
+    return first_run + head * runs_per_head() - begin / kRunTokens;
   }
 };
 
 // The arrays inside the caller's plan tensor.
 struct PlanView {
   PlanHeader* header;
+  Progress* progress;
   Piece* narrow;  // each block's first piece, then the first piece of each tile and KV head
   Piece* queue;
   int* shared_tokens;
   int* seq_lens;  // as planned, to notice a stale plan
   int* q_offsets;
-  int* first_blocks;   // checked only if the plan has shared prefixes, which depend on the table
-  uint32_t* counters;  // [scratch row][kCountersPerTile], used at the first row of a part
-  float* partial_lse;  // [scratch row], base 2
-  float* partial_out;  // [scratch row][the kernel's value_dim]
-  // Scratch for codes that are widened to float16, in blocks of one run (sm90/widen.cu).
-  FdCache widened_cache;
-  WidenedKeys* widened;  // of each sequence
+  int* first_blocks;      // checked only if the plan has shared prefixes, which depend on the table
+  uint32_t* counters;     // [scratch row][kCountersPerTile], used at the first row of a part
+  float* partial_lse;     // [scratch row], base 2
+  float* partial_out;     // [scratch row][the kernel's value_dim]
+  WidenedKeys* widened;   // of each sequence
+  char* widened_scratch;  // of WidenedRun (sm90/widening.cuh)
   // The planner's own.
   LineShape* line;
   int64_t* first_tile;
@@ -103,13 +118,19 @@ struct PlanView {
   Tile* queue_tiles;
 };
 
+struct WideTiles {
+  Divisor rows;
+  int partial;  // their first row of scratch
+};
+
 // What the host decides from shapes and options alone.
 struct Schedule {
   int narrow_limit;  // a sequence with more rows than this is wide
   // A tile's rows, the grid, and the keys of a step.
   int narrow_rows, narrow_blocks, narrow_step;
-  int wide_rows, wide_blocks, wide_step;
-  Divisor by_narrow_rows, by_wide_rows;
+  int wide_blocks, wide_step;
+  Divisor by_narrow_rows;
+  WideTiles wide[2];      // those that read the cache, and those that read widened keys
   Divisor abreast;        // KV heads that take the same share of the line, a block each
   Divisor line_heads;     // num_kv_heads over that
   int line_blocks;        // and narrow_blocks
@@ -128,10 +149,10 @@ struct Schedule {
   int line_rows;      // the runs of one of the heads that go abreast
   bool run_per_unit;  // instead, a run for each tile and KV head, where these are fewer
   int shared_partial, shared_rows;
-  int wide_partial, max_cut_pieces;
+  int max_cut_pieces;   // of each kind of wide tile
   int fold_rows;        // deterministic: instead, each Hopper block has these for its `Fold`
   int max_tile_pieces;  // of one wide tile
-  int widened_blocks;   // that the plan has room for
+  int widened_room;     // the runs that PlanView::widened_scratch holds
   uint64_t signature;
 };
 

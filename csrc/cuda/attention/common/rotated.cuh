@@ -30,23 +30,36 @@ __device__ inline float rotate_query(const AttentionArgs& a, uint32_t (&pairs)[k
   return unit;
 }
 
-// `values` are sums of widened Codes, weighted by the probabilities of `softmax`, of which a lane
-// holds neighbouring columns in kAdjacent tiles. Only the first kHalves * 8 rows are in use.
-template <typename T, typename Codes, int kAdjacent, int kHalves = 2, int kTiles>
+// The codes' errors can carry a value past T's range. Sums of values stay far below 2^80, because
+// large scales go into the tops instead.
+template <typename T, int kHalves, int kTiles>
+__device__ inline void saturate(float (&values)[kTiles][4], const Softmax& softmax) {
+  float most[2] = {INFINITY, INFINITY};
+#pragma unroll
+  for (int half = 0; half < kHalves; ++half)
+    most[half] = quad_sum(softmax.sum[half]) * kLargestOf<T>;
+  if (std::is_same_v<T, bf16> && __all_sync(kAllLanes, fminf(most[0], most[1]) > 0x1p80f)) return;
+  for_each(values, [&](float& value, int half, int) {
+    if (half < kHalves) value = max_or_nan(min_or_nan(value, most[half]), -most[half]);
+  });
+}
+
+// `values` are sums of values that count in `unit`, weighted by the probabilities of `softmax`, of
+// which a lane holds neighbouring columns in kAdjacent tiles. Only the first kHalves * 8 rows are
+// in use.
+template <typename T, int kAdjacent, int kHalves = 2, int kTiles>
 __device__ inline void restore_values(const AttentionArgs& a, float (&values)[kTiles][4],
-                                      const Softmax& softmax) {
+                                      const Softmax& softmax, float unit) {
 #pragma unroll
   for (int half = 0; half < kHalves; ++half) {
     float x[2 * kTiles];
 #pragma unroll
-    for (int n = 0; n < 2 * kTiles; ++n) x[n] = values[n / 2][2 * half + n % 2] * Codes::kUnit;
+    for (int n = 0; n < 2 * kTiles; ++n) x[n] = values[n / 2][2 * half + n % 2] * unit;
     Hadamard<4, 2 * kAdjacent>(a.v_head_dim).restore(x);
-    // The codes' errors can carry a value past T's range.
-    const float most = quad_sum(softmax.sum[half]) * kLargestOf<T>;
 #pragma unroll
-    for (int n = 0; n < 2 * kTiles; ++n)
-      values[n / 2][2 * half + n % 2] = max_or_nan(min_or_nan(x[n], most), -most);
+    for (int n = 0; n < 2 * kTiles; ++n) values[n / 2][2 * half + n % 2] = x[n];
   }
+  saturate<T, kHalves>(values, softmax);
 }
 
 }  // namespace fd::cuda

@@ -26,11 +26,13 @@ constexpr int quantized_narrow_stages(int key_bits, int value_bits) {
 constexpr int prefetched_steps(bool quantized) { return quantized ? 4 : 1; }
 
 constexpr int hopper_step_keys(int head_dim) { return value_dim(head_dim) <= 128 ? 128 : 64; }
-constexpr int hopper_consumers(int head_dim, bool quantized) {
-  return head_dim == 64 && !quantized ? 3 : 2;
+// `widens`: tiles widen their codes, for which the producer takes the registers of a third
+// consumer. That warpgroup then idles.
+constexpr int hopper_consumers(int head_dim, bool widens) {
+  return head_dim == 64 && !widens ? 3 : 2;
 }
-constexpr int hopper_rows(int head_dim, bool quantized) {
-  return is_huge(head_dim) ? 64 : 64 * hopper_consumers(head_dim, quantized);
+constexpr int hopper_rows(int head_dim, bool widens) {
+  return is_huge(head_dim) ? 64 : 64 * hopper_consumers(head_dim, widens);
 }
 
 // Costs, in steps.
@@ -57,8 +59,17 @@ constexpr int kCutWaves = 3;
 // No tile is cut if each block has work for so many of the longest.
 constexpr int kUncutWaves = 16;
 
-// A sequence's keys are widened once, before attention, if so many rows of queries read each key.
-constexpr int kMinWidenedReaders = 1024;
+// What a tile loses in each step by widening its own keys, and the steps that its start counts as.
+constexpr float widening_tile_cost(int head_dim) {
+  return head_dim > 64 && head_dim < 256 ? 0.3f : 0.4f;
+}
+constexpr float kWideningPieceCost = 2.f;
+// Widening beforehand costs this for each step of keys, which memory sets.
+constexpr float kWideningCost = 2.8f;
+// And every block loses this. If it has a share of the line, it must first merge that too.
+constexpr int widening_phase_cost(bool after_line) { return after_line ? 7 : 2; }
+// A plan has scratch for one sequence of keys for every so many rows of the batch.
+constexpr int kMinWidenedRows = 512;
 // Batches with no more tokens a sequence than this verify drafts, and get no scratch for that.
 constexpr int kMostDraftTokens = 8;
 // Keys for which the scratch has no room are widened by each tile.
@@ -70,6 +81,10 @@ constexpr int kMinSharedSavingBytes = 8 << 20;
 // Beside wide tiles it also costs a second launch, of 5 to 15 microseconds, while each sequence
 // saves 1 or 2 for a prefix of 1,000 tokens. So there it is sought only among this many.
 constexpr int kMinSharingSeqs = 16;
+// The mma kernel reads narrow tiles of codes a tenth faster, which beside wide ones is worth a
+// launch only among this many sequences, and if their keys may take so many bytes.
+constexpr int kMinNarrowCodeSeqs = 8;
+constexpr int64_t kMinNarrowCodeBytes = 64 << 20;
 // A step that an engine has filled with prefill has at least so many tokens.
 constexpr int kFewestBudgetTokens = 512;
 

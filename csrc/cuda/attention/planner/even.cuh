@@ -37,7 +37,10 @@ __device__ inline void cut_evenly(const AttentionArgs& a, int seq, int length, i
     if (piece.num_rows > 0) clear_counters(a, piece);
   }
   if (threadIdx.x == 0) a.view.seq_lens[seq] = length;
-  if (threadIdx.x == 0 && is_last) *a.view.header = {s.signature};
+  if (threadIdx.x != 0 || !is_last) return;
+  *a.view.header = {s.signature};
+  a.view.header->num_shares = s.narrow_blocks;
+  *a.view.progress = {};
 }
 
 }  // namespace fd::cuda

@@ -20,16 +20,15 @@ __device__ Tile tile_of(const AttentionArgs& a, int seq, const Batch::Sequence& 
   return {seq, s.q_begin, s.q_len, s.seq_len, row_begin, num_rows, begin, max(begin, end)};
 }
 
-// Lists the narrow or the wide sequences' tiles and returns their number. A sequence's last rows
-// come first, since they see the most keys.
-__device__ int list_tiles(const AttentionArgs& a, const Batch& batch, bool narrow,
-                          const SharedPrefixes& prefixes) {
-  const Divisor by_rows = narrow ? a.schedule.by_narrow_rows : a.schedule.by_wide_rows;
-  const int tile_rows = by_rows.value;
+// Lists tiles of `rows` rows and returns their number. heads_of(seq) gives those of a sequence's KV
+// heads that belong in the list. Its last rows come first, since they see the most keys.
+template <typename HeadsOf>
+__device__ int list_tiles(const AttentionArgs& a, const Batch& batch, Divisor rows,
+                          HeadsOf heads_of, const SharedPrefixes& prefixes, Tile* list) {
+  const int tile_rows = rows.value;
   int64_t* first_tile = a.view.first_tile;
   const auto tiles_in = [&](int seq) {
-    const int rows = batch[seq].q_len * a.group;
-    return (rows <= a.schedule.narrow_limit) == narrow ? (rows + tile_rows - 1) / by_rows : 0;
+    return heads_of(seq).count > 0 ? (batch[seq].q_len * a.group + tile_rows - 1) / rows : 0;
   };
   const int count =
       scan(batch.size(), tiles_in, [&](int seq, int64_t before) { first_tile[seq] = before; });
@@ -38,47 +37,80 @@ __device__ int list_tiles(const AttentionArgs& a, const Batch& batch, bool narro
     const Batch::Sequence s = batch[seq];
     const int row = (tiles_in(seq) - 1 - (i - first_tile[seq])) * tile_rows;
     Tile tile = tile_of(a, seq, s, row, min(tile_rows, s.q_len * a.group - row));
+    tile.heads = heads_of(seq);
     prefixes.shorten(tile);
-    (narrow ? a.view.narrow_tiles : a.view.queue_tiles)[i] = tile;
+    list[i] = tile;
   }
   __syncthreads();
   return count;
 }
 
-__device__ int queue_wide_tiles(const AttentionArgs& a, int num_tiles, int first) {
-  if (num_tiles == 0) return 0;
-  const Schedule& s = a.schedule;
-  const Queue queue(a, num_tiles, s.wide_blocks, s.wide_step, s.max_tile_pieces, s.max_cut_pieces,
-                    s.hopper);
-  return queue.write_pieces(first, [&](Piece& piece, int earlier) {
-    piece.partial = s.wide_partial + earlier * s.wide_rows;
-    piece.partial_stride = s.wide_rows;
-  });
+__device__ bool is_wide(const AttentionArgs& a, const Batch::Sequence& s) {
+  return s.q_len * a.group > a.schedule.narrow_limit;
 }
 
-// Deals out the scratch to the sequences whose keys many rows read, and returns the blocks taken.
-__device__ int choose_widened(const AttentionArgs& a, const Batch& batch) {
-  const int room = a.schedule.widened_blocks;
+// What widening a sequence's keys beforehand saves for one KV head, in steps of a block.
+__device__ float widening_gain(const AttentionArgs& a, int seq, const Batch::Sequence& s) {
+  if (!is_wide(a, s) || s.seq_len == 0) return -INFINITY;
+  const int rows = s.q_len * a.group;
+  const auto steps = [&](const Tile& tile) {
+    return float(tile.kv_end - tile.kv_begin) / a.schedule.wide_step;
+  };
+  const float tiles = float(rows) / a.schedule.wide[0].rows.value;
+  const float tile_steps = steps(tile_of(a, seq, s, rows / 2, 1)) + kWideningPieceCost;
+  return widening_tile_cost(a.kernel_dim) * tiles * tile_steps -
+         kWideningCost * steps(tile_of(a, seq, s, 0, rows));
+}
+
+// Deals out the scratch to the sequences that gain by it, and returns the runs taken.
+__device__ int choose_widened(const AttentionArgs& a, const Batch& batch, bool after_line) {
+  const int heads = a.cache.num_kv_heads;
+  const auto gain = [&](int seq) { return widening_gain(a, seq, batch[seq]); };
+  const int64_t gains =
+      sum_over(batch.size(), [&](int seq) { return int64_t(max(gain(seq), 0.f) * heads); });
+  const bool pays = gains >= widening_phase_cost(after_line) * a.schedule.wide_blocks;
+  const int room = pays ? a.schedule.widened_room : 0;
+  // One that loses a little joins them, so that the phase before theirs may have nothing to do.
   const auto wanted = [&](int seq) -> WidenedKeys {
     const Batch::Sequence s = batch[seq];
-    const int rows = s.q_len * a.group;
-    const Tile all = tile_of(a, seq, s, 0, max(rows, 1)), middle = tile_of(a, seq, s, rows / 2, 1);
-    const int64_t reads = int64_t{rows} * (middle.kv_end - middle.kv_begin);
-    const bool pays = reads > int64_t{kMinWidenedReaders} * (all.kv_end - all.kv_begin);
-    return {all.kv_begin, pays ? all.kv_end : -1};
+    const Tile all = tile_of(a, seq, s, 0, max(s.q_len * a.group, 1));
+    WidenedKeys keys{all.kv_begin, all.kv_end, 0, 0};
+    if (gain(seq) > -kWideningPieceCost) keys.num_heads = min(heads, room / keys.runs_per_head());
+    return keys;
   };
-  const auto blocks_of = [&](int seq) {
+  const auto runs_of = [&](int seq) {
     const WidenedKeys keys = wanted(seq);
-    return int64_t{keys.end < 0 ? 0 : keys.block_of(keys.end - 1) + 1};
+    return int64_t{keys.num_heads} * keys.runs_per_head();
   };
-  const int64_t total = scan(batch.size(), blocks_of, [&](int seq, int64_t before) {
+  const int64_t total = scan(batch.size(), runs_of, [&](int seq, int64_t before) {
     WidenedKeys keys = wanted(seq);
-    keys.first_block = min(before, int64_t{room});
-    const int left = room - keys.first_block;
-    keys.end = left > 0 ? min(keys.end, (keys.begin / kRunTokens + left) * kRunTokens) : -1;
+    keys.first_run = min(before, int64_t{room});
+    if (keys.num_heads > 0)
+      keys.num_heads = min(keys.num_heads, (room - keys.first_run) / keys.runs_per_head());
     a.view.widened[seq] = keys;
   });
   return min(total, int64_t{room});
+}
+
+// Queues the wide tiles that read widened keys, or the others, and returns their pieces' number.
+__device__ int queue_wide_tiles(const AttentionArgs& a, const Batch& batch, bool widened,
+                                const SharedPrefixes& prefixes, int first) {
+  const Schedule& s = a.schedule;
+  const WideTiles& kind = s.wide[widened];
+  const auto heads_of = [&](int seq) -> HeadRange {
+    const int ready = s.widened_room > 0 ? a.view.widened[seq].num_heads : 0;
+    if (widened) return {0, ready};
+    return {ready, is_wide(a, batch[seq]) ? a.cache.num_kv_heads - ready : 0};
+  };
+  const int num_tiles = list_tiles(a, batch, kind.rows, heads_of, prefixes, a.view.queue_tiles);
+  if (num_tiles == 0) return 0;
+  const Queue queue(a, num_tiles, s.wide_blocks, s.wide_step, s.max_tile_pieces, s.max_cut_pieces,
+                    s.hopper);
+  return queue.write_pieces(first, [&](Piece& piece, int earlier) {
+    piece.partial = kind.partial + earlier * kind.rows.value;
+    piece.partial_stride = kind.rows.value;
+    if (widened) piece.prepared = a.view.widened[piece.seq].run_of_key_zero(piece.kv_head);
+  });
 }
 
 __global__ void __launch_bounds__(kPlannerThreads)
@@ -91,15 +123,31 @@ __global__ void __launch_bounds__(kPlannerThreads)
   const Batch batch(a);
   const SharedPrefixes::Summary shared = prefixes.plan(a, batch);
   __syncthreads();
-  const Line line(a, list_tiles(a, batch, true, prefixes), shared.rows);
+  const auto narrow_heads = [&](int seq) -> HeadRange {
+    return {0, is_wide(a, batch[seq]) ? 0 : a.cache.num_kv_heads};
+  };
+  const int narrow_tiles =
+      list_tiles(a, batch, a.schedule.by_narrow_rows, narrow_heads, prefixes, a.view.narrow_tiles);
+  const Line line(a, narrow_tiles, shared.rows);
   if (!a.schedule.many_pieces) line.write_pieces();
   if (threadIdx.x == 0) *a.view.line = line.shape();
-  const int wide_tiles = a.schedule.any_wide ? list_tiles(a, batch, false, prefixes) : 0;
-  const int num_wide = queue_wide_tiles(a, wide_tiles, shared.num_pieces);
-  const int widened_blocks = a.schedule.widened_blocks > 0 ? choose_widened(a, batch) : 0;
-  if (threadIdx.x != 0) return;
-  *a.view.header = {a.schedule.signature, shared.num_pieces, num_wide,
-                    shared.rows * a.cache.num_kv_heads, widened_blocks};
+  PlanHeader& header = *a.view.header;
+  if (threadIdx.x == 0) {
+    header = {a.schedule.signature, shared.num_pieces};
+    header.num_shares = line.num_shares();
+    header.prefix_stride = shared.rows * a.cache.num_kv_heads;
+    *a.view.progress = {};
+  }
+  if (!a.schedule.any_wide) return;
+  const bool after_line = a.schedule.only_hopper && narrow_tiles > 0;
+  const int runs = a.schedule.widened_room > 0 ? choose_widened(a, batch, after_line) : 0;
+  if (threadIdx.x == 0) header.widened_runs = runs;
+#pragma unroll 1
+  for (int widened = 0, first = shared.num_pieces; widened <= (runs > 0); ++widened) {
+    const int count = queue_wide_tiles(a, batch, widened, prefixes, first);
+    if (threadIdx.x == 0) (widened ? header.num_widened : header.num_wide) = count;
+    first += count;
+  }
 }
 
 constexpr int kWritingThreads = 64;

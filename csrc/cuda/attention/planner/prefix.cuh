@@ -138,7 +138,7 @@ class SharedPrefixes {
     if (!worthwhile) return {};
 
     const int rows = leads ? own.tokens * a.group : 0;
-    const Tile whole{seq, 0, 0, own.keys, 0, 0, 0, own.keys};
+    const Tile whole{seq, 0, 0, own.keys, 0, 0, 0, own.keys, {0, a.cache.num_kv_heads}};
     const auto write_tiles = [&](int, int64_t before) {
       own.first_token = int(before);
       Tile* tile = a.view.queue_tiles + (before >> 32);

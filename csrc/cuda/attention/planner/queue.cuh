@@ -44,49 +44,50 @@ class Queue {
     const int heads = a_.cache.num_kv_heads;
     const auto both_counts = [&](int i) {
       const int64_t count = count_for(tiles_[i]);
-      return count > 1 ? count << 32 | count : count;
+      return (count > 1 ? count << 32 | count : count) * tiles_[i].heads.count;
     };
     const int64_t total =
         scan(num_tiles_, both_counts, [&](int i, int64_t start) { tiles_[i].start = start; });
     for (int unit = threadIdx.x; unit < num_tiles_ * heads; unit += kPlannerThreads) {
       const Tile tile = tiles_[unit / heads];
-      const int kv_head = unit % heads, count = count_for(tile), steps = steps_of(tile, shift_);
+      const int head = unit % heads, count = count_for(tile), steps = steps_of(tile, shift_);
+      if (head >= tile.heads.count) continue;
       const auto cut = [&](int i) { return steps / count * i + steps % count * i / count; };
       for (int i = 0; i < count; ++i) {
-        Piece piece = piece_of(tile, kv_head, shift_, cut(i), cut(i + 1));
+        Piece piece = piece_of(tile, tile.heads.first + head, shift_, cut(i), cut(i + 1));
         piece.index = i;
         piece.count = count;
-        place(piece, int(tile.start >> 32) * heads + kv_head * count);
-        a_.view.queue[first + (int(tile.start) + i) * heads + kv_head] = piece;
+        place(piece, int(tile.start >> 32) + head * count);
+        a_.view.queue[first + int(tile.start) + i * tile.heads.count + head] = piece;
         clear_counters(a_, piece);
       }
     }
     __syncthreads();
-    return int(total) * heads;
+    return int(total);
   }
 
  private:
   __device__ int64_t total_steps() const {
-    const auto steps = [&](int i) { return int64_t{steps_of(tiles_[i], shift_)}; };
-    return sum_over(num_tiles_, steps) * a_.cache.num_kv_heads;
+    const auto steps = [&](int i) {
+      return int64_t{steps_of(tiles_[i], shift_)} * tiles_[i].heads.count;
+    };
+    return sum_over(num_tiles_, steps);
   }
 
   // The queue's time, in steps, with pieces of at most piece_steps_.
   __device__ float estimate(int blocks, int max_cut, float cut_cost) const {
-    int pieces = 0, cut = 0;
+    int64_t pieces = 0, cut = 0;
     float steps = 0.f;
     for (int i = lane_id(); i < num_tiles_; i += 32) {
-      const int own = count_for(tiles_[i]);
-      pieces += own;
-      cut += own > 1 ? own : 0;
-      steps += steps_of(tiles_[i], shift_);
+      const int own = count_for(tiles_[i]), heads = tiles_[i].heads.count;
+      pieces += int64_t{own} * heads;
+      cut += own > 1 ? int64_t{own} * heads : 0;
+      steps += float(steps_of(tiles_[i], shift_)) * heads;
     }
     for (int lanes = 16; lanes > 0; lanes /= 2) steps += __shfl_xor_sync(kAllLanes, steps, lanes);
-    pieces = __reduce_add_sync(kAllLanes, pieces);
-    const int64_t heads = a_.cache.num_kv_heads;
-    cut = __reduce_add_sync(kAllLanes, cut);
-    if (cut * heads > max_cut) return INFINITY;
-    const float waves = ceil_div(pieces * heads, blocks);
+    pieces = warp_sum(pieces), cut = warp_sum(cut);
+    if (cut > max_cut) return INFINITY;
+    const float waves = ceil_div(int(pieces), blocks);
     const float mean = (steps + cut * cut_cost) / pieces + kPieceCost;
     return fmaxf(piece_steps_ + kPieceCost, waves * mean);
   }

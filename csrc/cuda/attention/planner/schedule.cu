@@ -73,14 +73,17 @@ bool hopper_takes_narrow_tiles(const AttentionArgs& a, const Bounds& most, bool 
   if (most.rows <= int64_t{kNarrowRows} * seqs) return false;
   // If each sequence verifies as many drafts, none is narrow.
   const bool likely_drafts = a.num_tokens % seqs == 0 && a.num_tokens < kFewestBudgetTokens;
-  if (a.quantized) return likely_drafts && a.num_tokens / seqs <= kMostDraftTokens;
-  return likely_drafts || !may_share || seqs < kMinSharingSeqs;
+  if (likely_drafts && (!a.quantized || a.num_tokens / seqs <= kMostDraftTokens)) return true;
+  const bool many_codes = a.quantized && seqs >= kMinNarrowCodeSeqs &&
+                          seqs * most.keys >= kMinNarrowCodeBytes / a.schedule.key_bytes;
+  return !many_codes && (!may_share || seqs < kMinSharingSeqs);
 }
 
 void choose_kernels(AttentionArgs& a, const Bounds& most, const DeviceInfo& device) {
   const int head_dim = a.kernel_dim;
   const bool quantized = a.quantized, huge = is_huge(head_dim);
   Schedule& s = a.schedule;
+  s.key_bytes = a.cache.num_kv_heads * (row_bytes(a.cache) + v_row_bytes(a.cache));
   s.hopper = use_hopper_kernels(device);
   // Over a shared prefix all queries must see the same keys with the same bias.
   const bool may_share = !a.deterministic && !huge && a.window_left < 0 && a.chunk_size == 0 &&
@@ -117,32 +120,23 @@ void choose_kernels(AttentionArgs& a, const Bounds& most, const DeviceInfo& devi
   const bool all_narrow = a.deterministic ? few || !s.only_hopper : huge && !s.hopper;
   s.narrow_limit = all_narrow ? INT_MAX : s.narrow_rows;
   s.any_wide = most.seq_rows > s.narrow_limit;
-  s.wide_rows = s.hopper ? hopper_rows(head_dim, quantized) : kMmaWideRows;
+  s.wide[0].rows = Divisor::of(s.hopper ? hopper_rows(head_dim, quantized) : kMmaWideRows);
+  s.wide[1].rows = Divisor::of(hopper_rows(head_dim, false));
   s.by_narrow_rows = Divisor::of(s.narrow_rows);
-  s.by_wide_rows = Divisor::of(s.wide_rows);
   s.wide_blocks = s.hopper ? device.num_sms : s.narrow_blocks;
   s.wide_step = s.hopper ? hopper_step_keys(head_dim) : s.narrow_step;
   s.max_tile_pieces = a.deterministic ? 1 : s.hopper ? s.wide_blocks : kMaxMmaPieces;
-  s.key_bytes = a.cache.num_kv_heads * (row + v_row_bytes(a.cache));
 }
 
-// A cache of 16 bits without memory yet. It has no blocks unless the batch may be worth widening.
-FdCache widened_cache(const AttentionArgs& a, const Bounds& most) {
-  const auto paged = [&](int64_t row) {
-    return FdPaged{nullptr, a.cache.num_kv_heads * kRunTokens * row, kRunTokens * row, row};
-  };
-  FdCache cache = a.cache;
-  cache.format = FD_FORMAT_FP16;
-  cache.block_size = kRunTokens;
-  cache.k = paged(2 * a.kernel_dim);
-  cache.v = a.cache.v.data ? paged(2 * value_dim(a.kernel_dim)) : FdPaged{};
+// None, unless the batch may be worth widening.
+int room_for_widened_runs(const AttentionArgs& a, const Bounds& most) {
   const int64_t seqs = a.sequences.num_seqs;
   const bool may_pay = a.quantized && a.schedule.hopper && a.schedule.any_wide &&
-                       most.seq_rows > kMinWidenedReaders && a.num_tokens > kMostDraftTokens * seqs;
-  const int64_t blocks = std::min(seqs, most.rows / kMinWidenedReaders) * most.keys / kRunTokens;
-  const int64_t room = kMaxWidenedBytes / (cache.k.block_stride + cache.v.block_stride);
-  cache.num_blocks = may_pay ? std::min(blocks, room) : 0;
-  return cache;
+                       most.seq_rows > kMinWidenedRows && a.num_tokens > kMostDraftTokens * seqs;
+  if (!may_pay) return 0;
+  const int64_t keys = std::min(seqs, most.rows / kMinWidenedRows) * most.keys;
+  const int64_t room = kMaxWidenedBytes / widened_run_bytes(a.kernel_dim);
+  return std::min(std::min(keys / kRunTokens, room) * a.cache.num_kv_heads, room);
 }
 
 // Divides the scratch rows, and returns how many there are.
@@ -160,14 +154,16 @@ int64_t divide_scratch(AttentionArgs& a, const Bounds& most) {
                              ? std::clamp<int64_t>(2 * s.narrow_blocks * kMmaWideRows, narrow_rows,
                                                    narrow_rows * kMaxMmaPieces)
                              : 0;
-  s.max_cut_pieces = !s.any_wide || a.deterministic
-                         ? 0
-                         : std::min<int64_t>(kCutWaves * s.wide_blocks,
-                                             most.tiles(s.wide_rows) * heads * s.max_tile_pieces);
-  s.fold_rows =
-      a.deterministic && s.only_hopper ? std::min<int64_t>(s.wide_rows, most.seq_rows) : 0;
-  const int64_t total = narrow + shared + int64_t{s.max_cut_pieces} * s.wide_rows +
-                        int64_t{s.wide_blocks} * s.fold_rows;
+  s.max_cut_pieces =
+      !s.any_wide || a.deterministic
+          ? 0
+          : std::min<int64_t>(kCutWaves * s.wide_blocks,
+                              most.tiles(s.wide[0].rows.value) * heads * s.max_tile_pieces);
+  const int kinds = s.widened_room > 0 ? 2 : 1;
+  const int64_t most_rows = s.wide[kinds - 1].rows.value;
+  s.fold_rows = a.deterministic && s.only_hopper ? std::min(most_rows, most.seq_rows) : 0;
+  const int64_t wide = s.max_cut_pieces * most_rows + int64_t{s.wide_blocks} * s.fold_rows;
+  const int64_t total = narrow + shared + kinds * wide;
   require(total <= INT_MAX / kCountersPerTile && most.rows * heads <= INT_MAX / 2,
           "the batch is too large for one call: ", a.num_tokens, " tokens of ", a.num_heads,
           " heads, and up to ", most.keys, " keys in a row of block_table");
@@ -175,7 +171,8 @@ int64_t divide_scratch(AttentionArgs& a, const Bounds& most) {
   s.line_rows = narrow / s.abreast.value;
   s.shared_partial = narrow;
   s.shared_rows = shared;
-  s.wide_partial = narrow + shared;
+  s.wide[0].partial = narrow + shared;
+  s.wide[1].partial = narrow + shared + wide;
   return total;
 }
 
@@ -183,7 +180,7 @@ int64_t lay_out(AttentionArgs& a, const Bounds& most, int64_t scratch_rows) {
   Schedule& s = a.schedule;
   const int64_t heads = a.cache.num_kv_heads;
   const int64_t narrow_tiles = s.narrow_limit == INT_MAX ? most.tiles(s.narrow_rows) : most.seqs;
-  const int64_t wide_tiles = s.any_wide ? most.tiles(s.wide_rows) : 0;
+  const int64_t wide_tiles = s.any_wide ? most.tiles(s.wide[0].rows.value) : 0;
   const int64_t shared_tiles = s.find_shared ? most.seqs : 0;
   s.many_pieces = narrow_tiles * heads > kManyNarrowPieces;
 
@@ -195,8 +192,9 @@ int64_t lay_out(AttentionArgs& a, const Bounds& most, int64_t scratch_rows) {
   };
   PlanView& v = a.view;
   place(v.header, 1);
+  place(v.progress, 1);
   place(v.narrow, s.narrow_blocks + narrow_tiles * heads);
-  place(v.queue, (wide_tiles + shared_tiles) * heads + s.max_cut_pieces +
+  place(v.queue, (wide_tiles + shared_tiles) * heads + 2 * s.max_cut_pieces +
                      (s.find_shared ? kCutWaves * s.narrow_blocks : 0));
   place(v.shared_tokens, s.find_shared ? a.num_tokens : 0);
   place(v.seq_lens, most.seqs);
@@ -209,15 +207,8 @@ int64_t lay_out(AttentionArgs& a, const Bounds& most, int64_t scratch_rows) {
   place(v.counters, scratch_rows * kCountersPerTile);
   place(v.partial_lse, scratch_rows);
   place(v.partial_out, scratch_rows * value_dim(a.kernel_dim));
-  v.widened_cache = widened_cache(a, most);
-  s.widened_blocks = v.widened_cache.num_blocks;
-  if (s.widened_blocks == 0) return bytes;
-  place(v.widened, most.seqs);
-  for (FdPaged* rows : {&v.widened_cache.k, &v.widened_cache.v}) {
-    char* start;
-    place(start, s.widened_blocks * rows->block_stride);
-    rows->data = rows->block_stride > 0 ? start : nullptr;
-  }
+  place(v.widened, s.widened_room > 0 ? most.seqs : 0);
+  place(v.widened_scratch, int64_t{s.widened_room} * widened_run_bytes(a.kernel_dim));
   return bytes;
 }
 
@@ -243,6 +234,7 @@ int64_t make_schedule(AttentionArgs& a) {
   a.padded = a.cache.head_dim < a.kernel_dim || a.v_head_dim < value_dim(a.kernel_dim);
   const Bounds most(a);
   choose_kernels(a, most, device);
+  a.schedule.widened_room = room_for_widened_runs(a, most);
   a.schedule.signature = signature_of(a);
   return lay_out(a, most, divide_scratch(a, most));
 }

@@ -32,10 +32,10 @@ class MmaBlock {
   // A block leaves the queue only when it is empty. So every piece of a shared prefix is with a
   // running block by then, and waiting for it cannot deadlock.
   __device__ void run_queue(int num_pieces) {
-    PlanHeader* header = a_.view.header;
+    Progress& progress = *a_.view.progress;
     int claimed = 0;
     const auto claim = [&] {
-      if (threadIdx.x == 0) claimed = atomicInc(&header->mma_cursor, num_pieces + gridDim.x - 1);
+      if (threadIdx.x == 0) claimed = atomicInc(&progress.mma_cursor, num_pieces + gridDim.x - 1);
     };
     for (claim();;) {
       int* taken = reinterpret_cast<int*>(ring_);
@@ -53,7 +53,7 @@ class MmaBlock {
       }
       __syncthreads();
       if (piece.is_shared_prefix() && threadIdx.x == kMmaThreads - 1)
-        arrive(&header->shared_done, UINT32_MAX);
+        arrive(&progress.shared_done, UINT32_MAX);
     }
   }
 
@@ -140,9 +140,10 @@ class MmaBlock {
                                 : attend_narrow<2>(ring, piece, values);
     NarrowResult result(a_, piece, 0, warp_ * kOwnTiles, values, softmax);
     if (__builtin_expect(!kHuge && piece.prefix_count > 0, false)) {
-      while (__any_sync(kAllLanes, load_acquire(&a_.view.header->shared_done) < header.num_shared))
+      while (
+          __any_sync(kAllLanes, load_acquire(&a_.view.progress->shared_done) < header.num_shared))
         __nanosleep(100);
-      result.absorb(piece.prefix_partial, header.prefix_stride, piece.prefix_count);
+      result.absorb(piece.prepared, header.prefix_stride, piece.prefix_count);
     }
     if (result.store(sinks))
       NarrowResult::merge_if_last(a_, piece, 0, warp_ * kOwnTiles, warp_, sinks);
@@ -213,8 +214,8 @@ __global__ void __launch_bounds__(kMmaThreads, 2)
   block.run_share(first.get(), header);
   if (header.num_shared == 0) return;
   __syncthreads();
-  if (threadIdx.x == 0 && arrive(&a.view.header->blocks_done, gridDim.x) == gridDim.x - 1) {
-    a.view.header->shared_done = 0;
+  if (threadIdx.x == 0 && arrive(&a.view.progress->blocks_done, gridDim.x) == gridDim.x - 1) {
+    a.view.progress->shared_done = 0;
   }
 }
 

@@ -100,7 +100,7 @@ class WarpAttention {
       }
     }
     if constexpr (Format::kRotated)
-      restore_values<T, typename Format::Value, kCount, kHalves>(a_, values, softmax);
+      restore_values<T, kCount, kHalves>(a_, values, softmax, Format::Value::kUnit);
   }
 
  private:

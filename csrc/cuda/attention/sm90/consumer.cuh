@@ -1,11 +1,10 @@
 // The warpgroups that multiply.
 #pragma once
 
-#include "cuda/attention/common/rotated.cuh"
 #include "cuda/attention/sm90/merge.cuh"
+#include "cuda/attention/sm90/queries.cuh"
 #include "cuda/attention/sm90/softmax.cuh"
 #include "cuda/attention/sm90/widener.cuh"
-#include "cuda/ptx/mma.cuh"
 #include "cuda/ptx/wgmma.cuh"
 
 namespace fd::cuda {
@@ -29,7 +28,7 @@ class Consumer {
         index_ == 0 ? lead(piece) : follow(piece);
       } else {
         const bool together = rows > kWarpgroupRows;
-        const bool helped = Shared::is_helped(a_, piece);
+        const bool helped = Shared::is_helped(piece);
         if (together || index_ == 0) {
           attend(piece, together, /*releases_for=*/1 + helped);
         } else {
@@ -48,12 +47,12 @@ class Consumer {
   using QLayout = typename Shared::QLayout;
   static constexpr bool kRotated = Shared::Format::kRotated;
   static constexpr bool kConvertsQueries = kRotated || !std::is_same_v<Operand, T>;
-  static constexpr int kStep = Shared::kStep;
+  static constexpr int kStep = Shared::kStep, kSlices = Shared::kHeadDim / 16;
   static constexpr int kValueDim = Shared::kValueDim;
   static constexpr int kOwnTiles = kValueDim / (Shared::kHuge ? 16 : 8);
   // Where there are registers to spare, Q stays in them, which spares shared memory its reads.
   static constexpr bool kHoldsQueries =
-      !Shared::kQuantized && (Shared::kHeadDim == 96 || Shared::kHeadDim == 128);
+      !Shared::kWidensInTile && (Shared::kHeadDim == 96 || Shared::kHeadDim == 128);
   using Scores = float[kStep / 8][4];
   using Probabilities = uint4[kStep / 16];
   using Values = float[kOwnTiles][4];
@@ -76,18 +75,20 @@ class Consumer {
       Values values = {};
       sum(key, steps, left.count == 0, softmax, values);
       if (first_row >= uniform(piece.num_rows)) continue;
-      if (Shared::kQuantized && !Shared::kMla) rescale(values, {kValueUnit, kValueUnit});
+      constexpr float kUnit = Shared::kQuantized && !Shared::kMla ? kValueUnit : 1.f;
+      if (kUnit != 1.f && !kRotated) rescale(values, {kUnit, kUnit});
 
       float own[kOwnTiles][4];  // a copy, or wgmma would have to wait for its registers
       memcpy(own, values, sizeof own);
-      if constexpr (kRotated)
-        restore_values<T, typename Shared::Format::Value, 1>(a_, own, softmax);
+      if constexpr (kRotated) restore_rows<T>(a_, own, softmax, kUnit);
       Piece copy = uniform(piece);
       __builtin_assume(!copy.is_shared_prefix());
       Result<T, kValueDim, kOwnTiles> result(a_, copy, first_row, first_tile, own, softmax);
       int scratch = copy.partial + (copy.index + segment) * copy.partial_stride;
       if (copy.count == 1 && (segment > 0 || left.count > 0)) {
-        scratch = a_.schedule.wide_partial + blockIdx.x * a_.schedule.fold_rows;
+        // The shuffle keeps these addresses from being worked out, and spilled, before the loop.
+        scratch = a_.schedule.wide[Shared::Format::kWidened].partial +
+                  uniform(blockIdx.x) * a_.schedule.fold_rows;
         result.fold(folds, scratch, segment > 0, left.count > 0);
       }
       if (copy.count == 1 && left.count == 0) {
@@ -147,7 +148,7 @@ class Consumer {
   // next piece finds every tile of this one filled.
   __device__ void help(const Piece& piece) {
     const auto steps = Shared::steps_of(a_, piece);
-    if constexpr (Shared::kQuantized) {
+    if constexpr (Shared::kWidensInTile) {
       a_.padded ? widen_odd_steps<true>(piece, steps) : widen_odd_steps<false>(piece, steps);
     }
     kv_use_ += steps.count;
@@ -161,13 +162,10 @@ class Consumer {
     const int warp = warp_ % kLoadingWarps;
     const uint32_t lane = __shfl_sync(kAllLanes, lane_id(), lane_id());
     PageWalk<kStep> walk(a_, piece, steps.key(1), warp);
-    SlabScales<Shared> scales(a_, warp, lane);
-    const auto slab = walk.next(a_);
-    scales.fetch(slab);
     uint32_t unstaged = 0;
     Widener<Shared, Source::kL2, kPadded, 32>(a_, maps_, shared_, warp, lane, policy_for(a_, piece),
                                               true)
-        .run(walk, slab, scales, kv_use_ + 1, kv_use_ + steps.count, unstaged, [](uint32_t) {});
+        .run(walk, kv_use_ + 1, kv_use_ + steps.count, unstaged, [](uint32_t) {});
   }
 
   // A huge head's 512 columns of V fill both consumers' registers, so they share 64 rows. The first
@@ -245,69 +243,48 @@ class Consumer {
 
   // Makes Q ready for wgmma.
   __device__ Rows prepare_queries(const Piece& piece) {
-    float factor[2];
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      factor[half] = Shared::kQuantized ? 1.f : a_.scale * kLog2E;  // or it is in K's scales
-      if constexpr (kConvertsQueries) factor[half] = convert_query(half);
-    }
-    fence_async_proxy();
-    if constexpr (kConvertsQueries) sync_at<kWarpgroup>(kOwnBarrier + index_);
+    const float scale = Shared::kQuantized ? 1.f : a_.scale * kLog2E;  // or it is in K's scales
+    float factor[2] = {scale, scale};
+    const bool converts = kConvertsQueries && !Shared::has_bfloat16_keys(a_);
+    SharedQueries<Shared> queries(shared_, 16 * warp_);
     if constexpr (kHoldsQueries) {
 #pragma unroll
-      for (int i = 0; i < Shared::kHeadDim / 16; ++i) {
-        held_[i] =
-            load_matrices(shared_address(shared_.q) +
-                          QLayout::offset(16 * warp_ + lane_id() % 16, 2 * i + lane_id() / 16));
-      }
+      for (int i = 0; i < kSlices; ++i) held_.set(i, queries.get(i));
       __syncwarp();
       shared_.q_pipe.release(piece_use_);
+      if (converts) convert_queries<Shared>(a_, held_, factor);
+    } else {
+      if (converts) convert_queries<Shared>(a_, queries, factor);
+      fence_async_proxy();
+      if (converts) sync_at<kWarpgroup>(kOwnBarrier + index_);
     }
     const bool few = uniform(piece.num_rows) <= 16 * warp_ + 8;
     const bool ones = __all_sync(kAllLanes, factor[0] == 1.f && factor[1] == 1.f);
     return {{factor[0], factor[1]}, few, ones && !few && !a_.deterministic};
   }
 
-  __device__ float convert_query(int half) {
-    constexpr int kOwn = Shared::kHeadDim / 32;
-    const auto chunk = [&](int i) -> uint4& {
-      return *reinterpret_cast<uint4*>(
-          shared_.q + QLayout::offset(lane_row(16 * warp_, half), 4 * i + lane_id() % 4));
-    };
-    uint32_t pairs[4 * kOwn];
-#pragma unroll
-    for (int i = 0; i < kOwn; ++i) {
-      const uint4 eight = chunk(i);
-      memcpy(pairs + 4 * i, &eight, sizeof eight);
-    }
-    float unit;
-    if constexpr (kRotated) {
-      unit = rotate_query<T, 8, /*kAcross=*/false>(a_, pairs);
-    } else {
-      unit = convert_to_float16(pairs);
-    }
-#pragma unroll
-    for (int i = 0; i < kOwn; ++i)
-      chunk(i) = {pairs[4 * i], pairs[4 * i + 1], pairs[4 * i + 2], pairs[4 * i + 3]};
-    return unit;
+  __device__ void issue_scores(Scores& scores, int first_row) {
+    Shared::has_bfloat16_keys(a_) ? issue_scores_as<bf16>(scores, first_row)
+                                  : issue_scores_as<Operand>(scores, first_row);
   }
 
-  __device__ void issue_scores(Scores& scores, int first_row) {
+  template <typename Type>
+  __device__ void issue_scores_as(Scores& scores, int first_row) {
     const auto q =
         Descriptor(shared_address(shared_.q) + first_row * 128, QLayout::kPanelBytes).anew(kv_use_);
     const Descriptor k(shared_address(shared_.tile(false, kv_use_)), Shared::kPanelBytes);
     begin_wgmma();
     const auto multiply = [&](int i, auto add) {
       if constexpr (kHoldsQueries) {
-        wgmma<Operand, 0, kStep / 8, /*kTransposed=*/true, decltype(add)::value>(scores, held_[i],
-                                                                                 k.slice(i));
+        wgmma<Type, 0, kStep / 8, /*kTransposed=*/true, decltype(add)::value>(scores, held_.get(i),
+                                                                              k.slice(i));
       } else {
-        wgmma_transposed<Operand, decltype(add)::value>(scores, q.slice(i), k.slice(i));
+        wgmma_transposed<Type, decltype(add)::value>(scores, q.slice(i), k.slice(i));
       }
     };
     multiply(0, std::false_type{});
 #pragma unroll
-    for (int i = 1; i < Shared::kHeadDim / 16; ++i) multiply(i, std::true_type{});
+    for (int i = 1; i < kSlices; ++i) multiply(i, std::true_type{});
     commit_wgmma();
   }
 
@@ -325,7 +302,7 @@ class Consumer {
   int warp_, index_;
   int quad_lane_ =
       __shfl_sync(kAllLanes, lane_id() % 4, lane_id());  // or it is read anew each step
-  uint4 held_[kHoldsQueries ? Shared::kHeadDim / 16 : 1];
+  HeldQueries<kHoldsQueries ? kSlices : 1> held_;
   uint32_t piece_use_ = 0, kv_use_ = 0;
 };
 

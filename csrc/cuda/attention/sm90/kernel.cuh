@@ -9,51 +9,95 @@
 
 namespace fd::cuda {
 
+// The end of a block. A short call would feel the jumps to one common exit, whose code has to be
+// fetched.
+__device__ __forceinline__ void leave() {
+  if (blockIdx.x == 0) wait_for_predecessor();
+  end_thread();
+}
+
+// Gives each warpgroup its role and the registers for it, and runs the block's shares of the line
+// and `pieces` of the queue. It returns only if more() then holds, with the registers as they were.
+template <typename Shared, typename More>
+__device__ __forceinline__ void run_pieces(const AttentionArgs& a, const CacheMaps& maps,
+                                           Shared& shared, PieceRange pieces, More more) {
+  const auto meet = [] {
+    fence_async_proxy();
+    sync_at<Shared::kThreads>(kPhaseBarrier);
+  };
+  const int warpgroup = warp_id() / 4;
+  if (warpgroup == 0) {
+    shrink_registers<Shared::kProducerRegisters>();
+    Producer<Shared>(a, maps, shared).run(pieces);
+    if (!more()) leave();
+    meet(), grow_registers<Shared::kLaunchRegisters>();
+  } else if (Shared::kWarpgroups == 1 + Shared::kConsumers || warpgroup <= Shared::kConsumers) {
+    grow_registers<Shared::kConsumerRegisters>();
+    Consumer<Shared>(a, maps, shared).run();
+    if (!more()) end_thread();
+    meet(), shrink_registers<Shared::kLaunchRegisters>();
+  } else {
+    shrink_registers<Shared::kIdleRegisters>();
+    if (!more()) end_thread();
+    meet(), grow_registers<Shared::kLaunchRegisters>();
+  }
+}
+
+// With a quantised cache a block has up to three phases. It widens keys for later, runs the pieces
+// that read the cache, and then rebuilds itself for those that read the widened keys.
+template <typename Shared>
+__device__ __forceinline__ void run_phases(const AttentionArgs& a, const CacheMaps& maps,
+                                           Shared& shared, const PlanHeader& header) {
+  constexpr bool kMayWiden = Shared::kWidensInTile && !Shared::Format::kGathered;
+  if constexpr (kMayWiden) {
+    if (__builtin_expect(header.num_widened > 0, false)) {
+      if (threadIdx.x == 0)
+        shared.later = {header.num_shared + header.num_wide, header.num_widened};
+      Widening<Shared>(a).run(header.widened_runs, shared.widening_share);
+    }
+  }
+  const auto any_later = [&] { return kMayWiden && shared.later.count > 0; };
+  if (header.num_wide > 0 || (a.schedule.only_hopper && header.num_shares > 0)) {
+    run_pieces(a, maps, shared, {header.num_shared, header.num_wide}, any_later);
+  } else if (!any_later()) {
+    leave();
+  }
+  if constexpr (kMayWiden) {
+    const PieceRange later = uniform(shared.later);
+    auto& rebuilt = reinterpret_cast<typename Shared::ForWidened&>(shared);
+    __syncthreads();
+    if (threadIdx.x == 0) shared.close(), rebuilt.open();
+    __syncthreads();
+    run_pieces(a, maps, rebuilt, later, [] { return false; });
+  }
+}
+
 // Behind the mma kernel this one starts at once: the two write different rows, and that kernel has
-// waited for the inputs. One block waits at the end, so that both are done when this one is.
+// waited for the inputs. One block waits as it leaves, so that both are done when this one is.
 template <typename Shared>
 __global__ void __launch_bounds__(Shared::kThreads, 1)
     hopper_kernel(const __grid_constant__ AttentionArgs a, const __grid_constant__ CacheMaps maps) {
-  static_assert(sizeof(Shared) <= 227 << 10);
   extern __shared__ __align__(1024) char memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
-  if (threadIdx.x == 0) {
-    shared.q_pipe.init(kWarpgroup + 1, Shared::kConsumers);
-    // With huge heads only the first consumer reads K, unless it is V too.
-    shared.kv_pipes[0].init(kLoadingWarps, Shared::kHuge && !Shared::kMla ? 1 : Shared::kConsumers);
-    shared.kv_pipes[1].init(kLoadingWarps, Shared::kConsumers);
-    if constexpr (Shared::kStaged) {
-      for (auto& staging : shared.staging) staging.landed[0].init(1), staging.landed[1].init(1);
-    }
-    fence_async_proxy();
-  }
-  if (threadIdx.x == 32 && !Shared::Format::kGathered && !(Shared::kQuantized && a.padded)) {
+  if (threadIdx.x == 0) shared.open();
+  if (threadIdx.x == 32 && Shared::uses_maps(a)) {
     prefetch_map(maps.cache[0]);
     if (!Shared::kMla) prefetch_map(maps.cache[1]);
   }
   __syncthreads();
-  if (a.schedule.only_hopper && warp_id() == kLoadingWarps) {
+  const bool alone = a.schedule.only_hopper;
+  if (alone && warp_id() == kLoadingWarps) {
     prefetch_share<typename Shared::Format, 2 * Shared::kStep, 32>(a);
   }
-  if (a.schedule.only_hopper) wait_for_predecessor();
+  if (alone) wait_for_predecessor();
   let_successor_start();
 
   // Asked for before the header, so that the two answers come together.
-  int share = a.schedule.only_hopper && threadIdx.x == 0 ? take_share(a) : gridDim.x;
+  const uint32_t answer = alone && threadIdx.x == 0 ? ask_for_share(a) : 0;
   const PlanHeader header = Coming(a.view.header, 0).get();
-  if (threadIdx.x == 0) shared.share = share;
-  if (!accept_plan(a, header)) {
-    while (uint32_t(share) < gridDim.x) share = take_share(a);
-  } else if (a.schedule.only_hopper || header.num_wide > 0) {
-    if (warp_id() < kLoadingWarps) {
-      shrink_registers<Shared::kProducerRegisters>();
-      Producer<Shared>(a, maps, shared).run(header.num_shared, header.num_wide);
-    } else {
-      grow_registers<Shared::kConsumerRegisters>();
-      Consumer<Shared>(a, maps, shared).run();
-    }
-  }
-  if (blockIdx.x == 0) wait_for_predecessor();
+  const int num_shares = header.signature == a.schedule.signature ? header.num_shares : 0;
+  if (threadIdx.x == 0) shared.share = alone ? share_from(a, answer, num_shares) : kNoShare;
+  accept_plan(a, header) ? run_phases(a, maps, shared, header) : leave();
 }
 
 template <typename T, int kHeadDim, typename Format>
@@ -62,13 +106,13 @@ void launch_hopper(const AttentionArgs& a) {
   static_assert(PageWalk<Shared::kStep>::kRunKeys == kRunTokens);
   CacheMaps maps{};
   for (bool of_v : {false, true}) {
-    maps.widened[of_v] = map_cache(a.view.widened_cache, of_v, 2 * kPanelColumns);
-    if (Format::kGathered || (a.quantized && a.padded)) continue;
+    if (!Shared::uses_maps(a)) break;
     const int columns = !a.quantized ? kPanelColumns : of_v ? Shared::kValueDim : kHeadDim;
     maps.cache[of_v] = map_cache(a.cache, of_v, Format::bytes_of(of_v, columns));
   }
-  launch<hopper_kernel<Shared>, sizeof(Shared)>(a.queue, a.schedule.wide_blocks, Shared::kThreads,
-                                                a, maps);
+  constexpr int kBytes = std::max(sizeof(Shared), sizeof(typename Shared::ForWidened));
+  static_assert(kBytes <= 227 << 10);
+  launch<hopper_kernel<Shared>, kBytes>(a.queue, a.schedule.wide_blocks, Shared::kThreads, a, maps);
 }
 
 }  // namespace fd::cuda

@@ -2,14 +2,23 @@
 #pragma once
 
 #include "cuda/attention/sm90/widener.cuh"
+#include "cuda/attention/sm90/widening.cuh"
 
 namespace fd::cuda {
 
-// The next share of the line, or at least the grid's size once all are taken. Shares go to
-// whichever blocks are running, which may not be all of them (merge.cuh). Every block asks until it
-// gets none, and that leaves the cursor at 0.
-__device__ inline int take_share(const AttentionArgs& a) {
-  return atomicInc(&a.view.header->share_cursor, 2 * gridDim.x - 1);
+// The line's shares go to whichever blocks are running, which may not be all of them (merge.cuh).
+// Every block asks until it gets none. It first asks before it knows how many there are, so the
+// cursor cannot wrap by itself, and the last answer sets it back.
+constexpr int kNoShare = -1, kMustAsk = -2;
+
+__device__ inline uint32_t ask_for_share(const AttentionArgs& a) {
+  // A plain addition would be shared among the warp, which then waits for the answer.
+  return atomicInc(&a.view.progress->share_cursor, INT32_MAX);
+}
+
+__device__ inline int share_from(const AttentionArgs& a, uint32_t answer, uint32_t num_shares) {
+  if (answer == num_shares + gridDim.x - 1) a.view.progress->share_cursor = 0;
+  return answer < num_shares ? answer : kNoShare;
 }
 
 template <typename Shared>
@@ -18,16 +27,18 @@ class Producer {
   __device__ Producer(const AttentionArgs& a, const CacheMaps& maps, Shared& shared)
       : a_(a), maps_(maps), shared_(shared), warp_(warp_id()) {}
 
-  __device__ void run(int first_piece, int num_pieces) {
+  __device__ void run(PieceRange pieces) {
     for (;; ++piece_use_) {
-      if (thread_ == 0) take_piece(first_piece, num_pieces);
+      if (thread_ == 0) take_piece(pieces);
       sync_at<kWarpgroup>(kProducerBarrier);
       const Piece piece = uniform(shared_.piece(piece_use_));
       if (piece.num_rows == 0) break;
-      if constexpr (Format::kGathered) {
+      if constexpr (Shared::kWidensInTile) {
+        widen_piece(piece);
+      } else if constexpr (Format::kWidened) {
+        copy_widened_piece(piece);
+      } else if constexpr (Format::kGathered) {
         gather_piece(piece);
-      } else if constexpr (Shared::kQuantized) {
-        convert_steps(piece);
       } else {
         copy_piece(piece);
       }
@@ -44,13 +55,14 @@ class Producer {
   using Slab = typename Walk::Slab;
 
   __device__ int next_share() {
-    const int share = shared_.share < 0 ? take_share(a_) : shared_.share;
-    shared_.share = share < gridDim.x ? -1 : share;
+    int share = shared_.share;
+    if (share == kMustAsk) share = share_from(a_, ask_for_share(a_), a_.view.header->num_shares);
+    shared_.share = share == kNoShare ? kNoShare : kMustAsk;
     return share;
   }
 
   // Shares of the narrow pieces come first, then whatever the queue still holds.
-  __device__ void take_piece(int first_piece, int num_pieces) {
+  __device__ void take_piece(PieceRange pieces) {
     Piece& piece = shared_.piece(piece_use_);
     int& id = shared_.piece_ids[piece_use_ % 4];
     id = piece_use_ > 0 ? shared_.piece(piece_use_ - 1).next : -1;
@@ -58,18 +70,23 @@ class Producer {
       piece = a_.view.narrow[id];
       return;
     }
-    while ((id = next_share()) < gridDim.x) {
+    while (!Format::kWidened && (id = next_share()) != kNoShare) {
       if ((piece = a_.view.narrow[id]).num_rows > 0) return;
     }
     piece.num_rows = 0;
-    if (num_pieces == 0) return;
-    const int taken = atomicInc(&a_.view.header->hopper_cursor, num_pieces + gridDim.x - 1);
-    if (taken >= num_pieces) return;
-    id = a_.view.queue - a_.view.narrow + first_piece + taken;
+    if (pieces.count == 0) return;
+    Progress& progress = *a_.view.progress;
+    const int last = pieces.count + gridDim.x - 1;
+    const int taken =
+        atomicInc(Format::kWidened ? &progress.widened_cursor : &progress.wide_cursor, last);
+    if (Format::kWidened && taken == last) progress.widening_done = 0;  // no block waits any more
+    if (taken >= pieces.count) return;
+    id = a_.view.queue - a_.view.narrow + pieces.first + taken;
     piece = a_.view.narrow[id];
   }
 
-  // Q's buffer frees after K's first slot does, so the callers send one tile of K first.
+  // The first piece's queries go early, before its keys, which must wait for the block table. But
+  // later Q's buffer frees after K's first slot does, so one tile of K goes first.
   __device__ void send_queries() {
     using Layout = typename Shared::QLayout;
     Piece piece = shared_.piece(piece_use_);
@@ -101,21 +118,14 @@ class Producer {
   __device__ void copy_piece(const Piece& piece) {
     const auto steps = Shared::steps_of(a_, piece);
     Walk walk(a_, piece, steps.first_key, warp_);
-    copy_steps(
-        maps_.cache, steps.count, policy_for(a_, piece), [&](int) { return walk.next(a_); }, [] {});
-  }
-
-  // K is announced after meanwhile(), which runs while it is on its way.
-  template <typename SlabOf, typename Meanwhile>
-  __device__ void copy_steps(const CUtensorMap* maps, int steps, uint64_t policy, SlabOf slab_of,
-                             Meanwhile meanwhile) {
-    for (int step = 0; step < steps; ++step, ++kv_use_) {
-      const Slab slab = slab_of(step);
-      Barrier& keys = copy_slab<false>(maps[0], slab, kv_use_, policy);
-      meanwhile();
-      announce(keys);
-      if (step == 0) send_queries();
-      if (!Shared::kMla) announce(copy_slab<true>(maps[1], slab, kv_use_, policy));
+    const uint64_t policy = policy_for(a_, piece);
+    const bool early = kv_use_ == 0;
+    if (early) send_queries();
+    for (int step = 0; step < steps.count; ++step, ++kv_use_) {
+      const Slab slab = walk.next(a_);
+      copy_slab<false>(slab, policy);
+      if (step == 0 && !early) send_queries();
+      if (!Shared::kMla) copy_slab<true>(slab, policy);
     }
   }
 
@@ -125,22 +135,16 @@ class Producer {
     fence_async_proxy();
   }
 
-  __device__ static void announce(Barrier& full) {
-    __syncwarp();
-    if (elect()) full.arrive();
-  }
-
   // TMA cannot leave rows out, and the slots after a sequence's last token may hold NaN. The mask
   // hides those of K, but a run of V that is partly outside the piece goes by cp.async. One that is
   // wholly outside comes from a block out of bounds, and so as zeros.
   template <bool kOfV>
-  __device__ Barrier& copy_slab(const CUtensorMap& map, const Slab& slab, uint32_t use,
-                                uint64_t policy) {
+  __device__ void copy_slab(const Slab& slab, uint64_t policy) {
     using Layout = std::conditional_t<kOfV, typename Shared::VLayout, typename Shared::KLayout>;
     constexpr int kPanels = Layout::kChunks / 8;
-    constexpr bool kMayHoldNan = !Shared::kQuantized && (kOfV || Shared::kMla);
-    Barrier& full = shared_.kv_pipes[kOfV].acquire(use);
-    const uint32_t tile = shared_address(shared_.tile(kOfV, use));
+    constexpr bool kMayHoldNan = kOfV || Shared::kMla;
+    Barrier& full = shared_.kv_pipes[kOfV].acquire(kv_use_);
+    const uint32_t tile = shared_address(shared_.tile(kOfV, kv_use_));
 #pragma unroll
     for (int i = 0; i < Walk::kRuns; ++i) {
       const int first = warp_ * Walk::kSlabKeys + i * Walk::kRunKeys;
@@ -156,90 +160,101 @@ class Producer {
         full.expect(kPanels * Walk::kRunKeys * 128);
 #pragma unroll
         for (int panel = 0; panel < kPanels; ++panel) {
-          copy_box(tile + panel * Shared::kPanelBytes + first * 128, map, block, run.head,
-                   run.token(), panel * kPanelColumns, full, policy);
+          copy_box(tile + panel * Shared::kPanelBytes + first * 128, maps_.cache[kOfV], block,
+                   run.head, run.token(), panel * kPanelColumns, full, policy);
         }
       }
     }
-    return full;
+    full.arrive_for_warp();
   }
 
-  // A quantised cache. Steps whose keys were widened before are copied, and the rest widened here.
-  __device__ void convert_steps(const Piece& piece) {
-    const auto steps = Shared::steps_of(a_, piece);
-    const uint64_t policy = policy_for(a_, piece);
-    const WidenedKeys ready = widened_keys(a_, piece);
-    const int copied = ready.end >= piece.kv_end
-                           ? steps.count
-                           : max(ready.end - steps.first_key, 0) / Shared::kStep;
-    Walk walk(a_, piece, steps.first_key, warp_);
-    SlabScales<Shared> scales(a_, warp_, thread_ % 32);
-    Slab slab = walk.next(a_);
-    scales.fetch(slab);
-    const auto slab_of = [&](int step) {
-      return among_widened(slab, ready.block_of(steps.first_key), step);
-    };
-    copy_steps(maps_.widened, copied, policy, slab_of, [&] {
-      scales.publish(shared_.scales(kv_use_));
-      slab = walk.next(a_);
-      scales.fetch(slab);
-    });
-    if (copied == steps.count) return;
-    const uint32_t first = kv_use_ - copied;
-    const auto widen = [&](auto widener) {
-      widener.run(walk, slab, scales, kv_use_, first + steps.count, staging_use_,
-                  [&](uint32_t use) {
-                    if (use == first) send_queries();
-                  });
-    };
-    const bool helped = Shared::is_helped(a_, piece);
-    !Shared::kMla&& a_.padded ? widen(widener<true>(policy, helped))
-                              : widen(widener<false>(policy, helped));
-    kv_use_ = first + steps.count;
-  }
-
-  template <bool kPadded>
-  __device__ auto widener(uint64_t policy, bool helped) const {
-    constexpr Source kSource = Shared::kStaged ? Source::kStaging : Source::kL2;
-    return Widener<Shared, kSource, kPadded, Shared::kStaged ? 16 : 32>(
-        a_, maps_, shared_, warp_, thread_ % 32, policy, helped);
-  }
-
-  // Listed rows of MLA.
+  // Listed rows of 16 bits.
   __device__ void gather_piece(const Piece& piece) {
     const auto steps = Shared::steps_of(a_, piece);
     Walk walk(a_, piece, steps.first_key, warp_);
-    if constexpr (Shared::kQuantized) {
-      SlabScales<Shared> scales(a_, warp_, thread_ % 32);
-      const bool early = piece_use_ == 0;  // Q's buffer is free, and the first rows take long
-      if (early) send_queries();
+    const bool early = kv_use_ == 0;
+    if (early) send_queries();
+    for (int step = 0; step < steps.count; ++step, ++kv_use_) {
       const Slab slab = walk.next(a_);
-      scales.fetch(slab);
-      const uint32_t first = kv_use_;
-      kv_use_ += steps.count;
-      widener<false>(policy_for(a_, piece), false)
-          .run(walk, slab, scales, first, kv_use_, staging_use_, [&](uint32_t use) {
-            if (use == first && !early) send_queries();
-          });
-    } else {
-      for (int step = 0; step < steps.count; ++step, ++kv_use_) {
-        const Slab slab = walk.next(a_);
-        Barrier& full = shared_.kv_pipes[0].acquire(kv_use_);
-        gather_run<typename Shared::KLayout, Walk::kRunKeys>(
-            shared_address(shared_.tile(false, kv_use_)), warp_ * Walk::kSlabKeys, a_.cache.k,
-            slab.runs[0]);
-        full.expect_copies();
-        announce(full);
-        if (step == 0) send_queries();
-      }
+      Barrier& full = shared_.kv_pipes[0].acquire(kv_use_);
+      gather_run<typename Shared::KLayout, Walk::kRunKeys>(
+          shared_address(shared_.tile(false, kv_use_)), warp_ * Walk::kSlabKeys, a_.cache.k,
+          slab.runs[0]);
+      full.expect_copies();
+      full.arrive_for_warp();
+      if (step == 0 && !early) send_queries();
     }
   }
 
-  // The same runs in PlanView::widened_cache, where `block` holds step 0's first. They are whole.
-  __device__ Slab among_widened(Slab slab, int block, int step) const {
-    block += (step * kLoadingWarps + warp_) * Walk::kRuns;
-    for (Run& run : slab.runs) run = {block++, run.head, run.keys() ? Walk::kWholeRun : 0};
-    return slab;
+  // Codes, which are widened on their way.
+  __device__ void widen_piece(const Piece& piece) {
+    if constexpr (!Shared::kMla) {
+      if (a_.padded) return widen_steps<true>(piece);
+    }
+    widen_steps<false>(piece);
+  }
+
+  template <bool kPadded>
+  __device__ void widen_steps(const Piece& piece) {
+    constexpr Source kSource = Shared::kStaged ? Source::kStaging : Source::kL2;
+    const auto steps = Shared::steps_of(a_, piece);
+    Walk walk(a_, piece, steps.first_key, warp_);
+    const bool early = kv_use_ == 0;
+    if (early) send_queries();
+    const uint32_t first = kv_use_;
+    kv_use_ += steps.count;
+    Widener<Shared, kSource, kPadded, Shared::kStaged ? 16 : 32>(
+        a_, maps_, shared_, warp_, thread_ % 32, policy_for(a_, piece), Shared::is_helped(piece))
+        .run(walk, first, kv_use_, staging_use_, [&](uint32_t use) {
+          if (use == first && !early) send_queries();
+        });
+  }
+
+  // Keys that were widened beforehand. Those outside the piece get no weight, but their values must
+  // be numbers, so the nearest run inside it stands in.
+  __device__ void copy_widened_piece(const Piece& piece) {
+    const bool early = kv_use_ == 0;
+    if (early) send_queries(), await_widening();
+    const auto steps = Shared::steps_of(a_, piece);
+    const int first = piece.kv_begin / kRunTokens, last = (piece.kv_end - 1) / kRunTokens;
+    for (int step = 0; step < steps.count; ++step, ++kv_use_) {
+      const auto run_at = [&](int i) {
+        return piece.prepared + max(min(steps.key(step) / kRunTokens + i, last), first);
+      };
+      copy_widened_slab<false>(run_at);
+      if (step == 0 && !early) send_queries();
+      if (!Shared::kMla) copy_widened_slab<true>(run_at);
+    }
+  }
+
+  __device__ void await_widening() const {
+    if (warp_ == 0) Widening<Shared>::await(a_);
+    sync_at<kWarpgroup>(kProducerBarrier);
+    fence_async_proxy_global();
+  }
+
+  // run_at(i) is the index of the step's i-th run. The scales come with K.
+  template <bool kOfV, typename RunAt>
+  __device__ void copy_widened_slab(RunAt run_at) {
+    using Source = WidenedRun<Shared::kHeadDim>;
+    constexpr int kPanels = kOfV ? Shared::kValuePanels : Shared::kPanels;
+    constexpr int kBytes = Source::Panel::kBytes;
+    Barrier& full = shared_.kv_pipes[kOfV].acquire(kv_use_);
+    if (!elect()) return;
+    const uint32_t tile = shared_address(shared_.tile(kOfV, kv_use_));
+    full.arrive_expecting(Walk::kRuns * (kPanels * kBytes + (kOfV ? 0 : sizeof(Source::scales))));
+#pragma unroll
+    for (int n = 0; n < Walk::kRuns; ++n) {
+      const int i = warp_ * Walk::kRuns + n;
+      const Source& run = Source::at(a_, run_at(i));
+#pragma unroll
+      for (int panel = 0; panel < kPanels; ++panel) {
+        copy_bytes(tile + panel * Shared::kPanelBytes + i * kBytes,
+                   run.panels[kOfV * Shared::kPanels + panel], kBytes, full);
+      }
+      if (kOfV) continue;
+      copy_bytes(shared_address(shared_.scales(kv_use_) + i), &run.scales, sizeof run.scales, full);
+    }
   }
 
   const AttentionArgs& a_;

@@ -8,17 +8,21 @@
 namespace fd::cuda {
 
 constexpr int kWarpgroup = 128;
-constexpr int kPanelColumns = 64;
 
 // Named barriers. Those marked take the consumer's index on top.
 constexpr int kProducerBarrier = 1;
 constexpr int kOwnBarrier = 2;   // + consumer
 constexpr int kTurnBarrier = 5;  // + consumer
+constexpr int kPhaseBarrier = 8;
 
-// K and V in boxes of one run (tensor_map.h).
+// K and V in boxes of one run (tensor_map.h), if the kernel reads them so.
 struct CacheMaps {
-  CUtensorMap cache[2];    // unless it holds padded codes
-  CUtensorMap widened[2];  // PlanView::widened_cache
+  CUtensorMap cache[2];
+};
+
+// Of PlanView::queue.
+struct PieceRange {
+  int first, count;
 };
 
 // Hand-over of kCount buffers from the producer to the consumers. Uses count from 0.
@@ -31,6 +35,10 @@ struct Pipe {
     for (Barrier& barrier : empty) barrier.init(4 * consumers);
   }
 
+  __device__ void retire() {
+    for (int i = 0; i < kCount; ++i) full[i].retire(), empty[i].retire();
+  }
+
   __device__ Barrier& acquire(uint32_t use) {
     empty[use % kCount].wait(use / kCount - 1);
     return full[use % kCount];
@@ -40,7 +48,7 @@ struct Pipe {
 
   // Each warp calls it, for so many consumers.
   __device__ void release(uint32_t use, int consumers = 1) {
-    if (lane_id() < consumers) empty[use % kCount].arrive();
+    if (elect()) empty[use % kCount].arrive(consumers);
   }
 };
 
@@ -76,11 +84,6 @@ __device__ inline uint64_t policy_for(const AttentionArgs& a, const Piece& piece
   return piece.q_len * a.group == piece.num_rows ? evict_first() : evict_normally();
 }
 
-__device__ inline WidenedKeys widened_keys(const AttentionArgs& a, const Piece& piece) {
-  if (a.schedule.widened_blocks == 0) return {0, -1};
-  return Coming(a.view.widened, piece.seq).get();
-}
-
 template <typename T_, int kHeadDim_, typename Format_>
 struct HopperShared {
   using T = T_;
@@ -88,24 +91,30 @@ struct HopperShared {
   using Operand = std::conditional_t<Format::kQuantized, fp16, T>;
   static constexpr int kHeadDim = kHeadDim_, kValueDim = value_dim(kHeadDim);
   static constexpr bool kQuantized = Format::kQuantized;
+  static constexpr bool kWidensInTile = kQuantized && !Format::kWidened;  // in each tile
+  using ForWidened =
+      HopperShared<T, kHeadDim,
+                   std::conditional_t<kWidensInTile, Widened<Format::kRotated>, Format>>;
   static constexpr bool kMla = kHeadDim == kMlaHeadDim, kHuge = is_huge(kHeadDim);
-  static constexpr int kRows = hopper_rows(kHeadDim, kQuantized),
+  static constexpr int kRows = hopper_rows(kHeadDim, kWidensInTile),
                        kStep = hopper_step_keys(kHeadDim);
-  static constexpr int kPanels = ceil_div(kHeadDim, kPanelColumns);
-  static constexpr int kValuePanels = kMla ? 0 : ceil_div(kValueDim, kPanelColumns);
+  static constexpr int kPanels = key_panels(kHeadDim), kValuePanels = value_panels(kHeadDim);
   // Tiles of K, and of V: as many as there is room for.
-  static constexpr int kSlots = kHeadDim <= (kQuantized ? 64 : 128) ? 3 : kHuge && !kMla ? 1 : 2;
+  static constexpr int kSlots = kHeadDim <= (kWidensInTile ? 64 : 128) ? 3 : kHuge && !kMla ? 1 : 2;
   // Whether there is room for a step's codes too. If not, they come straight from L2.
-  static constexpr bool kStaged = kQuantized && kHeadDim <= 128;
-  static constexpr int kConsumers = hopper_consumers(kHeadDim, kQuantized);
-  static constexpr int kThreads = (1 + kConsumers) * kWarpgroup;
-  // Widening spills with fewer than 88, but consumers with 256 columns cannot spare so many. They
-  // get the rest of what the block starts with.
-  static constexpr int kProducerRegisters = !kQuantized        ? (kConsumers == 3 ? 32 : 40)
-                                            : kStaged || kHuge ? 88
-                                                               : 72;
-  static constexpr int kConsumerRegisters =
-      (65536 / kThreads / 8 * 8 * (1 + kConsumers) - kProducerRegisters) / kConsumers / 8 * 8;
+  static constexpr bool kStaged = kWidensInTile && (kHeadDim <= 128 || kHeadDim == 256);
+  static constexpr int kConsumers = hopper_consumers(kHeadDim, kWidensInTile);
+  static constexpr int kWarpgroups = 1 + hopper_consumers(kHeadDim, false);
+  static constexpr int kThreads = kWarpgroups * kWarpgroup;
+  // Of each thread. Widening spills with fewer than 88, but consumers with 256 columns cannot spare
+  // so many. They get the rest of what the block starts with.
+  static constexpr int kLaunchRegisters = 65536 / kThreads / 8 * 8, kIdleRegisters = 24;
+  static constexpr int kProducerRegisters = !kWidensInTile             ? (kConsumers == 3 ? 32 : 40)
+                                            : kHeadDim <= 128 || kHuge ? 88
+                                                                       : 72;
+  static constexpr int kConsumerRegisters = (kWarpgroups * kLaunchRegisters - kProducerRegisters -
+                                             (kWarpgroups - 1 - kConsumers) * kIdleRegisters) /
+                                            kConsumers / 8 * 8;
   using QLayout = Swizzled<kRows, 128 * kPanels>;
   using KLayout = Swizzled<kStep, 128 * kPanels>;
   using VLayout = Swizzled<kStep, 128 * (kMla ? kPanels : kValuePanels)>;
@@ -118,19 +127,44 @@ struct HopperShared {
   };
 
   struct Nothing {};
-  static constexpr int kTables = kMla ? kSlots : 2 * kSlots;  // they outlive K's tile by a softmax
+  using Scales = RunScales<kMla>;
+  // They outlive K's tile by a softmax, unless that is V's too.
+  static constexpr int kTables = kHuge ? 2 : 4;
+  static_assert(kTables >= kSlots + !kMla);
 
   char q[QLayout::kBytes];
   char panels[kSlots * (kPanels + kValuePanels)][kPanelBytes];  // the tiles of K, then of V
   std::conditional_t<kStaged, Staging, Nothing> staging[kLoadingWarps];
   std::conditional_t<kHuge, Handover<kStep>, Nothing> handover;
-  std::conditional_t<kQuantized, ScaleTable<kStep>, Nothing> tables[kTables];
+  std::conditional_t<kQuantized, Scales[kStep / kRunTokens], Nothing> tables[kTables];
 
   Piece pieces[4];   // the producer is at most two pieces ahead
   int piece_ids[4];  // where they lie in the plan, in pieces from PlanView::narrow
-  int share;         // the answer of take_share that the producer has yet to use, or -1
+  int share;         // of the line, that the producer has yet to use (producer.cuh)
+  int widening_share;
+  PieceRange later;  // those that read widened keys
   Pipe<1> q_pipe;
   Pipe<kSlots> kv_pipes[2];
+
+  // One thread calls these, before the block's first piece and after its last.
+  __device__ void open() {
+    later = {};
+    q_pipe.init(kWarpgroup + 1, kConsumers);
+    // With huge heads only the first consumer reads K, unless it is V too.
+    kv_pipes[0].init(kLoadingWarps, kHuge && !kMla ? 1 : kConsumers);
+    kv_pipes[1].init(kLoadingWarps, kConsumers);
+    if constexpr (kStaged) {
+      for (Staging& own : staging) own.landed[0].init(1), own.landed[1].init(1);
+    }
+    fence_async_proxy();
+  }
+
+  __device__ void close() {
+    q_pipe.retire(), kv_pipes[0].retire(), kv_pipes[1].retire();
+    if constexpr (kStaged) {
+      for (Staging& own : staging) own.landed[0].retire(), own.landed[1].retire();
+    }
+  }
 
   // A window takes fewest steps if they start at its first run. Segments need them in fixed places.
   __device__ static Steps<kStep> steps_of(const AttentionArgs& a, const Piece& piece) {
@@ -139,14 +173,27 @@ struct HopperShared {
 
   // Whether rows of 16 bits come by cp.async, so that their readers need a fence. TMA cannot gather
   // listed rows, and is slow to align and fill padded ones, which only the smallest heads can hide.
-  __device__ static bool copied_by_lanes(const AttentionArgs& a) {
+  __host__ __device__ static bool copied_by_lanes(const AttentionArgs& a) {
     return !kQuantized && (Format::kGathered || (kHeadDim > 64 && !kHuge && a.padded));
   }
 
+  // Keys that are widened beforehand may as well be bfloat16, which spares every piece the
+  // conversion of its queries. But MLA's are values too, which meet probabilities of float16. And
+  // deterministic prefill must multiply with the same instruction as decode.
+  __device__ static bool has_bfloat16_keys(const AttentionArgs& a) {
+    return Format::kWidened && !Format::kRotated && !kMla && std::is_same_v<T, bf16> &&
+           !a.deterministic;
+  }
+
+  // Whether the cache is read through CacheMaps.
+  __host__ __device__ static bool uses_maps(const AttentionArgs& a) {
+    return !Format::kGathered && !Format::kWidened &&
+           !(kWidensInTile ? a.padded : copied_by_lanes(a));
+  }
+
   // Whether the second consumer, which has no rows of this piece, widens its odd steps.
-  __device__ static bool is_helped(const AttentionArgs& a, const Piece& piece) {
-    return kQuantized && !kHuge && uniform(piece.num_rows) <= kWarpgroupRows &&
-           widened_keys(a, piece).end < 0;
+  __device__ static bool is_helped(const Piece& piece) {
+    return kWidensInTile && !kHuge && uniform(piece.num_rows) <= kWarpgroupRows;
   }
 
   __device__ auto& scales(uint32_t use) { return tables[use % kTables]; }

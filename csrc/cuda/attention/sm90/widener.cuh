@@ -40,14 +40,16 @@ class Widener {
         policy_(policy),
         in_turns_(in_turns) {}
 
-  // Fills the pipes' uses from `use` to `end`. `slab` is the first one's, and its `scales` have
-  // been fetched. Calls started(use) after each step's first part.
+  // Fills the pipes' uses from `use` to `end`. Calls started(use) after each step's first part.
   //
   // The fence behind a widened tile waits for every load, so loads cannot run ahead of it. TMA
   // can: it is asked for each part as soon as the one before has been widened.
   template <typename Started>
-  __device__ void run(Walk& walk, Slab slab, SlabScales<Shared>& scales, uint32_t use, uint32_t end,
-                      uint32_t& staging_use, Started started) {
+  __device__ void run(Walk& walk, uint32_t use, uint32_t end, uint32_t& staging_use,
+                      Started started) {
+    Slab slab = walk.next(a_);
+    SlabScales<Shared> scales(a_, lane_);
+    scales.fetch(slab);
 #pragma unroll
     for (int part = 0; part < kParts; ++part) request(part, slab);
     for (bool more = true; more; staging_use += kStaged) {
@@ -158,11 +160,10 @@ class Widener {
                  : widen_eight<typename Format::Key>(chunk);
       }
     }
-    if (part == 0) v_scale_ = scales.publish(shared_.scales(use));
+    if (part == 0) v_scale_ = scales.publish(shared_.scales(use) + warp_ * Walk::kRuns);
     if (half < kHalves - 1) return;
     fence_async_proxy();
-    __syncwarp();
-    if (elect()) pipe.full[use % Shared::kSlots].arrive();
+    pipe.full[use % Shared::kSlots].arrive_for_warp();
   }
 
   __device__ const FdPaged& rows_of(bool of_v) const { return of_v ? a_.cache.v : a_.cache.k; }
@@ -183,8 +184,7 @@ class Widener {
                                       rows_of(kOfV), columns_of(kOfV), slab.runs[i]);
     }
     staging.landed[kOfV].expect_copies();
-    __syncwarp();
-    if (elect()) staging.landed[kOfV].arrive();
+    staging.landed[kOfV].arrive_for_warp();
   }
 
   __device__ void request_lines(bool of_v, const Slab& slab) const {
@@ -223,10 +223,10 @@ class Widener {
     }
   }
 
-  // The lane's n-th panel. Staged rows of 128 bytes all start in one bank, so odd keys take theirs
-  // in the other order.
+  // The lane's n-th panel. Staged rows of 128 or 256 bytes all start in one bank, so odd keys take
+  // theirs in the other order.
   __device__ uint32_t panel(int n) const {
-    return kStaged && Shared::kHeadDim == 128 ? n ^ lane_ / 4 % 2 : n;
+    return kStaged && Shared::kHeadDim % 128 == 0 ? n ^ lane_ / 4 % 2 : n;
   }
 
   const AttentionArgs& a_;
