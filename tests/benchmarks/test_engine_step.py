@@ -18,6 +18,9 @@ def decoding(overrides, count, length, folder):
     (path := folder / "requests.jsonl").write_text("\n".join(map(json.dumps, rows)))
     overrides = [*overrides, "framework=torch", "workload=file", f"workload.path='{path}'"]
     overrides += [f"workload.max_new_tokens={5 * STEPS + count}", f"scheduler.max_num_seqs={count}"]
+    # Room for all: recomputing a preempted request would count as idle time.
+    blocks = count * -(-(length + 64 + 5 * STEPS + count) // 64)
+    overrides += ["cache.block_size=64", f"cache.num_blocks={blocks}"]
     job, engine = engine_for([*overrides, f"task.check_every={count}", "task.check_layers=1"])
     while sum(chunk.decodes for chunk in engine.step().chunks) < count:
         pass
@@ -71,4 +74,5 @@ def test_idle_share(benchmark, count, tmp_path):
     benchmark.extra_info["idle_share"] = idle = 1 - (before + after) / 2 / step
     print(f"\n{count} requests: {1e3 * step:.2f} ms a step, of which the card idles {idle:.1%}")
     engine.close()
+    assert engine.scheduler.preemptions == 0
     assert benchmark.disabled or idle < 0.1

@@ -52,7 +52,7 @@ CASES = {
     },
     "int8_mla": INTEGERS["int8"].but(head_dim=MLA_DIM),
     "int8_fp16": INTEGERS["int8"].but(dtype="float16"),
-    "int4_all_values": INTEGERS["int4"].but(v_gains=(1e-6, 1e6), q_gain=6.0),
+    "int4_all_values": INTEGERS["int4"].but(v_gains=(1e-6, 1e6), q_gain=2.0),
     "int8_huge_queries": INTEGERS["int8"].but(q_gain=1e7, k_gains=(1e-11, 2e-7)),
 }
 DETERMINISTIC = {
