@@ -208,6 +208,9 @@ def test_a_million_blocks_that_wait_for_a_hung_store(benchmark, capacity, traffi
         pauses = Pauses(manager, conversations(capacity), **options)
 
         def scenario():
+            # The put that hangs must have none of the tenant's blocks, or the purge would raise.
+            pauses.serve_until(lambda: manager.usage().cached)
+            assert store.entered.wait(60)
             pauses.serve_until(lambda: manager.usage().free < capacity // 5)
             pauses.timed(gc.collect)
             pauses.serve_during(manager.purge, "b")
