@@ -258,6 +258,7 @@ def put_small(store, numbers):
 def test_a_large_folder_is_swept_in_small_steps(tmp_path, monkeypatch):
     monkeypatch.setattr(sweeper, "_SAMPLE", 400)
     store, scanned, files_in = DiskStore(tmp_path, 2000 * 64), [], sweeper._files_in
+    store._sweeper._next = 0  # from a few folders, so small a sample suggests a wrong count
     put_small(store, range(1999, -1, -1))  # the last is the oldest
     monkeypatch.setattr(sweeper, "_files_in", lambda *a: scanned.append(a) or files_in(*a))
     for first in range(2000, 2300, 10):
