@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from fd_ops import devices
+from fd_ops import devices, frameworks
 from tests import stand_in
 
 from .backend import Backend
@@ -15,6 +15,12 @@ def pytest_itemcollected(item):
     other = params.get("device") == "cpu" and params.get("kernels", main) != main
     if other and not item.get_closest_marker("sanitize"):
         item.add_marker(pytest.mark.slow)
+
+
+@pytest.fixture(params=frameworks.NAMES)
+def framework(request):
+    pytest.importorskip(request.param, reason=f"install {request.param} to test it")
+    return frameworks.get(request.param)
 
 
 @pytest.fixture
