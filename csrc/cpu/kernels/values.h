@@ -91,10 +91,12 @@ template <typename Operands, typename Format>
 void add_joined_values(const Matrix out, const float* decay, float* weights, const Runs values,
                        const Step step, float* panel, Prefetcher next) {
   join_weights<Operands, 2>(weights, out.rows, step);
-  next.spread_over(out.columns / kStrip * ceil_div(out.rows, kProductRows));
-  const int begin = step.begin / 2;
+  const int begin = step.begin / 2, pairs = ceil_div(step.end, 2) - begin;
+  // With few rows, joining is most of the work.
+  next.spread_over(out.columns / kStrip * (pairs + ceil_div(out.rows, kProductRows)));
   for (int column = 0; column < out.columns; column += kStrip) {
     for (int key = 2 * begin; key < step.end; key += 2) {
+      next.fetch_slice();
       join_values<Operands, Format>(values, out.stored(column) * Format::kBytes, step, key,
                                     panel + key / 2 * kStrip);
     }
