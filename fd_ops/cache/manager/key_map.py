@@ -8,6 +8,9 @@ from math import log2
 from typing import Any
 
 _LARGEST_DICT = 1 << 17  # keys, which Python rehashes in a few milliseconds
+# A shard's mean. Several maps may grow in one call, each into new pages, and a virtual machine can
+# take several milliseconds to map a megabyte.
+_SHARD_KEYS = 1 << 14
 
 
 def key_map(capacity: int) -> KeyMap:
@@ -15,7 +18,7 @@ def key_map(capacity: int) -> KeyMap:
 
     Its methods for many keys spare a large one the cost of a call for each.
     """
-    return _Plain() if capacity <= _LARGEST_DICT else _Sharded(-(-2 * capacity // _LARGEST_DICT))
+    return _Plain() if capacity <= _LARGEST_DICT else _Sharded(min(capacity // _SHARD_KEYS, 256))
 
 
 class _Plain(dict[bytes, Any]):
