@@ -2,12 +2,14 @@
 
 import logging
 import threading
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import wait
 from operator import attrgetter
 
 from fd_ops.cache.daemons import Daemons
 from fd_ops.cache.manager.events import BlocksCleared, CacheEvent
+from fd_ops.cache.manager.guard import TURN_S
 from fd_ops.cache.manager.journal import Journal
 from fd_ops.cache.manager.mover import check_seconds
 
@@ -79,6 +81,7 @@ class EventFeed:
                 journal.begin_telling()
         self._deliver_list()
         while any(journal.behind for journal in self._journals):
+            time.sleep(TURN_S)
             self._deliver_list()
 
     def _deliver_list(self) -> None:
