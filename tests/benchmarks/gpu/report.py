@@ -15,6 +15,7 @@ from pathlib import Path
 RANDOM_SECTION, RANDOM_FP8_SECTION = "random shapes beside FA3", "random FP8 beside their bf16"
 RANDOM_SECTIONS = RANDOM_SECTION, RANDOM_FP8_SECTION  # of which a table shows the worst few
 WORST_SHOWN = 5
+PADDED_SECTION = "padded heads"  # its workloads are named "<kind>_dim<head size>"
 MEAN_TARGETS = {
     "decode beside FlashInfer": 1.04,
     "FP8 beside FlashInfer": 1.15,
@@ -108,11 +109,28 @@ def terminal_table(rows):
     return "\n".join(text)
 
 
+def _docs_cells(name, rows):
+    header, *lines = _used_columns(_section_cells(name, rows), left_out=["target", "peer's"])
+    return [(name, *header[1:]), *lines]
+
+
+def _padded_cells(rows):
+    """A line for each kind of step, and a column for each head size."""
+    times = {}
+    for row in rows:
+        kind, size = row["workload"].split("_dim")
+        times.setdefault(kind, {})[size] = f"{1 / ratio(row):.2f}"
+    sizes = sorted(set().union(*times.values()), key=int)
+    lines = [(kind, *(each.get(size, "") for size in sizes)) for kind, each in times.items()]
+    return [("time over that of the next size", *sizes), *lines]
+
+
 def markdown_tables(rows):
     tables, others = [], [row for row in rows if "kind" not in row or not ratio(row)]
     for name, members in sections(beside_fastest_peer(rows) + others).items():
-        header, *lines = _used_columns(_section_cells(name, members), left_out=["target", "peer's"])
-        lines = [(name, *header[1:]), ("---", *["--:"] * (len(header) - 1)), *lines]
+        padded = name == PADDED_SECTION
+        header, *lines = _padded_cells(members) if padded else _docs_cells(name, members)
+        lines = [header, ("---", *["--:"] * (len(header) - 1)), *lines]
         tables.append("\n".join(f"| {' | '.join(line)} |" for line in lines))
     return "\n\n".join(tables)
 

@@ -10,7 +10,7 @@ import fd_ops
 
 from .data import TOLERANCE, Layer, Step, worst_error
 from .peers import best_peer, unpaged_cudnn
-from .report import RANDOM_FP8_SECTION, RANDOM_SECTION, RANDOM_SECTIONS
+from .report import PADDED_SECTION, RANDOM_FP8_SECTION, RANDOM_SECTION, RANDOM_SECTIONS
 from .timing import Graph, gpu_benchmark, race
 from .workloads import (
     DECODE,
@@ -149,7 +149,7 @@ def test_padded_heads(benchmark, record, name):
     step, larger = map(Step, PADDED[name])
     ours, peer = Graph(step.ours(), step.layers), Graph(larger.ours(), larger.layers)
     race(benchmark, ours, peer)
-    row = dict(section="padded heads", workload=name, target=1 / 1.3)
+    row = dict(section=PADDED_SECTION, workload=name, target=1 / 1.3)
     report(
         record, step, ours, peer=f"dim{larger.workload.head_dim}", peer_us=peer.microseconds, **row
     )
