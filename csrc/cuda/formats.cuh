@@ -37,7 +37,7 @@ struct Gathered : Format {
 using GatheredPlain = Gathered<Plain>;
 using GatheredFp8 = Gathered<Fp8>;
 
-// Quantised rows that have been copied to scratch in 16 bits (attention/sm90/widening.cuh).
+// Quantised rows that have been copied to scratch in 16 bits (attention/sm90/grid_widener.cuh).
 template <bool kRotates>
 struct Widened : FormatOf<Floats, Floats, kRotates> {
   static constexpr bool kQuantized = true, kWidened = true;

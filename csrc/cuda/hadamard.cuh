@@ -8,6 +8,17 @@ namespace fd::cuda {
 
 constexpr int kShortestRun = 16;
 
+// The butterflies between values that lie `distance` apart, among a lane's kCount.
+template <int kCount>
+__device__ inline void mix_registers(float* x, int distance) {
+#pragma unroll
+  for (int n = 0; n < kCount; ++n) {
+    if (n & distance) continue;
+    const float low = x[n], high = x[n + distance];
+    x[n] = low + high, x[n + distance] = low - high;
+  }
+}
+
 // kLanes neighbouring lanes hold columns from a multiple of kLongestRun on. They take turns, kOwn
 // columns at a time. The whole warp calls each function.
 template <int kLanes, int kOwn>
@@ -59,18 +70,8 @@ class Hadamard {
       if (stride >= kOwn && stride < kTurn) {
         mix_lanes(x, stride / kOwn, active);
       } else if (active) {
-        mix_registers(x, stride < kOwn ? stride : stride / kLanes);
+        mix_registers<kCount>(x, stride < kOwn ? stride : stride / kLanes);
       }
-    }
-  }
-
-  template <int kCount>
-  __device__ static void mix_registers(float (&x)[kCount], int distance) {
-#pragma unroll
-    for (int n = 0; n < kCount; ++n) {
-      if (n & distance) continue;
-      const float low = x[n], high = x[n + distance];
-      x[n] = low + high, x[n + distance] = low - high;
     }
   }
 

@@ -25,7 +25,7 @@ constexpr int value_panels(int head_dim) {
   return head_dim == kMlaHeadDim ? 0 : key_panels(value_dim(head_dim));
 }
 
-// Of a WidenedRun (sm90/widening.cuh).
+// Of a WidenedRun (sm90/grid_widener.cuh).
 constexpr int widened_run_bytes(int head_dim) {
   return 2048 * (key_panels(head_dim) + value_panels(head_dim)) + 256;
 }

@@ -37,10 +37,13 @@ struct alignas(16) Piece {
   // partial + i * partial_stride on, where they are merged (result.cuh, sm90/merge.cuh).
   int index, count;
   int partial, partial_stride;
-  // Where it finds what was prepared for it. A narrow piece merges in `prefix_count` results over a
-  // shared prefix, PlanHeader::prefix_stride rows apart, from this row of scratch on. For one that
-  // reads widened keys, it is the run of PlanView::widened_scratch that would hold key 0.
-  int prepared, prefix_count;
+  union {
+    // A narrow piece merges in `prefix_count` results over a shared prefix, from this row of
+    // scratch on. They lie PlanHeader::prefix_stride rows apart.
+    int prefix_partial;
+    int run_of_key_zero;  // in PlanView::widened_scratch, for a piece that reads widened keys
+  };
+  int prefix_count;
 
   __device__ bool is_shared_prefix() const { return q_len == 0; }
 };
@@ -110,7 +113,7 @@ struct PlanView {
   float* partial_lse;     // [scratch row], base 2
   float* partial_out;     // [scratch row][the kernel's value_dim]
   WidenedKeys* widened;   // of each sequence
-  char* widened_scratch;  // of WidenedRun (sm90/widening.cuh)
+  char* widened_scratch;  // of WidenedRun (sm90/grid_widener.cuh)
   // The planner's own.
   LineShape* line;
   int64_t* first_tile;

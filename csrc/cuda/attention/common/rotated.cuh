@@ -8,10 +8,10 @@
 namespace fd::cuda {
 
 // A quad's lanes hold a query of type T, kOwn columns at a time. It becomes float16, in multiples
-// of the unit that is returned. kAcross: each eight columns are paired as Int4Codes::widen_across
-// does.
-template <typename T, int kOwn, bool kAcross, int kPairs>
+// of the unit that is returned. Eight columns are paired as Int4Codes::widen_across does.
+template <typename T, int kOwn, int kPairs>
 __device__ inline float rotate_query(const AttentionArgs& a, uint32_t (&pairs)[kPairs]) {
+  constexpr bool kAcross = kOwn == 8;
   float x[2 * kPairs], largest = 0.f;
 #pragma unroll
   for (int i = 0; i < kPairs; ++i) {

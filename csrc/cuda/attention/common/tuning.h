@@ -42,8 +42,8 @@ constexpr int kNarrowMergesPerStep = 16;  // partial results merged in the time 
 constexpr int kWideCutCost = 2;      // to store a cut wide piece's result; merging costs 1 for each
 constexpr int kHopperMergeCost = 2;  // of a tile, and 1 more for each kNarrowMergesPerStep parts
 constexpr int kPlannerCost = 3;      // of its launch, beside MLA's steps
-constexpr int kMinShareSteps =
-    4;  // of the mma kernel: a shorter share saves less than its merge costs
+// A shorter share of the mma kernel saves less than its merge costs.
+constexpr int kMinShareSteps = 4;
 
 // What a cut piece of the Hopper kernel adds, to store its result and merge its share of the tile.
 constexpr float hopper_cut_cost(int v_head_dim) { return 2.f + 1.5f * v_head_dim / 128; }

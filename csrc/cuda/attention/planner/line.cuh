@@ -57,7 +57,7 @@ class Line {
     piece.kv_head += heads;
     piece.next += piece.next < 0 ? 0 : heads;
     piece.partial += heads * a_.schedule.line_rows;
-    piece.prepared += heads * shape_.prefix_rows;
+    piece.prefix_partial += heads * shape_.prefix_rows;
   }
 
   // A unit is a tile of the KV heads that go abreast. On the line it takes a lead for its set-up,
@@ -134,8 +134,8 @@ class Line {
     piece.partial = run * a_.schedule.narrow_run_rows;
     piece.partial_stride = tile.num_rows;
     piece.prefix_count = from == 0 ? tile.prefix_count : 0;
-    piece.prepared = a_.schedule.shared_partial + piece.kv_head * shape_.prefix_rows +
-                     tile.prefix_token * a_.group;
+    piece.prefix_partial = a_.schedule.shared_partial + piece.kv_head * shape_.prefix_rows +
+                           tile.prefix_token * a_.group;
     return piece;
   }
 

@@ -109,7 +109,7 @@ __device__ int queue_wide_tiles(const AttentionArgs& a, const Batch& batch, bool
   return queue.write_pieces(first, [&](Piece& piece, int earlier) {
     piece.partial = kind.partial + earlier * kind.rows.value;
     piece.partial_stride = kind.rows.value;
-    if (widened) piece.prepared = a.view.widened[piece.seq].run_of_key_zero(piece.kv_head);
+    if (widened) piece.run_of_key_zero = a.view.widened[piece.seq].run_of_key_zero(piece.kv_head);
   });
 }
 

@@ -143,7 +143,7 @@ class MmaBlock {
       while (
           __any_sync(kAllLanes, load_acquire(&a_.view.progress->shared_done) < header.num_shared))
         __nanosleep(100);
-      result.absorb(piece.prepared, header.prefix_stride, piece.prefix_count);
+      result.absorb(piece.prefix_partial, header.prefix_stride, piece.prefix_count);
     }
     if (result.store(sinks))
       NarrowResult::merge_if_last(a_, piece, 0, warp_ * kOwnTiles, warp_, sinks);

@@ -65,7 +65,7 @@ class Queries {
     uint32_t pairs[2 * kSlices];
 #pragma unroll
     for (int i = 0; i < kSlices; ++i) pairs[2 * i] = low(i, half), pairs[2 * i + 1] = high(i, half);
-    unit[half] = rotate_query<T, kOwn, /*kAcross=*/kOwn == 8>(a, pairs);
+    unit[half] = rotate_query<T, kOwn>(a, pairs);
 #pragma unroll
     for (int i = 0; i < kSlices; ++i) low(i, half) = pairs[2 * i], high(i, half) = pairs[2 * i + 1];
   }

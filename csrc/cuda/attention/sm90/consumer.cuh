@@ -4,7 +4,7 @@
 #include "cuda/attention/sm90/merge.cuh"
 #include "cuda/attention/sm90/queries.cuh"
 #include "cuda/attention/sm90/softmax.cuh"
-#include "cuda/attention/sm90/widener.cuh"
+#include "cuda/attention/sm90/tile_widener.cuh"
 #include "cuda/ptx/wgmma.cuh"
 
 namespace fd::cuda {
@@ -163,8 +163,8 @@ class Consumer {
     const uint32_t lane = __shfl_sync(kAllLanes, lane_id(), lane_id());
     PageWalk<kStep> walk(a_, piece, steps.key(1), warp);
     uint32_t unstaged = 0;
-    Widener<Shared, Source::kL2, kPadded, 32>(a_, maps_, shared_, warp, lane, policy_for(a_, piece),
-                                              true)
+    TileWidener<Shared, Source::kL2, kPadded, 32>(a_, maps_, shared_, warp, lane,
+                                                  policy_for(a_, piece), true)
         .run(walk, kv_use_ + 1, kv_use_ + steps.count, unstaged, [](uint32_t) {});
   }
 

@@ -53,7 +53,7 @@ __device__ __forceinline__ void run_phases(const AttentionArgs& a, const CacheMa
     if (__builtin_expect(header.num_widened > 0, false)) {
       if (threadIdx.x == 0)
         shared.later = {header.num_shared + header.num_wide, header.num_widened};
-      Widening<Shared>(a).run(header.widened_runs, shared.widening_share);
+      GridWidener<Shared>(a).run(header.widened_runs, shared.widening_share);
     }
   }
   const auto any_later = [&] { return kMayWiden && shared.later.count > 0; };

@@ -1,8 +1,8 @@
 // The warpgroup that takes pieces from the queue and fills Q, K and V for the consumers.
 #pragma once
 
-#include "cuda/attention/sm90/widener.cuh"
-#include "cuda/attention/sm90/widening.cuh"
+#include "cuda/attention/sm90/grid_widener.cuh"
+#include "cuda/attention/sm90/tile_widener.cuh"
 
 namespace fd::cuda {
 
@@ -18,7 +18,7 @@ __device__ inline uint32_t ask_for_share(const AttentionArgs& a) {
 
 __device__ inline int share_from(const AttentionArgs& a, uint32_t answer, uint32_t num_shares) {
   if (answer == num_shares + gridDim.x - 1) a.view.progress->share_cursor = 0;
-  return answer < num_shares ? answer : kNoShare;
+  return answer < num_shares ? int(answer) : kNoShare;
 }
 
 template <typename Shared>
@@ -203,7 +203,7 @@ class Producer {
     if (early) send_queries();
     const uint32_t first = kv_use_;
     kv_use_ += steps.count;
-    Widener<Shared, kSource, kPadded, Shared::kStaged ? 16 : 32>(
+    TileWidener<Shared, kSource, kPadded, Shared::kStaged ? 16 : 32>(
         a_, maps_, shared_, warp_, thread_ % 32, policy_for(a_, piece), Shared::is_helped(piece))
         .run(walk, first, kv_use_, staging_use_, [&](uint32_t use) {
           if (use == first && !early) send_queries();
@@ -219,7 +219,7 @@ class Producer {
     const int first = piece.kv_begin / kRunTokens, last = (piece.kv_end - 1) / kRunTokens;
     for (int step = 0; step < steps.count; ++step, ++kv_use_) {
       const auto run_at = [&](int i) {
-        return piece.prepared + max(min(steps.key(step) / kRunTokens + i, last), first);
+        return piece.run_of_key_zero + max(min(steps.key(step) / kRunTokens + i, last), first);
       };
       copy_widened_slab<false>(run_at);
       if (step == 0 && !early) send_queries();
@@ -228,7 +228,7 @@ class Producer {
   }
 
   __device__ void await_widening() const {
-    if (warp_ == 0) Widening<Shared>::await(a_);
+    if (warp_ == 0) GridWidener<Shared>::await(a_);
     sync_at<kWarpgroup>(kProducerBarrier);
     fence_async_proxy_global();
   }

@@ -16,13 +16,7 @@ __device__ inline void mix_tiles(float (&tiles)[kMixedTiles][4], int run) {
 #pragma unroll
   for (int stride = kFirstStride; stride < kLongestRun; stride *= 2) {
     if (stride >= kShortestRun && stride >= run) break;
-#pragma unroll
-    for (int n = 0; n < 4 * kMixedTiles; ++n) {
-      if (n / 4 & stride / 8) continue;
-      float &low = tiles[n / 4][n % 4], &high = tiles[n / 4 + stride / 8][n % 4];
-      const float sum = low + high;
-      high = low - high, low = sum;
-    }
+    mix_registers<4 * kMixedTiles>(reinterpret_cast<float*>(tiles), stride / 8 * 4);
   }
 }
 
@@ -65,11 +59,11 @@ __device__ inline void restore_rows(const AttentionArgs& a, float (&values)[kTil
                                     const Softmax& softmax, float unit) {
   const uint32_t lane = fresh_lane_id();
   const int run = run_length(a.v_head_dim);
-  const uint32_t negated = kNegatedChannels >> lane / 4,
-                 negated_later = kNegatedChannels >> (32 + lane / 4);
+  const uint32_t negated = kNegatedChannels >> lane / 4;
+  const uint32_t negated_later = kNegatedChannels >> (32 + lane / 4);
   const uint32_t size = to_tf32(unit / root_of_run(run));
-  const uint32_t plain[] = {size ^ hadamard_sign(lane, 0) << 31, size ^ hadamard_sign(lane, 1)
-                                                                            << 31};
+  const uint32_t even = size ^ hadamard_sign(lane, 0) << 31;
+  const uint32_t odd = size ^ hadamard_sign(lane, 1) << 31;
 #pragma unroll
   for (int first = 0; first < kTiles; first += kMixedTiles) {
     float tiles[kMixedTiles][4];
@@ -78,7 +72,7 @@ __device__ inline void restore_rows(const AttentionArgs& a, float (&values)[kTil
 #pragma unroll
     for (int j = 0; j < kMixedTiles; ++j) {
       const uint32_t sign = (j < 4 ? negated : negated_later) >> j % 4 * 8 << 31;
-      multiply_tile(values[first + j], tiles[j], plain[0] ^ sign, plain[1] ^ sign);
+      multiply_tile(values[first + j], tiles[j], even ^ sign, odd ^ sign);
     }
   }
   saturate<T, 2>(values, softmax);

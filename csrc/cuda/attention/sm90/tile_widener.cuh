@@ -23,15 +23,15 @@ struct Unswizzled {
 // two keys' stores meet every bank. A `part` must be known when compiling.
 // kPadded: the rows need not be aligned to 16 bytes, so TMA cannot bring them.
 template <typename Shared, Source kSource, bool kPadded, int kCodeRegisters>
-class Widener {
+class TileWidener {
   using Format = typename Shared::Format;
   using Walk = WalkOf<Format, Shared::kStep>;
   using Slab = typename Walk::Slab;
 
  public:
   // `in_turns`: another warpgroup takes every second step (HopperShared::is_helped).
-  __device__ Widener(const AttentionArgs& a, const CacheMaps& maps, Shared& shared, int warp,
-                     uint32_t lane, uint64_t policy, bool in_turns)
+  __device__ TileWidener(const AttentionArgs& a, const CacheMaps& maps, Shared& shared, int warp,
+                         uint32_t lane, uint64_t policy, bool in_turns)
       : a_(a),
         maps_(maps),
         shared_(shared),

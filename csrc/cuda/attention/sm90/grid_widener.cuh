@@ -1,5 +1,5 @@
 // Widens the codes of prompts once, for all their tiles of queries. The values are those that a
-// tile would make for itself (widener.cuh).
+// tile would make for itself (tile_widener.cuh).
 #pragma once
 
 #include "cuda/attention/planner/tools.cuh"
@@ -24,9 +24,9 @@ struct WidenedRun {
 };
 
 template <typename Shared>
-class Widening {
+class GridWidener {
  public:
-  __device__ explicit Widening(const AttentionArgs& a) : a_(a) {}
+  __device__ explicit GridWidener(const AttentionArgs& a) : a_(a) {}
 
   // Every thread of the grid calls it. The work goes in shares to whichever blocks are running, so
   // none waits for a block that has not started.
