@@ -4,7 +4,6 @@ import itertools
 import signal
 import sys
 import threading
-import time
 from unittest.mock import Mock
 
 import pytest
@@ -13,7 +12,7 @@ from fd_ops.cache import CacheManager, CacheTiers, Image, Lookup, StopReason
 from fd_ops.cache.tiers import host_memory, saver
 
 from .engine import Engine, mixed_layout, motley_layout, prompt, small_layout
-from .tier_setups import TIERS, MemoryStore, held, push_down, settings
+from .tier_setups import TIERS, MemoryStore, StallingStore, held, push_down, settings
 
 
 @pytest.mark.parametrize("tier", TIERS)
@@ -144,19 +143,14 @@ def test_a_release_that_raised_gives_back_no_block_twice(monkeypatch):
         assert not held(engine)
 
 
-def press_ctrl_c_soon():
-    main = threading.main_thread().ident
-    threading.Timer(0.3, signal.pthread_kill, (main, signal.SIGINT)).start()
-
-
 def test_new_tiers_wait_for_the_saves_of_those_that_were_left_open():
-    store = MemoryStore()
-    store.gate.clear()
+    store = StallingStore()
+    store.stall("put")
     with Engine(small_layout(4), tiers={"stores": [store]}) as engine:
         engine.run(prompt(1, 4))
-        time.sleep(0.1)  # the saver is held up with that block, and has not read the next
+        assert store.entered.wait(10)  # so the saver cannot read the next blocks
         engine.run(prompt(2, 9))
-        threading.Timer(0.2, store.gate.set).start()
+        threading.Timer(0.2, store.resume).start()
         old, engine.tiers = engine.tiers, CacheTiers(engine.cache, stores=[store])
         engine.manager = CacheManager(4, 4, identity=engine.identity, tiers=engine.tiers)
         engine.evict_all()
@@ -164,24 +158,32 @@ def test_new_tiers_wait_for_the_saves_of_those_that_were_left_open():
         assert engine.run(prompt(2, 9)).remote_tokens == 8
 
 
+def press_ctrl_c_in_the_next_wait(condition):
+    def wait(timeout):
+        del condition.wait
+        main = threading.main_thread().ident
+        threading.Timer(0.3, signal.pthread_kill, (main, signal.SIGINT)).start()
+        return condition.wait(timeout)
+
+    condition.wait = wait
+
+
 @pytest.mark.usefixtures("ctrl_c_raises")
 @pytest.mark.parametrize("call", ["allocate", "close"])
 def test_ctrl_c_while_waiting_for_saves_loses_none(call, monkeypatch):
     monkeypatch.setattr(host_memory, "_QUEUE_BLOCKS", 2)
     monkeypatch.setattr(saver, "_PATIENCE_S", 60)
-    store, entered = MemoryStore(), threading.Event()
-    put = store.put
-    store.put = lambda *arguments: (entered.set(), put(*arguments))
-    store.gate.clear()
+    store = StallingStore()
+    store.stall("put")
     with Engine(small_layout(4), tiers={"stores": [store]}) as engine:
         engine.run(prompt(1, 4))
-        entered.wait()
+        assert store.entered.wait(10)
         engine.run(prompt(2, 12))
         request = engine.match(prompt(3, 16))
         wait = engine.tiers.close if call == "close" else lambda: engine.finish(request)
+        press_ctrl_c_in_the_next_wait(engine.tiers._movers["model"]._savers[0]._changed)
         with pytest.raises(KeyboardInterrupt):
-            press_ctrl_c_soon()
             wait()
         assert not engine.manager.stopped
-        threading.Timer(0.1, store.gate.set).start()
+        threading.Timer(0.1, store.resume).start()
     assert len(store.blocks) == 4

@@ -21,7 +21,7 @@ class PurgingStore(StallingStore):
         self._enter("purge")
         for key in list(self.blocks):
             if isinstance(key, SaltedKey) and key.salt_id == salt_id:
-                del self.blocks[key]
+                self.blocks.pop(key, None)  # a purge that was given up may be running too
 
 
 def hits(engine, *salts):
@@ -113,9 +113,10 @@ def test_a_store_that_cannot_purge_is_named_and_never_serves_that_salt(tmp_path)
 
 
 @pytest.mark.parametrize(
-    ("stalled", "message"), [("put", "has not ended"), ("purge", "not done in 0.4 s")]
+    ("stalled", "timeout", "message"),
+    [("put", 3, "has not ended"), ("purge", 0.4, "not done in 0.4 s")],
 )
-def test_a_purge_that_a_slow_store_could_undo_fails_until_it_is_repeated(stalled, message):
+def test_a_purge_that_a_slow_store_could_undo_fails_until_it_is_repeated(stalled, timeout, message):
     store = PurgingStore()
     with Engine(DENSE, tiers={"stores": [store]}) as engine:
         store.stall(stalled)
@@ -123,7 +124,7 @@ def test_a_purge_that_a_slow_store_could_undo_fails_until_it_is_repeated(stalled
         assert stalled == "purge" or store.entered.wait(10)
         engine.run(prompt(1, 13), salt="a")  # in the queue
         with pytest.raises(OSError, match=message):
-            engine.manager.purge("a", timeout=0.4)
+            engine.manager.purge("a", timeout=timeout)
         store.resume()
         engine.manager.purge("a")
         engine.tiers.flush()

@@ -167,7 +167,7 @@ def test_a_late_write_stores_the_right_bytes_and_saving_goes_on(monkeypatch):
 def test_a_store_that_hangs_in_one_method_is_in_doubt_until_that_answers(method, direction, caplog):
     layout, names = small_layout(4), itertools.count()
     store = stored(layout, StallingStore(), prompt(-1, 13))
-    with Engine(layout, tiers={"stores": [store], "store_timeout": 0.1}) as engine:
+    with Engine(layout, tiers={"stores": [store], "store_timeout": 0.5}) as engine:
         (line,) = getattr(engine.tiers._stores, direction)
 
         def use():

@@ -52,8 +52,6 @@ class MemoryStore:
 
     def __init__(self):
         self.blocks = {}
-        self.gate = threading.Event()
-        self.gate.set()
 
     def contains(self, keys):
         return [key in self.blocks for key in keys]
@@ -64,7 +62,6 @@ class MemoryStore:
         return len(keys)
 
     def put(self, keys, buffers):
-        self.gate.wait()
         self.blocks.update(zip(keys, map(np.copy, buffers), strict=True))
 
     def close(self):

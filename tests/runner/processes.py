@@ -6,6 +6,8 @@ import select
 import subprocess
 import sys
 
+import psutil
+
 from fd_ops.transfer.sharing import names
 from tests.transfer.helpers import ROOT
 
@@ -30,6 +32,14 @@ class Runner:
         self.process.communicate(timeout=300)
         assert self.process.returncode == status, self._errors.read_text()
         return json.loads((self._folder / "result.json").read_text())
+
+
+def command_line(process):
+    """Empty if the process has ended."""
+    try:
+        return process.cmdline()
+    except psutil.NoSuchProcess:
+        return []
 
 
 def shared_names():

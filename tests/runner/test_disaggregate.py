@@ -12,6 +12,7 @@ from runner.disaggregation import child
 from runner.engine.loop import Engine
 from runner.errors import RunnerError
 from runner.tasks import run_task
+from tests.runner.processes import command_line
 from tests.transfer.helpers import Children
 from tests.transfer.hosts import TOKEN, mooncake_master, two_hosts
 from tests.transfer.test_mooncake_store import client
@@ -87,7 +88,8 @@ def test_a_prefill_process_that_stalls_and_wakes_is_a_warning(
     def step_then_stall(engine):
         batch = step(engine)
         if not children:
-            children.extend(p for p in psutil.Process().children() if child._MAIN in p.cmdline())
+            everyone = psutil.Process().children()
+            children.extend(p for p in everyone if child._MAIN in command_line(p))
             children[0].suspend()
         return batch
 

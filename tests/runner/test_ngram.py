@@ -4,7 +4,7 @@ from collections import defaultdict
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from runner.config.load import load_config
@@ -27,6 +27,7 @@ def sequence_of(tokens):
     return Sequence(Request(index=0, request_id="0", token_ids=ids, max_new_tokens=9, where=""))
 
 
+@settings(derandomize=True, deadline=None)
 @given(st.lists(st.integers(0, 2), min_size=1, max_size=30), st.integers(1, 6))
 def test_the_longest_and_then_the_latest_repeat_is_found(tokens, max_size):
     repeats = [

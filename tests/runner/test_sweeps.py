@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -17,6 +18,7 @@ import pytest
 import runner
 from runner.config import CONF_DIR
 from runner.sweeps import job as sweep_job
+from tests.runner.processes import command_line
 
 SMALL = ["device=cpu", "framework=numpy", "model.num_layers=1", "workload.max_new_tokens=2"]
 SHORT = [*SMALL, "workload.max_requests=3"]
@@ -151,7 +153,8 @@ def start(tmp_path):
 
     yield start_command
     for process in (p for command in commands for p in command.processes()):
-        process.kill()
+        with suppress(psutil.NoSuchProcess):  # it was already ending
+            process.kill()
 
 
 @pytest.mark.parametrize("launcher", EACH_LAUNCHER)
@@ -183,7 +186,7 @@ def test_ctrl_c_leaves_a_report_and_no_process(start, tmp_path, launcher):
 @pytest.mark.parametrize("delay", [0, 0.3])
 def test_ctrl_c_while_workers_start_leaves_a_report(start, tmp_path, delay):
     command = start("-m", *ENDLESS, "workload.max_requests=3999,4000", *LAUNCHERS["joblib"])
-    wait_until(lambda: any("popen_loky" in " ".join(p.cmdline()) for p in command.processes()))
+    wait_until(lambda: any("popen_loky" in str(command_line(p)) for p in command.processes()))
     time.sleep(delay)
     os.killpg(command.process.pid, signal.SIGINT)
     assert command.finish() == 130, command.stderr
