@@ -77,11 +77,12 @@ struct Step {
   }
 };
 
-// Prefetches one line for each page of the runs.
+// Prefetches two lines for each page of the runs. The second starts a Xeon's own prefetcher there.
 FD_INLINE void touch_pages(const Runs& runs) {
   const int64_t apart = greater<int64_t>(runs.stride, kPageBytes);
   for (int64_t at = 0; at < kRunKeys * runs.stride; at += apart) {
     for (const char* run : runs.run) __builtin_prefetch(run + at, 0, 2);
+    for (const char* run : runs.run) __builtin_prefetch(run + at + kLineBytes, 0, 2);
   }
 }
 
@@ -98,7 +99,7 @@ class Prefetcher {
   FD_INLINE void fetch_slice() {
     for (due_ += slice_lines_; due_ > 0; due_ -= kUnit) {
       FD_UNROLL
-      for (const char* run : runs_.run) __builtin_prefetch(run + at_, 0, 2);
+      for (const char* run : runs_.run) __builtin_prefetch(run + at_);
       at_ += kLineBytes;
       if (at_ >= span_ + spans_.bytes) at_ = span_ += greater(runs_.stride, spans_.bytes);
     }
