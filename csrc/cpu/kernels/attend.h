@@ -95,8 +95,8 @@ void attend_as(const FdAttentionParams& p, const Tile& tile, Range keys, Workspa
     if (origin / kStepKeys % kTouchedSteps == 0) touch_later_steps(p, tile, step);
     Runs k{};
     for_heads(tile, [&](int head, int row) {
-      const Prefetcher ahead = cache.v.data ? Prefetcher(step.in(cache.v, head), v_row_bytes)
-                                            : Prefetcher(next.in(cache.k, head), row_bytes);
+      const auto ahead = cache.v.data ? Prefetcher::for_head(tile, head, step, cache.v, v_row_bytes)
+                                      : Prefetcher::for_head(tile, head, next, cache.k, row_bytes);
       prefetch_scales(cache, next, head);
       if constexpr (KeyOperands::kIntegers) {
         k = Keys::as_integers(step.in(cache.k, head), cache.head_dim, workspace);
@@ -116,7 +116,7 @@ void attend_as(const FdAttentionParams& p, const Tile& tile, Range keys, Workspa
     });
     const float* decay = softmax.advance(step, Keys::kScaleFactor);
     for_heads(tile, [&](int head, int row) {
-      const Prefetcher ahead(next.in(cache.k, head), row_bytes);
+      const auto ahead = Prefetcher::for_head(tile, head, next, cache.k, row_bytes);
       // MLA's tiles have one KV head, and its values are its keys, unless those became integers.
       const Runs v = cache.v.data || KeyOperands::kIntegers
                          ? Values::readable(step.in(stored_v, head), p.v_head_dim, workspace)

@@ -90,11 +90,25 @@ FD_INLINE void touch_pages(const Runs& runs) {
 // guess the next block, and one burst would stall the arithmetic.
 class Prefetcher {
  public:
-  Prefetcher(const Runs& runs, int64_t row_bytes) : runs_(runs), spans_(runs, row_bytes) {}
-
-  void spread_over(int slices) {
-    slice_lines_ = ceil_div(spans_.count * ceil_div(spans_.bytes, kLineBytes) * kUnit, slices);
+  // Fetches one of `parts` equal stretches of each run.
+  Prefetcher(const Runs& runs, int64_t row_bytes, int part = 0, int parts = 1)
+      : runs_(runs), spans_(runs, row_bytes) {
+    const int span_lines = ceil_div(spans_.bytes, kLineBytes);
+    lines_ = ceil_div(spans_.count * span_lines, parts);
+    span_ = part * lines_ / span_lines * runs.stride;
+    at_ = span_ + part * lines_ % span_lines * kLineBytes;
   }
+
+  // The share of one of a tile's KV heads. Where their rows adjoin, it is a stretch of all their
+  // rows, which memory gives faster than one head's alone.
+  static Prefetcher for_head(const Tile& tile, int kv_head, const Step& step, const FdPaged& tensor,
+                             int64_t row_bytes) {
+    if (tensor.head_stride != row_bytes) return {step.in(tensor, kv_head), row_bytes};
+    const int heads = tile.num_rows / tile.head_rows;
+    return {step.in(tensor, tile.kv_head), heads * row_bytes, kv_head - tile.kv_head, heads};
+  }
+
+  void spread_over(int slices) { slice_lines_ = ceil_div(lines_ * kUnit, slices); }
 
   FD_INLINE void fetch_slice() {
     for (due_ += slice_lines_; due_ > 0; due_ -= kUnit) {
@@ -110,8 +124,9 @@ class Prefetcher {
 
   Runs runs_;
   Spans spans_;
+  int lines_;  // of each run
   int64_t slice_lines_ = 0, due_ = 0;
-  int64_t span_ = 0, at_ = 0;  // bytes into each run
+  int64_t span_, at_;  // bytes into each run
 };
 
 }  // namespace fd::cpu::FD_ISA
