@@ -42,9 +42,9 @@ class Pacer:
 
     def _add_arrived(self) -> None:
         now = self._engine.meter.seconds
-        while self._next is not None and self._next.time_s - now <= self._idle_s:
-            sequence = self._engine.scheduler.add(self._next.request)
-            sequence.arrived_at = min(self._next.time_s - self._idle_s, now)
+        # In this order, the arrival that the engine skipped to has waited exactly 0.
+        while self._next is not None and (waited := self._idle_s - (self._next.time_s - now)) >= 0:
+            self._engine.scheduler.add(self._next.request).arrived_at = now - waited
             self._next = next(self._arrivals, None)
 
     def conclude(self, result: ServingResult) -> ServingResult:

@@ -38,6 +38,15 @@ def test_a_request_waits_for_its_time_and_an_idle_engine_does_not(run, workload)
     assert run(REPLAY, workload(rows)).ttft_p50_s is None
 
 
+def test_skipping_idle_time_leaves_no_rounding_in_the_waits(run, workload, monkeypatch):
+    record = Meter.record
+    monkeypatch.setattr(
+        Meter, "record", lambda meter, batch, _, *more: record(meter, batch, 0.1, *more)
+    )
+    rows = [row(n, 20, 3600 * n) for n in range(8)]
+    assert column(run(REPLAY, workload(rows), "task.rate_factor=1"), "queue_s") == [0] * 8
+
+
 def test_a_run_at_one_rate_predicts_another_if_steps_keep_to_rates(
     run, workload, monkeypatch, tmp_path
 ):
