@@ -101,8 +101,8 @@ class Prefetcher {
 
   // The share of one of a tile's KV heads. Where their rows adjoin, it is a stretch of all their
   // rows, which memory gives faster than one head's alone.
-  static Prefetcher for_head(const Tile& tile, int kv_head, const Step& step, const FdPaged& tensor,
-                             int64_t row_bytes) {
+  static FD_INLINE Prefetcher for_head(const Tile& tile, int kv_head, const Step& step,
+                                       const FdPaged& tensor, int64_t row_bytes) {
     if (tensor.head_stride != row_bytes) return {step.in(tensor, kv_head), row_bytes};
     const int heads = tile.num_rows / tile.head_rows;
     return {step.in(tensor, tile.kv_head), heads * row_bytes, kv_head - tile.kv_head, heads};
@@ -124,7 +124,7 @@ class Prefetcher {
 
   Runs runs_;
   Spans spans_;
-  int lines_;  // of each run
+  int64_t lines_;  // of each run
   int64_t slice_lines_ = 0, due_ = 0;
   int64_t span_, at_;  // bytes into each run
 };
