@@ -219,13 +219,16 @@ def test_each_kernel_set_beside_sdpa(benchmark, name):
 
 
 def slowdown(benchmark, call, usual):
-    """The processor time of `call` over that of `usual`, which take turns."""
+    """The time of `call` over that of `usual`, which take turns.
+
+    It is by the wall clock, since Linux adds a running worker's processor time only at its ticks.
+    """
     seconds = {call: [], usual: []}
 
     def run(which):
-        start = time.process_time()
+        start = time.perf_counter()
         which()
-        seconds[which].append(time.process_time() - start)
+        seconds[which].append(time.perf_counter() - start)
 
     benchmark.pedantic(lambda: run(call), setup=lambda: run(usual), rounds=4 * ROUNDS)
     if benchmark.disabled:

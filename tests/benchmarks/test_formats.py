@@ -63,9 +63,9 @@ def test_cpu_speed(benchmark, shape):
 
     def take_turns():
         for name, call in calls.items():
-            start = time.process_time()
+            start = time.perf_counter()
             call()
-            seconds[name] = min(seconds[name], time.process_time() - start)
+            seconds[name] = min(seconds[name], time.perf_counter() - start)
 
     benchmark.pedantic(take_turns, rounds=ROUNDS)
     speeds = {name: seconds["bf16"] / seconds[name] for name in FORMATS}
