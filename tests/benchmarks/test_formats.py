@@ -55,7 +55,7 @@ def attention_call(name, num_seqs, length, new_tokens):
 @pytest.mark.benchmark(group="formats")
 @pytest.mark.parametrize("shape", [(16, 2048, 1), (1, 1024, 1024)], ids=["decode", "prefill"])
 def test_cpu_speed(benchmark, shape):
-    """The formats take turns, and each counts its best process time."""
+    """The formats take turns, and each counts its best time."""
     if benchmark.disabled:
         pytest.skip("timing is disabled")
     calls = {name: attention_call(name, *shape) for name in FORMATS}
