@@ -15,6 +15,7 @@ from fd_ops.cache import (
     StateRule,
     WindowRule,
 )
+from fd_ops.cache.manager.eviction.lru import LruPolicy
 
 from .engine import Engine, compute, hybrid_layout, mixed_layout, prompt, serve
 
@@ -176,3 +177,16 @@ def test_a_sequence_that_is_in_its_own_way_runs_once_it_is_matched_again():
     assert manager.allocate(lease, 148) is None
     manager.release(lease)
     compute(manager, manager.match(prompt(1, 148)), 148, 10)
+
+
+@pytest.mark.parametrize("wrong", [None, b"short", bytes(32)])
+def test_a_shared_policy_that_names_no_ranked_block_stops_the_manager(wrong):
+    class Faulty(LruPolicy):
+        def evict(self, count):
+            return [wrong] * count
+
+    manager = CacheManager.from_layout(mixed_layout().fit(50_000), eviction=Faulty)
+    with pytest.raises(RuntimeError, match=r"policy's evict\(\d+\) must return"):
+        for name in range(200):
+            serve(manager, prompt(name, 8))
+    assert manager.stopped

@@ -2,11 +2,19 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
+from typing import Protocol
 
 from fd_ops.cache.manager.eviction.policy import EvictionPolicy
-from fd_ops.cache.manager.key_map import key_map
+
+
+class Owner(Protocol):
+    """What a shared policy needs of a group's pool."""
+
+    def __contains__(self, key: bytes) -> bool: ...
+
+    def doom(self, keys: Sequence[bytes]) -> int:
+        """Dooms those of them that it has ranked, and counts them."""
 
 
 class SharedPolicy:
@@ -16,32 +24,31 @@ class SharedPolicy:
     still hit, until that group needs a block or gives memory away.
     """
 
-    def __init__(self, policy: EvictionPolicy, capacity: int) -> None:
+    def __init__(self, policy: EvictionPolicy) -> None:
         self.policy = policy
-        self.ranked = key_map(capacity)  # the tagged keys that the policy has, and whose they are
         self._shares: list[Share] = []
 
-    def new_share(self, on_doomed: Callable[[list[bytes]], object]) -> Share:
-        self._shares.append(Share(self, len(self._shares) + 1, on_doomed))
+    def new_share(self, owner: Owner) -> Share:
+        self._shares.append(Share(self, len(self._shares) + 1, owner))
         return self._shares[-1]
 
     def doom(self, count: int, but: Share | None = None) -> list[bytes]:
         """Dooms the policy's next choices. Those of one share are returned instead."""
         choice = self.policy.evict(count)
-        owners = [self.ranked.pop(key, None) for key in choice]
-        if len(choice) != count or None in owners:
+        try:
+            spared = [key for key in but.untagged(choice) if key in but.owner] if but else []
+            found = len(spared)
+            for share in self._shares:
+                if found < count and share is not but:
+                    found += share.owner.doom(share.untagged(choice))
+        except TypeError:  # they are not keys at all
+            found = 0
+        if not len(choice) == found == count:
             raise RuntimeError(
                 f"the eviction policy's evict({count}) must return as many different keys that "
                 "were added and not removed"
             )
-        chosen: dict[Share | None, list[bytes]] = defaultdict(list)
-        for key, owner in zip(choice, owners, strict=True):
-            share = self._shares[owner - 1]
-            chosen[share].append(key.translate(share.untag))
-        for share in self._shares:
-            if share is not but and share in chosen:
-                share.on_doomed(chosen[share])
-        return chosen[but]
+        return spared
 
     def record(self, uses: Iterable[tuple[Share, Iterable[int], Sequence[bytes]]]) -> None:
         """Tells the policy of one request, with its blocks of all groups by their positions."""
@@ -56,32 +63,29 @@ class SharedPolicy:
 class Share:
     """What one group's pool takes for its policy."""
 
-    def __init__(
-        self, shared: SharedPolicy, number: int, on_doomed: Callable[[list[bytes]], object]
-    ) -> None:
+    def __init__(self, shared: SharedPolicy, number: int, owner: Owner) -> None:
         self.number = number
-        self.on_doomed = on_doomed
+        self.owner = owner
         self._shared = shared
         self._tag = bytes((byte + number) % 256 for byte in range(256))
-        self.untag = bytes.maketrans(self._tag, bytes(range(256)))
+        self._untag = bytes.maketrans(self._tag, bytes(range(256)))
 
     def tagged(self, keys: Iterable[bytes]) -> list[bytes]:
         """Groups have the same keys for the same tokens. These differ, and are as random."""
         return [key.translate(self._tag) for key in keys]
 
+    def untagged(self, keys: Iterable[bytes]) -> list[bytes]:
+        """Those of other groups turn into keys that no block has."""
+        return [bytes.translate(key, self._untag) for key in keys]
+
     def record(self, keys: Sequence[bytes]) -> None:
         self._shared.policy.record(self.tagged(keys))
 
     def add(self, keys: Sequence[bytes]) -> None:
-        tagged = self.tagged(keys)
-        self._shared.ranked.update(dict.fromkeys(tagged, self.number))
-        self._shared.policy.add(tagged)
+        self._shared.policy.add(self.tagged(keys))
 
     def remove(self, keys: Sequence[bytes]) -> None:
-        tagged = self.tagged(keys)
-        for key in tagged:
-            del self._shared.ranked[key]
-        self._shared.policy.remove(tagged)
+        self._shared.policy.remove(self.tagged(keys))
 
     def evict(self, count: int) -> list[bytes]:
         """The policy's choices may be other groups', so it goes on until it has so many."""

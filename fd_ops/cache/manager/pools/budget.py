@@ -105,9 +105,8 @@ class Arena(Budget):
     ) -> None:
         super().__init__(make_policy, on_failure)
         self._num_slabs = num_slabs
-        capacity = num_slabs * max(group.slab_pages for group in groups)
-        self._shared_pins = make_policy(capacity)
-        self._policy = SharedPolicy(self._shared_pins, capacity)
+        self._shared_pins = make_policy(num_slabs * max(group.slab_pages for group in groups))
+        self._policy = SharedPolicy(self._shared_pins)
         self._unowned = list(reversed(range(num_slabs)))
         self._pools: list[SlabPool] = []
 
@@ -154,7 +153,7 @@ class Arena(Budget):
             idle = other.idle(min(wanted, surplus // other.pages))
             if idle or surplus >= _SURPLUS * other.ledger.size:
                 return self._move(other, pool, idle)
-        if ranked := len(self._policy.ranked):
+        if ranked := sum(each.ledger.num_ranked for each in self._pools):
             lacking = demands[pool] - pool.ledger.num_cheap
             pool.ask(self._policy.doom, min(lacking, math.ceil(_MOST_DOOMED * ranked)))
             return True

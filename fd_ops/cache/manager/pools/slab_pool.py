@@ -23,10 +23,13 @@ class SlabPool(BlockPool):
         pages: int,
         vacate: Callable[[Taken], None],
     ) -> None:
-        self.share = policy.new_share(self.doom)
+        self.share = policy.new_share(self)
         super().__init__(self.share, on_failure, capacity, pages)
         self.pages = pages
         self._vacate = vacate
+
+    def __contains__(self, key: bytes) -> bool:
+        return key in self.index
 
     @property
     def num_unheld(self) -> int:
