@@ -54,6 +54,7 @@ class KeyIndex {
   // Of those blocks that have one.
   Keys keys_of(const Ids& ids) const {
     Keys keys;
+    keys.reserve(ids.size());
     for (const int32_t id : ids) {
       if (has(id)) keys.push_back(keys_[id]);
     }
@@ -68,6 +69,7 @@ class KeyIndex {
   std::vector<std::optional<int32_t>> find_each(const Keys& keys) const {
     prefetch(keys);
     std::vector<std::optional<int32_t>> ids;
+    ids.reserve(keys.size());
     for (const Key& key : keys) ids.push_back(find(key));
     return ids;
   }

@@ -5,10 +5,10 @@
 
 #include <algorithm>
 #include <array>
+#include <map>
 #include <memory>
 #include <numeric>
 #include <optional>
-#include <set>
 #include <unordered_map>
 #include <utility>
 #include <vector>
@@ -17,11 +17,15 @@
 #include "python/bindings.h"
 #include "python/key_index.h"
 #include "python/queues.h"
+#include "python/slices.h"
 
 namespace fd::python {
 namespace {
 
 namespace py = pybind11;
+
+using Sequences = std::vector<py::sequence>;
+using Ranges = std::pair<Ids, Ids>;  // where each starts, and where it stops
 
 // Blocks are handed out in this order, up to the awaited ones. Each of those states is a queue.
 enum State : uint8_t {
@@ -41,6 +45,28 @@ struct Block {
   bool spare = false;
 };
 
+// A set of ids, as words of bits. The blocks of a slab come and go together, and share a word.
+class IdSet {
+ public:
+  void flip(int32_t id) {
+    const auto word = words_.try_emplace(id / 64).first;
+    if ((word->second ^= uint64_t{1} << id % 64) == 0) words_.erase(word);
+  }
+
+  Ids lowest(size_t count) const {
+    Ids ids;
+    for (auto word = words_.begin(); word != words_.end() && ids.size() < count; ++word) {
+      for (uint64_t bits = word->second; bits && ids.size() < count; bits &= bits - 1) {
+        ids.push_back(word->first * 64 + __builtin_ctzll(bits));
+      }
+    }
+    return ids;
+  }
+
+ private:
+  std::map<int32_t, uint64_t> words_;
+};
+
 // A pool's slabs by weight, which counts the ranked and awaited blocks. One that is held or absent
 // outweighs any number of those, and keeps its slab out of the queues.
 class Slabs {
@@ -58,8 +84,7 @@ class Slabs {
     num_unheld_ += weight <= pages_;
     queues_.remove(slab);
     if (weight <= pages_) queues_.push(weight, slab);
-    if (from == kFree) free_.erase(block);
-    if (to == kFree) free_.insert(block);
+    if ((from == kFree) != (to == kFree)) free_.flip(block);
   }
 
   int32_t num_unheld() const { return num_unheld_; }
@@ -82,9 +107,7 @@ class Slabs {
   }
 
   // Handing out the lowest packs the blocks in use into few slabs.
-  Ids lowest_free(size_t count) const {
-    return {free_.begin(), std::next(free_.begin(), std::min(count, free_.size()))};
-  }
+  Ids lowest_free(size_t count) const { return free_.lowest(count); }
 
  private:
   int64_t weight_of(State state) const {
@@ -94,10 +117,10 @@ class Slabs {
   int32_t pages_, num_unheld_ = 0;
   std::vector<int64_t> weights_;
   Queues queues_;
-  std::set<int32_t> free_;
+  IdSet free_;
 };
 
-// `hold`, `release` and `unpublish` return the keys that the policy has to give up or take in.
+// Holding, releasing and unpublishing return the keys that the policy has to give up or take in.
 class Ledger {
  public:
   Ledger(int32_t capacity, int32_t slab_pages)
@@ -179,6 +202,16 @@ class Ledger {
     return ranked;
   }
 
+  // Those in one range of each block table. A negative entry is none.
+  Keys release_ranges(const Sequences& tables, const Ranges& ranges) {
+    const auto& [starts, stops] = ranges;
+    Slices entries;
+    for (size_t n = 0; n < tables.size(); ++n) entries.add(tables[n], starts.at(n), stops.at(n));
+    Ids ids = entries.joined<int32_t>();
+    ids.erase(std::remove_if(ids.begin(), ids.end(), [](int32_t id) { return id < 0; }), ids.end());
+    return release(ids);
+  }
+
   // A twin of a block that can be found stays private.
   void publish(const Keys& keys, const Ids& ids, bool spare) {
     index_.prefetch(keys);
@@ -212,6 +245,19 @@ class Ledger {
     add_awaited(new_keys, 1, cached);
     add_awaited(old_keys, -1, cached);
     return cached;
+  }
+
+  // The same for sequences that await one range of their keys instead of another.
+  Ids move_tails(const Sequences& keys, const Ranges& old_tails, const Ranges& new_tails) {
+    Slices leaving, entering;
+    for (size_t n = 0; n < keys.size(); ++n) {
+      const int32_t old_start = old_tails.first.at(n), old_stop = old_tails.second.at(n);
+      const int32_t start = new_tails.first.at(n), stop = new_tails.second.at(n);
+      const bool slides = old_start <= start && start < old_stop && old_stop <= stop;
+      leaving.add(keys[n], old_start, slides ? start : old_stop);
+      entering.add(keys[n], slides ? old_stop : start, stop);
+    }
+    return change_awaited(leaving.joined<Key>(), entering.joined<Key>());
   }
 
   // Returns how many of them were ranked.
@@ -314,9 +360,11 @@ void bind_ledger(py::module_& module) {
       .def("lose", &Ledger::lose)
       .def("hold", &Ledger::hold)
       .def("release", &Ledger::release)
+      .def("release_ranges", &Ledger::release_ranges)
       .def("publish", &Ledger::publish)
       .def("unpublish", &Ledger::unpublish)
       .def("change_awaited", &Ledger::change_awaited)
+      .def("move_tails", &Ledger::move_tails)
       .def("doom", &Ledger::doom)
       .def("take", &Ledger::take);
 }

@@ -68,7 +68,8 @@ class Server:
         tokens, prefills = {lease: self.token(0.1) for lease in running}, {}
         if len(running) < 6 and rng.random() < 0.3:
             lease = manager.match([self.token(0.3)] * (length := rng.randint(1, 12)))
-            if lease.step_end(length) == length and manager.allocate(lease, length):
+            room = length + 10 * (length % 3 == 0)  # some have their next blocks early
+            if lease.step_end(length) == length and manager.allocate(lease, room):
                 prefills[lease] = length
             else:
                 manager.release(lease)

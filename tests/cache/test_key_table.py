@@ -6,7 +6,7 @@ import numpy as np
 
 from fd_ops._native import BlockQueue
 from fd_ops.cache.manager.key_map import key_map
-from fd_ops.cache.manager.key_table import KeyTable
+from fd_ops.cache.manager.key_table import KeySet, KeyTable
 
 
 def test_touching_pages_forgets_nothing():
@@ -23,6 +23,14 @@ def test_it_contains_what_was_put():
     keys = [hashlib.sha256(bytes([number])).digest() for number in range(100)]
     table.put(keys[:50], 1)
     assert [key in table for key in keys] == [True] * 50 + [False] * 50
+
+
+def test_a_set_has_its_keys_at_once_however_they_come():
+    seen = KeySet(8)
+    keys = [sha256(b"%d" % number).digest() for number in range(600)]
+    for start, stop in ((0, 1), (1, 3), (3, 500), (500, 550)):
+        seen.add(keys[start:stop])
+        assert [key in seen for key in keys] == [True] * stop + [False] * (600 - stop)
 
 
 def test_a_large_key_map_behaves_as_a_dictionary():

@@ -12,9 +12,16 @@ from fd_ops.cache.batch import Batch
 from fd_ops.cache.manager.books import Books
 from fd_ops.cache.manager.eviction.history import stretches
 from fd_ops.cache.manager.keys import pack_tokens
-from fd_ops.cache.manager.leases.builder import Span, build_batch, checked_span
+from fd_ops.cache.manager.leases.builder import (
+    Span,
+    build_batch,
+    checked_span,
+    decode_step,
+    with_spans,
+)
 from fd_ops.cache.manager.leases.lanes import Due, Ints
 from fd_ops.cache.manager.leases.lease import Lease
+from fd_ops.cache.manager.leases.pace import seating_of
 from fd_ops.cache.manager.leases.state import LeaseState
 from fd_ops.cache.manager.leases.tables import Tables
 
@@ -38,7 +45,7 @@ class Advance:
         self._books, self._prefills, self._tables = books, prefills, tables
         self._pace = tables.pace_for(books.groups, bool(ahead), bool(drafts))
         self._leases = list(tokens)
-        self._tokens = np.frombuffer(pack_tokens(list(tokens.values())), "<i4")
+        self._tokens = np.frombuffer(pack_tokens(tokens.values()), "<i4")
         self._states: list[LeaseState] = []
         self._ends = np.empty(0, np.int64)  # of the step that has run
 
@@ -66,8 +73,8 @@ class Advance:
     def _end_step(self) -> None:
         """Appends and commits. Nothing changes before those without a pace have been checked."""
         states, pace = self._states, self._pace
-        seats = pace.seats_of(states)
-        alone = {row: states[row].step_done(pace) for row in (seats == 0).nonzero()[0].tolist()}
+        seats, unseated = pace.seating(states)
+        alone = {row: states[row].step_done(pace) for row in unseated}
         self._ends, filled, passed = pace.step(seats, self._tokens)
         for row, end in alone.items():
             self._ends[row] = end
@@ -90,11 +97,13 @@ class Advance:
     def _allocate(self, released: Collection[int]) -> list[int]:
         """Returns the rows that got no room."""
         states, pace, starved = self._states, self._pace, []
-        step = Due(pace.seats_of(states), self._ends)
-        short = pace.lack_room(step).nonzero()[0]
-        for start, end in stretches(step.seats[short] > 0) if len(short) else ():
+        seats, alone = pace.seating(states)
+        step = Due(seats, self._ends)
+        if not len(short := pace.lack_room(step).nonzero()[0]):
+            return []
+        for start, end in stretches(seats[short] > 0) if alone else [(0, len(short))]:
             rows = short[start:end]
-            if step.seats[rows[0]] and pace.grow(step.where(rows)):
+            if seats[rows[0]] and pace.grow(step.where(rows)):
                 continue
             for row in (row for row in rows.tolist() if row not in released):
                 states[row].miss_step()
@@ -103,21 +112,19 @@ class Advance:
         return starved
 
     def _batch(self, prefills: list[Span], left_out: list[int]) -> Batch:
-        states, starts = self._states, self._ends.astype(np.int32)
+        states, starts = self._states, self._ends
         if left_out:
             kept = sorted(set(range(len(states))).difference(left_out))
             states, starts = [states[row] for row in kept], starts[kept]
-        ends, seats = starts + 1, self._pace.seats_of(states)
-        joining = (seats == 0).nonzero()[0].tolist()
+        step, seating = with_spans(decode_step(starts), prefills), self._pace.seating(states)
+        joining = seating.alone
         if prefills:
             states = states + [span.state for span in prefills]
-            seats = np.append(seats, [0] * len(prefills))
-            starts = np.append(starts, np.array([span.start for span in prefills], np.int32))
-            ends = np.append(ends, np.array([span.end for span in prefills], np.int32))
+            seating = seating_of(np.append(seating.seats, [0] * len(prefills)))
         groups, block_size = self._books.required, self._books.block_size
-        batch = build_batch(self._tables, states, seats, starts, ends, groups, block_size)
+        batch = build_batch(self._tables, states, seating, step, groups, block_size)
         for state, _, end in prefills:
             state.plan_step(end)
         for row in joining:
-            states[row].join(self._pace, ends.item(row))
+            states[row].join(self._pace, step.ends.item(row))
         return batch

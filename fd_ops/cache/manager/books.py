@@ -189,7 +189,7 @@ class Books:
             self._feed._clear(self.root)
         for state in self._leases.values():
             if state.running:
-                state.stale, state.publishes = True, False
+                state.go_stale()
             else:
                 self.cut(state, 0, StopReason.NEVER_SEEN)
                 state.chain.start(self.root)
@@ -203,7 +203,7 @@ class Books:
         tenant = self.tenants.bar(salt)
         for state in self._leases.values():
             if state.chain.tenant is tenant:
-                state.stale, state.publishes = True, False
+                state.go_stale()
                 if not state.running:
                     self.cut(state, 0, StopReason.DISABLED)
         for budget in self.memory:

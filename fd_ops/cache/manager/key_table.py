@@ -10,6 +10,7 @@ _MIN_SLOTS = 1 << 20
 _MAX_SLOTS = 1 << 24
 _SLOTS_PER_BLOCK = 64
 _MIN_SLOTS_PER_BLOCK = 8
+_MOST_WAITING = 256  # keys
 
 
 class KeyTable:
@@ -55,3 +56,26 @@ class KeyTable:
         slots, fingerprints = self._locate(keys)
         found = self._slots[slots]
         return np.where(found[:, 0] == fingerprints, found[:, 1], 0)
+
+
+class KeySet:
+    """Keys that are added often and seldom asked for, so they enter a `KeyTable` many at a time."""
+
+    def __init__(self, capacity: int) -> None:
+        self._table = KeyTable(capacity)
+        self._waiting: list[bytes] = []
+        self.touch = self._table.touch
+
+    def add(self, keys: Sequence[bytes]) -> None:
+        self._waiting += keys
+        if len(self._waiting) > _MOST_WAITING:
+            self._enter()
+
+    def __contains__(self, key: bytes) -> bool:
+        if self._waiting:
+            self._enter()
+        return key in self._table
+
+    def _enter(self) -> None:
+        self._table.put(self._waiting, 1)
+        self._waiting = []

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import copy
 import struct
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, ValuesView
 from dataclasses import dataclass
 from functools import lru_cache
 from hashlib import sha256
@@ -82,7 +82,7 @@ def fresh_root(root: bytes, previous: bytes) -> bytes:
     return sha256(field(b"R", root) + field(b"P", previous)).digest()
 
 
-def pack_tokens(token_ids: TokenIds) -> bytes:
+def pack_tokens(token_ids: TokenIds | ValuesView[int]) -> bytes:
     """As little-endian int32."""
     if isinstance(token_ids, np.ndarray):
         if token_ids.ndim != 1 or token_ids.dtype.kind not in "iu":
@@ -161,32 +161,25 @@ class KeyChain:
         """
         count = max(0, min(num_tokens, len(self) - lookahead)) // self.block_size
         if count > len(self.known):
-            self._extend(count)
+            self.key_at(count * self.block_size)
         if not lookahead:
             return self.known[start:count]
         keys = self._keys_by_lookahead.setdefault(lookahead, [])
         keys += [self._with_next_tokens(block, lookahead) for block in range(len(keys), count)]
         return keys[start:count]
 
-    def key(self, block: int, lookahead: int = 0) -> bytes:
-        """That of one block, whose tokens must be known."""
-        if lookahead:
-            return self.keys((block + 1) * self.block_size, lookahead, block)[0]
-        if block >= len(self.known):
-            self._extend(block + 1)
-        return self.known[block]
-
-    def _extend(self, count: int) -> None:
-        keys, tokens = self.known, self.packed
+    def key_at(self, length: int) -> bytes:
+        """That of the block that ends at this length. It hashes the blocks up to there."""
+        keys, packed, count = self.known, self.packed, length // self.block_size
         stride, token_header = self.block_size * _TOKEN_BYTES, self._token_header
-        key = keys[-1] if keys else sha256(field(b"R", self.root) + self._scope).digest()
-        for block in range(len(keys), count):
-            own = tokens[block * stride : (block + 1) * stride]
-            data = b"".join((_PARENT_HEADER, key, token_header, own))
+        while (block := len(keys)) < count:
+            parent = keys[-1] if block else sha256(field(b"R", self.root) + self._scope).digest()
+            tokens = packed[block * stride : (block + 1) * stride]
+            data = b"".join((_PARENT_HEADER, parent, token_header, tokens))
             if self._images and block in self._images_by_block:
                 data += _image_fields(self._images_by_block[block])
-            key = sha256(data).digest()
-            keys.append(key)
+            keys.append(sha256(data).digest())
+        return keys[count - 1]
 
     def part(self, start: int, end: int) -> tuple[bytes, tuple[Image, ...]]:
         """These tokens as little-endian int32, and the images that they touch."""

@@ -1,6 +1,6 @@
 """From leases to the index arrays of a step."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -8,10 +8,9 @@ from numpy.typing import NDArray
 
 from fd_ops.cache.batch import Batch, BlockCopy
 from fd_ops.cache.manager.leases.lanes import Ints, StateLane
-from fd_ops.cache.manager.leases.pace import Groups
+from fd_ops.cache.manager.leases.pace import Groups, Seating, seating_of
 from fd_ops.cache.manager.leases.state import LeaseState
-from fd_ops.cache.manager.leases.tables import Tables
-from fd_ops.cache.manager.results import NO_BLOCK
+from fd_ops.cache.manager.leases.tables import Table, Tables
 from fd_ops.runtime.scalars import check_integer
 
 
@@ -33,40 +32,54 @@ def checked_span(state: LeaseState, start: int | None, end: int, groups: Groups)
     return Span(state, start, end)
 
 
+class Step(NamedTuple):
+    """The tokens that several sequences compute, one sequence after another."""
+
+    starts: Ints
+    ends: Ints
+    offsets: NDArray[np.int32]  # of the sequences among the tokens
+    positions: Ints
+    owners: Ints | None  # the sequence of each token, unless each has one
+
+
+def decode_step(starts: Ints) -> Step:
+    return Step(starts, starts + 1, np.arange(len(starts) + 1, dtype=np.int32), starts, None)
+
+
+def with_spans(step: Step, spans: Sequence[Span]) -> Step:
+    """A step in which these sequences follow the others."""
+    if not spans:
+        return step
+    starts = np.append(step.starts, np.array([span.start for span in spans], np.int64))
+    ends = np.append(step.ends, np.array([span.end for span in spans], np.int64))
+    offsets = np.append(0, ends - starts).cumsum(dtype=np.int32)
+    owners = np.repeat(np.arange(len(starts)), ends - starts)
+    positions = np.arange(offsets[-1]) + (starts - offsets[:-1])[owners]
+    return Step(starts, ends, offsets, positions, owners)
+
+
 def batch_of(memory: Tables, spans: Sequence[Span], groups: Groups, block_size: int) -> Batch:
-    states, seats = [span.state for span in spans], np.zeros(len(spans), np.int64)
-    starts = np.array([span.start for span in spans], np.int32)
-    ends = np.array([span.end for span in spans], np.int32)
-    return build_batch(memory, states, seats, starts, ends, groups, block_size)
+    states, seating = [span.state for span in spans], seating_of(np.zeros(len(spans), np.int64))
+    step = with_spans(decode_step(np.empty(0, np.int64)), spans)
+    return build_batch(memory, states, seating, step, groups, block_size)
 
 
 def build_batch(
     memory: Tables,
     states: Sequence[LeaseState],
-    seats: Ints,
-    starts: NDArray[np.int32],
-    ends: NDArray[np.int32],
+    seating: Seating,
+    step: Step,
     groups: Groups,
     block_size: int,
 ) -> Batch:
-    """`seats` are the sequences' in the pace of `memory`."""
-    alone = (seats == 0).nonzero()[0].tolist()
+    """`seating` is that in the pace of `memory`."""
+    (seats, alone), starts = seating, step.starts
     lanes = memory.pace.lanes if memory.pace and len(alone) < len(states) else {}
-    offsets = np.zeros(len(states) + 1, np.int32)
-    (counts := ends - starts).cumsum(out=offsets[1:])
-    owners, positions = np.arange(len(states)), starts
-    if offsets[-1] > len(states):
-        owners = np.repeat(owners, counts)
-        positions = np.arange(offsets[-1], dtype=np.int32) + (starts - offsets[:-1])[owners]
-    columns = positions // block_size
-    rows = positions - columns * block_size
-    widths = (ends + (block_size - 1)) // block_size
-    tables = memory.update(states, seats, alone, widths, groups)
-    slots = {
-        name: _written(name, table[owners, columns]).astype(np.int64) * block_size + rows
-        for name, table in tables.items()
-    }
-    copies = _copies(states, starts, alone, all(pool.rule.optional for pool in groups.values()))
+    tables = memory.update(states, seating, (step.ends + (block_size - 1)) // block_size, groups)
+    slots, copies = _slots(tables, step, block_size), {}
+    if alone:  # the pace has taken the others' blocks, and knows their copies
+        _check_allocated(slots)
+        copies = _copies(states, starts, alone, all(p.rule.optional for p in groups.values()))
     live = {}
     for place, pool in groups.items():
         if pool.rule.stateful:
@@ -76,28 +89,39 @@ def build_batch(
                 copies.setdefault(pool.name, []).extend(lane.copies(seats))
             for row in alone:
                 blocks[row] = states[row].holdings[place].table[0]
-    new = {name: tuple(blocks[starts == 0].tolist()) for name, blocks in live.items()}
+    new = [row for row in alone if not starts.item(row)]
     return Batch(
-        positions=positions,
-        seq_lens=ends,
-        cu_seqlens_q=offsets,
+        positions=step.positions.astype(np.int32),
+        seq_lens=step.ends.astype(np.int32),
+        cu_seqlens_q=step.offsets,
         slots=slots,
-        block_tables=tables,
+        block_tables={name: table.view for name, table in tables.items()},
         state_blocks=live,
         copies={name: tuple(each) for name, each in copies.items() if each},
-        new_states={name: blocks for name, blocks in new.items() if blocks},
+        new_states={name: tuple(blocks[new].tolist()) for name, blocks in live.items() if new},
         _tables=memory,
     )
 
 
-def _written(group: str, blocks: NDArray[np.int32]) -> NDArray[np.int32]:
-    if np.count_nonzero(blocks == NO_BLOCK):
-        raise ValueError(f"group {group!r} lacks blocks for this step: allocate them first")
-    return blocks
+def _slots(tables: Mapping[str, Table], step: Step, block_size: int) -> dict[str, Ints]:
+    slots, rows = {}, step.positions % block_size
+    for group, table in tables.items():
+        if step.owners is None:
+            blocks = table.last[: len(rows)]
+        else:
+            blocks = table.view[step.owners, step.positions // block_size].astype(np.int64)
+        slots[group] = blocks * block_size + rows
+    return slots
+
+
+def _check_allocated(slots: Mapping[str, Ints]) -> None:
+    for group, its_slots in slots.items():
+        if its_slots.min() < 0:
+            raise ValueError(f"group {group!r} lacks blocks for this step: allocate them first")
 
 
 def _copies(
-    states: Sequence[LeaseState], starts: NDArray[np.int32], rows: Sequence[int], draft: bool
+    states: Sequence[LeaseState], starts: Ints, rows: Sequence[int], draft: bool
 ) -> dict[str, list[BlockCopy]]:
     """A copy comes before the first write to its group since the last commit, and never after it.
 

@@ -51,6 +51,10 @@ class Holding:
     def table(self) -> array[int]:
         return self.blocks
 
+    def blocks_from(self, length: int) -> Sequence[int]:
+        """Those that the steps after this length write to."""
+        return self.blocks[length // self.pool.block_size :]
+
     def room(self, num_tokens: int) -> int:
         """The tokens that there is room for, once it has grown to `num_tokens`."""
         return len(self.blocks) * self.pool.block_size
@@ -276,10 +280,15 @@ class Holding:
         return self.pool.passed_at(self.start)
 
     def _pass(self) -> None:
-        behind = slice(self.start, self.pool.needed(self.length).start)
-        blocks, self.start = self.blocks[behind], behind.stop
-        self.blocks[behind] = no_blocks(len(blocks))
-        self.pool.give_back(blocks)
+        start = self.pool.needed(self.length).start
+        behind = self.blocks[self.start : start]
+        self.start_at(start)
+        self.pool.give_back(behind)
+
+    def start_at(self, start: int) -> None:
+        """Strikes the blocks before this position from the table. The caller gives them back."""
+        behind, self.start = slice(self.start, start), start
+        self.blocks[behind] = no_blocks(len(self.blocks[behind]))
 
     def fork(self, length: int) -> Holding:
         """A second holding of the first `length` tokens, which are committed."""

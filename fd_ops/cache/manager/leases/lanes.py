@@ -1,13 +1,13 @@
 """What one group does when the sequences of a `Pace` fill a block or leave one behind.
 
 A lane does for many holdings at once what each would do in `commit` and `allocate`. It keeps their
-numbers in arrays, by seat, and a holding lags until `write_back`. Only its `blocks` stay current.
+numbers in arrays, by seat, and a holding lags until `write_back`. Only new blocks reach it at once.
 """
 
 from __future__ import annotations
 
-from array import array
 from collections.abc import Iterator
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 
 from fd_ops.cache.batch import BlockCopy
 from fd_ops.cache.manager.keys import KeyChain
-from fd_ops.cache.manager.leases.tails import StateHolding, TailHolding, move_tails
-from fd_ops.cache.manager.pools.tiered_pool import LONGEST, TieredPool
+from fd_ops.cache.manager.leases.tails import StateHolding, TailHolding
+from fd_ops.cache.manager.pools.tiered_pool import TieredPool
 from fd_ops.cache.manager.results import NO_BLOCK
 from fd_ops.cache.manager.tenants import salted
 
@@ -34,98 +34,111 @@ class Due(NamedTuple):
 
 
 class Filled(NamedTuple):
-    """Sequences that have filled a block: its position and its key in each."""
+    """Sequences that have filled a block, and its key in each."""
 
     due: Due
     chains: list[KeyChain]
-    positions: list[int]
     keys: list[bytes]
 
 
-def filled_by(due: Due, chains: list[KeyChain], block_size: int, lookahead: int = 0) -> Filled:
-    positions = (due.lengths // block_size - 1).tolist()
-    pairs = zip(chains, positions, strict=True)
-    return Filled(due, chains, positions, [chain.key(at, lookahead) for chain, at in pairs])
+def filled_by(due: Due, chains: list[KeyChain]) -> Filled:
+    pairs = zip(chains, due.lengths.tolist(), strict=True)
+    return Filled(due, chains, [chain.key_at(length) for chain, length in pairs])
 
 
 class Lane:
+    """A sequence's *live* block is the one that its next token is written to.
+
+    Once that is full, the next comes from its *reserve* of blocks that were allocated early.
+    Without one it has `NO_BLOCK` until `grow`.
+    """
+
     def __init__(self, pool: TieredPool) -> None:
         self.pool = pool
-        self.starts = np.zeros(1, np.int64)
-        self._rooms = np.full(1, LONGEST)  # in tokens. A seat without this group never lacks any.
+        self.starts, self.live = np.zeros((2, 1), np.int64)
+        self._joined = np.zeros(1, bool)
         self._holdings: dict[int, Any] = {}
-        self._tables: dict[int, array[int]] = {}  # their `blocks`
+        self._tables = np.empty(1, object)  # their `blocks`
+        self._reserves: dict[int, Iterator[int]] = {}
 
     def resize(self, num_seats: int) -> None:
         self.starts = np.resize(self.starts, num_seats)
-        self._rooms = np.append(self._rooms, [LONGEST] * (num_seats - len(self._rooms)))
+        self.live = np.resize(self.live, num_seats)
+        self._tables = np.append(self._tables, [None] * (num_seats - len(self._tables)))
+        self._joined = np.pad(self._joined, (0, num_seats - len(self._joined)))
 
-    def join(self, seat: int, holding: Any) -> None:
+    def join(self, seat: int, holding: Any, length: int) -> None:
         self._holdings[seat], self._tables[seat] = holding, holding.blocks
-        self.starts[seat] = holding.start
-        self._rooms[seat] = len(holding.blocks) * self.pool.block_size
+        self.starts[seat], self._joined[seat] = holding.start, True
+        self.live[seat], *reserve = holding.blocks_from(length)
+        if reserve:
+            self._reserves[seat] = iter(reserve)
 
     def write_back(self, seat: int, length: int, published: int) -> None:
         if holding := self._holdings.get(seat):
-            holding.length, holding.start = length, self.starts.item(seat)
+            holding.length = length
+            holding.start_at(self.starts.item(seat))
             written, lookahead = holding.written, self.pool.rule.lookahead
             written += holding.chain.keys(published, lookahead, len(written))
 
     def leave(self, seat: int) -> None:
         if self._holdings.pop(seat, None):
-            del self._tables[seat]
-            self._rooms[seat] = LONGEST
-
-    def _tables_of(self, seats: Ints) -> Iterator[array[int]]:
-        return map(self._tables.__getitem__, seats.tolist())
-
-    def blocks_at(self, seats: Ints, positions: list[int]) -> list[int]:
-        return [table[at] for table, at in zip(self._tables_of(seats), positions, strict=True)]
+            self._reserves.pop(seat, None)
+            self._tables[seat], self._joined[seat] = None, False
 
     def _own(self, due: Due) -> Due:
         """A sequence may run without an optional group."""
-        return due.where(self._rooms[due.seats] < LONGEST) if self.pool.rule.optional else due
+        return due.where(self._joined[due.seats]) if self.pool.rule.optional else due
 
     def publish(self, filled: Filled) -> None:
         pool = self.pool
         if pool.rule.optional or pool.rule.lookahead:
-            due = self._own(filled.due)
-            chains = [self._holdings[seat].chain for seat in due.seats.tolist()]
-            filled = filled_by(due, chains, pool.block_size, pool.rule.lookahead)
-        keys, blocks = filled.keys, self.blocks_at(filled.due.seats, filled.positions)
-        self._publish(filled, blocks, spare=False)
+            filled = self._with_own_keys(self._own(filled.due))
+        keys, blocks = filled.keys, self._publish(filled, spare=False)
         salts = [chain.tenant.stored_salt_id for chain in filled.chains]
         pool.mover.save(list(map(salted, keys, salts)) if any(salts) else keys, blocks)
 
-    def _publish(self, filled: Filled, blocks: list[int], spare: bool) -> None:
+    def _with_own_keys(self, due: Due) -> Filled:
+        chains = [self._holdings[seat].chain for seat in due.seats.tolist()]
+        pairs, lookahead = zip(chains, due.lengths.tolist(), strict=True), self.pool.rule.lookahead
+        keys = [chain.keys(n, lookahead, n // chain.block_size - 1)[0] for chain, n in pairs]
+        return Filled(due, chains, keys)
+
+    def _publish(self, filled: Filled, spare: bool) -> list[int]:
+        """Makes their live blocks findable, and returns them."""
         if self.pool.journal:
-            self.pool.journal.describe_each([*zip(filled.chains, filled.positions, strict=True)])
-        self.pool.publish(filled.keys, blocks, spare)
+            positions = (filled.due.lengths // self.pool.block_size - 1).tolist()
+            self.pool.journal.describe_each([*zip(filled.chains, positions, strict=True)])
+        self.pool.publish(filled.keys, blocks := self.live[filled.due.seats].tolist(), spare)
+        return blocks
 
     def give_back(self, due: Due, keeps_until: Ints) -> None:
         """Lowers `keeps_until`, by seat, to when it next has a block to give back."""
-        (seats, lengths), behind = self._own(due), []
+        seats, lengths = self._own(due)
         olds, starts = self.starts[seats].tolist(), self.pool.first_blocks(lengths.tolist())
-        for table, position, start in zip(self._tables_of(seats), olds, starts, strict=True):
-            while position < start:
-                behind.append(table[position])
-                table[position] = NO_BLOCK
-                position += 1
         self.starts[seats] = starts
-        self.pool.give_back(behind)
-        keeps_until[seats] = np.minimum(keeps_until[seats], [*map(self.pool.passed_at, starts)])
+        self.pool.device.release_ranges(self._tables[seats].tolist(), (olds, starts))
+        passed_at = np.fromiter(map(self.pool.passed_at, starts), np.int64, len(starts))
+        keeps_until[seats] = np.minimum(keeps_until[seats], passed_at)
 
     def keep_latest(self, filled: Filled) -> None:
         """Follows `publish` and `give_back`."""
 
+    def move_on(self, seats: Ints) -> None:
+        """Their live blocks are full."""
+        self.live[seats] = NO_BLOCK
+        for seat in self._reserves.keys() & seats.tolist() if self._reserves else ():
+            self.live[seat] = next(self._reserves[seat], NO_BLOCK)
+
     def full_among(self, due: Due) -> Ints:
-        """The seats that need a block for their next token."""
-        return due.seats[self._rooms[due.seats] <= due.lengths]
+        """Of sequences that lack room in some group, the seats that need a block in this one."""
+        seats = self._own(due).seats
+        return seats[self.live[seats] == NO_BLOCK] if self._reserves else seats
 
     def grow(self, seats: Ints, blocks: list[int]) -> None:
-        for table, block in zip(self._tables_of(seats), blocks, strict=True):
+        self.live[seats] = blocks
+        for table, block in zip(self._tables[seats].tolist(), blocks, strict=True):
             table.append(block)
-        self._rooms[seats] += self.pool.block_size
 
 
 class TailLane(Lane):
@@ -140,8 +153,8 @@ class TailLane(Lane):
         self._tail_starts = np.resize(self._tail_starts, num_seats)
         self._tail_stops = np.resize(self._tail_stops, num_seats)
 
-    def join(self, seat: int, holding: TailHolding) -> None:
-        super().join(seat, holding)
+    def join(self, seat: int, holding: TailHolding, length: int) -> None:
+        super().join(seat, holding, length)
         self._tail_starts[seat], self._tail_stops[seat] = holding.latest[0]
 
     def write_back(self, seat: int, length: int, published: int) -> None:
@@ -149,15 +162,18 @@ class TailLane(Lane):
         self._holdings[seat].latest[0] = self._tail_starts.item(seat), self._tail_stops.item(seat)
 
     def publish(self, filled: Filled) -> None:
-        self._publish(filled, self.blocks_at(filled.due.seats, filled.positions), spare=True)
+        self._publish(filled, spare=True)
 
     def keep_latest(self, filled: Filled) -> None:
+        """A tail starts where `give_back` has stopped."""
         seats, lengths = filled.due
+        self._move_tails(filled, self.starts[seats], lengths // self.pool.block_size)
+
+    def _move_tails(self, filled: Filled, starts: Ints, stops: Ints) -> None:
+        seats, keys = filled.due.seats, [chain.known for chain in filled.chains]
         old = self._tail_starts[seats].tolist(), self._tail_stops[seats].tolist()
-        self._tail_starts[seats] = starts = self.pool.first_blocks(lengths.tolist())
-        self._tail_stops[seats] = stops = lengths // self.pool.block_size
-        keys = [chain.known for chain in filled.chains]
-        move_tails(self.pool, zip(keys, *old, starts, stops.tolist(), strict=True))
+        self._tail_starts[seats], self._tail_stops[seats] = starts, stops
+        self.pool.device.move_tails(keys, old, (starts.tolist(), stops.tolist()))
 
 
 class StateLane(TailLane):
@@ -165,16 +181,15 @@ class StateLane(TailLane):
 
     def __init__(self, pool: TieredPool) -> None:
         super().__init__(pool)
-        self.live, self._sources = np.full((2, 1), NO_BLOCK, np.int32)
+        self._sources = np.full(1, NO_BLOCK)
 
     def resize(self, num_seats: int) -> None:
         super().resize(num_seats)
-        self.live = np.resize(self.live, num_seats)
         self._sources = np.resize(self._sources, num_seats)
 
-    def join(self, seat: int, holding: Any) -> None:
-        super().join(seat, holding)
-        self.live[seat], self._sources[seat] = holding.live, holding.source
+    def join(self, seat: int, holding: Any, length: int) -> None:
+        super().join(seat, holding, length)
+        self._sources[seat] = holding.source
 
     def write_back(self, seat: int, length: int, published: int) -> None:
         super().write_back(seat, length, published)
@@ -190,11 +205,16 @@ class StateLane(TailLane):
 
     def keep_latest(self, filled: Filled) -> None:
         """A live block becomes a checkpoint, unless that has a twin."""
-        seats = filled.due.seats
-        self._publish(filled, (live := self.live[seats]).tolist(), spare=True)
-        kept = seats[live == self.pool.device.index.find_each(filled.keys)]
+        seats, lengths = filled.due
+        live = self._publish(filled, spare=True)
+        found = self.pool.device.index.find_each(filled.keys)
+        kept = seats if found == live else seats[np.equal(found, live)]
         self._sources[kept], self.live[kept] = self.live[kept], NO_BLOCK
-        super().keep_latest(filled)
+        stops = lengths // self.pool.block_size
+        self._move_tails(filled, stops - 1, stops)
+
+    def move_on(self, seats: Ints) -> None:
+        """A state is never full."""
 
     def full_among(self, due: Due) -> Ints:
         return due.seats[self.live[due.seats] == NO_BLOCK]
@@ -205,7 +225,8 @@ class StateLane(TailLane):
 
     def copies(self, seats: Ints) -> list[BlockCopy]:
         seats = seats[self._sources[seats] != NO_BLOCK]
-        return list(map(BlockCopy, self._sources[seats].tolist(), self.live[seats].tolist()))
+        pairs = zip(self._sources[seats].tolist(), self.live[seats].tolist(), strict=True)
+        return list(map(tuple.__new__, repeat(BlockCopy), pairs))  # `_make`, in half the time
 
 
 def new_lane(pool: TieredPool) -> Lane:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from itertools import repeat
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,6 +23,17 @@ class Paced(Protocol):
     publishes: bool
     room: int
     latest: tuple[int, int]
+
+
+class Seating(NamedTuple):
+    """The seat of each row of a batch, and the rows that have none."""
+
+    seats: Ints
+    alone: list[int]
+
+
+def seating_of(seats: Ints) -> Seating:
+    return Seating(seats, (seats == 0).nonzero()[0].tolist())
 
 
 class Pace:
@@ -47,12 +58,13 @@ class Pace:
         self._stateful = any(pool.rule.stateful for pool in self.lanes)
         self._block_size = groups[0].block_size
         self._seats: dict[Paced, int] = {}
-        self._sequences: dict[int, Paced] = {}
+        self._chains = np.empty(1, object)
+        self._silent: set[int] = set()  # the seats that publish nothing
         self._vacant: list[int] = []
-        self._last_asked: tuple[Sequence[Paced], Ints] | None = None  # of `seats_of`
-        self._tokens = np.zeros((1, self._block_size), "<i4")
-        self._set_numbers(np.zeros((6, 1), np.int64))
-        self._keeps_until[0] = LONGEST
+        self._last_asked: tuple[Sequence[Paced], Seating] | None = None  # of `seating`
+        self._tokens = np.zeros(self._block_size, "<i4")  # a block for each seat
+        self._set_numbers(np.zeros((7, 1), np.int64))
+        self._keeps_until[0] = self._fills_at[0] = LONGEST
 
     def _set_numbers(self, numbers: Ints) -> None:
         self._numbers = numbers
@@ -60,7 +72,8 @@ class Pace:
             self._lengths,  # that are committed
             self._published,  # the length at which it has last published a block here, or 0
             self._keeps_until,  # the length at which it gives a block back
-            self._counts,  # of the tokens that its lease lacks
+            self._fills_at,  # the length at which it fills a block
+            self._cursors,  # the end, in `_tokens`, of those that its lease lacks
             self._rooms,
             self._tenants,
         ) = numbers
@@ -68,10 +81,10 @@ class Pace:
     def commits(self, pool: TieredPool) -> bool:
         return self.drafts or not pool.rule.optional
 
-    def seats_of(self, sequences: Sequence[Paced]) -> Ints:
+    def seating(self, sequences: Sequence[Paced]) -> Seating:
         if not self._last_asked or self._last_asked[0] != sequences:
             seats = map(self._seats.get, sequences, repeat(0))
-            self._last_asked = sequences, np.fromiter(seats, np.int64, len(sequences))
+            self._last_asked = sequences, seating_of(np.fromiter(seats, np.int64, len(sequences)))
         return self._last_asked[1]
 
     def length_of(self, sequence: Paced) -> int:
@@ -80,26 +93,34 @@ class Pace:
     def join(self, sequence: Paced, length: int) -> None:
         seat = self._vacant_seat()
         until = min(h.keeps_until() for h in sequence.holdings if self.commits(h.pool))
-        self._numbers[:, seat] = length, 0, until, 0, sequence.room, sequence.chain.tenant.number
+        chain, room, size = sequence.chain, sequence.room, self._block_size
+        fills_at = length - length % size + size
+        self._numbers[:, seat] = length, 0, until, fills_at, seat * size, room, chain.tenant.number
         for holding in sequence.holdings:
-            self.lanes[holding.pool].join(seat, holding)
-        self._seats[sequence], self._sequences[seat], self._last_asked = seat, sequence, None
+            self.lanes[holding.pool].join(seat, holding, length)
+        self._seats[sequence], self._chains[seat], self._last_asked = seat, chain, None
+        if not sequence.publishes:
+            self.stop_publishing(sequence)
 
     def _vacant_seat(self) -> int:
         if not self._vacant:
             count = len(self._lengths)
             self._set_numbers(np.tile(self._numbers, 2))
-            self._tokens = np.tile(self._tokens, (2, 1))
+            self._tokens = np.tile(self._tokens, 2)
+            self._chains = np.append(self._chains, [None] * count)
             for lane in self.lanes.values():
                 lane.resize(2 * count)
             self._vacant += range(count, 2 * count)
         return self._vacant.pop()
 
+    def stop_publishing(self, sequence: Paced) -> None:
+        self._silent.add(self._seats[sequence])
+
     def write_back(self, sequence: Paced) -> None:
         seat = self._seats[sequence]
-        length, published, _, count, sequence.room, _ = self._numbers[:, seat].tolist()
-        sequence.chain.packed += self._tokens[seat, :count].tobytes()
-        self._counts[seat] = 0
+        length, published, _, _, cursor, sequence.room, _ = self._numbers[:, seat].tolist()
+        self._cursors[seat] = first = seat * self._block_size
+        sequence.chain.packed += self._tokens.data[first:cursor]
         sequence.latest = max(published, sequence.latest[0]), sequence.latest[1]
         for lane in self._moving:
             lane.write_back(seat, length, published)
@@ -107,8 +128,8 @@ class Pace:
     def leave(self, sequence: Paced) -> None:
         self.write_back(sequence)
         self._vacant.append(seat := self._seats.pop(sequence))
-        del self._sequences[seat]
-        self._last_asked = None
+        self._chains[seat] = self._last_asked = None
+        self._silent.discard(seat)
         for lane in self.lanes.values():
             lane.leave(seat)
 
@@ -117,22 +138,20 @@ class Pace:
 
         Returns their lengths, and the rows that have filled a block, and that have passed one.
         """
-        counts, lengths = self._counts[seats], self._lengths[seats] + 1
-        self._tokens.put(seats * self._block_size + counts, tokens)
-        self._counts[seats], self._lengths[seats] = counts + 1, lengths
-        self._counts[0] = self._lengths[0] = 0
-        filled = (lengths % self._block_size == 0) & (seats > 0)
-        return lengths, filled.nonzero()[0], (lengths >= self._keeps_until[seats]).nonzero()[0]
+        cursors, lengths = self._cursors[seats], self._lengths[seats] + 1
+        self._tokens[cursors] = tokens
+        self._cursors[seats], self._lengths[seats] = cursors + 1, lengths
+        self._cursors[0] = self._lengths[0] = 0
+        filled = (lengths >= self._fills_at[seats]).nonzero()[0]
+        return lengths, filled, (lengths >= self._keeps_until[seats]).nonzero()[0]
 
     def commit(self, full: Due, passed: Due) -> None:
         """For those that `step` has named."""
-        sequences = list(map(self._sequences.__getitem__, full.seats.tolist()))
-        self._hand_over_tokens(full.seats, sequences)
-        chains = [sequence.chain for sequence in sequences if sequence.publishes]
-        if len(chains) < len(sequences):
-            full = full.where(np.array([sequence.publishes for sequence in sequences]))
-        filled = filled_by(full, chains, self._block_size)
-        self._published[full.seats] = full.lengths
+        self._hand_over_tokens(full.seats)
+        self._fills_at[full.seats] = full.lengths + self._block_size
+        due = self._publishing(full)
+        filled = filled_by(due, chains := self._chains[due.seats].tolist())
+        self._published[due.seats] = due.lengths
         for lane in self._moving if chains else ():
             lane.publish(filled)
         self._keeps_until[passed.seats] = LONGEST
@@ -140,15 +159,22 @@ class Pace:
             lane.give_back(passed, self._keeps_until)
         for lane in self._moving if chains else ():
             lane.keep_latest(filled)
+        for lane in self.lanes.values():
+            lane.move_on(full.seats)
         if self._stateful:  # they go on in copies, whose sources the next commit gives back
-            self._rooms[full.seats], self._keeps_until[full.seats] = full.lengths, 0
+            self._rooms[due.seats], self._keeps_until[due.seats] = due.lengths, 0
 
-    def _hand_over_tokens(self, seats: Ints, sequences: list[Paced]) -> None:
-        rows = self._tokens[seats].view(f"V{self._tokens.strides[0]}").ravel().tolist()
-        sizes = (self._counts[seats] * self._tokens.itemsize).tolist()
-        self._counts[seats] = 0
-        for sequence, row, size in zip(sequences, rows, sizes, strict=True):
-            sequence.chain.packed += row[:size]
+    def _publishing(self, due: Due) -> Due:
+        if not self._silent:
+            return due
+        return due.where(np.array([seat not in self._silent for seat in due.seats.tolist()], bool))
+
+    def _hand_over_tokens(self, seats: Ints) -> None:
+        chains = self._chains[seats].tolist()
+        tokens, cursors = self._tokens.data, self._cursors[seats].tolist()
+        self._cursors[seats] = firsts = seats * self._block_size
+        for chain, first, cursor in zip(chains, firsts.tolist(), cursors, strict=True):
+            chain.packed += tokens[first:cursor]
 
     def lack_room(self, due: Due) -> NDArray[np.bool_]:
         """Which of them may have none for their next token. All without a seat may."""

@@ -266,6 +266,12 @@ class LeaseState:
             pace.leave(self)
             self.pace, self.batched = None, self.holdings[0].length + 1
 
+    def go_stale(self) -> None:
+        """The manager is reset, or its salt is purged."""
+        self.stale, self.publishes = True, False
+        if self.pace:
+            self.pace.stop_publishing(self)
+
     def miss_step(self) -> None:
         """It is not in the batch that its pace has noted."""
         if self.pace:

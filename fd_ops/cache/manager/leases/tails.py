@@ -18,19 +18,6 @@ def new_holding(pool: TieredPool, keys: list[bytes]) -> Holding:
     return kind(pool, keys)
 
 
-def move_tails(pool: TieredPool, moves: Iterable[tuple[list[bytes], int, int, int, int]]) -> None:
-    """Each move has a sequence's keys, the start and stop of its old tail, and those of its new."""
-    leaving, entering = [], []
-    for keys, old_start, old_stop, start, stop in moves:
-        if old_start <= start < old_stop <= stop:
-            leaving += keys[old_start:start]
-            entering += keys[old_stop:stop]
-        else:
-            leaving += keys[old_start:old_stop]
-            entering += keys[start:stop]
-    pool.device.change_awaited(leaving, entering)
-
-
 class TailHolding(Holding):
     """A *tail* is what the group needs to resume at one length.
 
@@ -55,8 +42,8 @@ class TailHolding(Holding):
         """It now awaits the tails at these block boundaries, instead of those before."""
         keys, old = self.written, self.latest
         self.latest = [(t.start, min(t.stop, len(keys))) for t in map(self.pool.needed, lengths)]
-        pairs = zip(old, self.latest, strict=True)
-        move_tails(self.pool, [(keys, *before, *after) for before, after in pairs])
+        before, after = ([*zip(*tails, strict=True)] for tails in (old, self.latest))
+        self.pool.device.move_tails([keys, keys], before, after)
 
     def _latest_positions(self) -> list[int]:
         return [position for tail in self.latest for position in range(*tail)]
@@ -113,6 +100,9 @@ class StateHolding(TailHolding):
     @property
     def source(self) -> int:
         return self.blocks[-1] if self.blocks else NO_BLOCK
+
+    def blocks_from(self, length: int) -> Sequence[int]:
+        return self.table
 
     def room(self, num_tokens: int) -> int:
         return num_tokens + -num_tokens % self.pool.block_size

@@ -11,6 +11,8 @@ from fd_ops.cache.manager.results import Usage
 _Argument = TypeVar("_Argument")
 _Result = TypeVar("_Result")
 
+Ranges = Sequence[Sequence[int]]  # two lists: where each range starts, and where it stops
+
 
 class Taken(NamedTuple):
     """Blocks to be overwritten. The keys were those of the last of them, least valuable first."""
@@ -79,6 +81,11 @@ class BlockPool:
         if blocks and (ranked := self.ledger.release(blocks)):
             self.ask(self._policy.add, ranked)
 
+    def release_ranges(self, tables: Sequence[Sequence[int]], ranges: Ranges) -> None:
+        """Releases the blocks in one range of each block table."""
+        if ranked := self.ledger.release_ranges(tables, ranges):
+            self.ask(self._policy.add, ranked)
+
     def take(self, count: int) -> Taken:
         """Holds `count` blocks without keys; the caller has checked that they are available."""
         ledger = self.ledger
@@ -133,6 +140,10 @@ class BlockPool:
         Keys count as often as they are given.
         """
         self._rank_anew(self.ledger.change_awaited(old, new))
+
+    def move_tails(self, keys: Sequence[list[bytes]], old: Ranges, new: Ranges) -> None:
+        """Each sequence now awaits a new range of its keys, instead of an old one."""
+        self._rank_anew(self.ledger.move_tails(keys, old, new))
 
     def _rank_anew(self, blocks: list[int]) -> None:
         """Those that are cached become the newest of the ranks that they have now."""

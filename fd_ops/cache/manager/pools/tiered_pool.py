@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from fd_ops.cache.layout.rules import KeepRule
 from fd_ops.cache.manager.answers import Answers
 from fd_ops.cache.manager.journal import Journal
-from fd_ops.cache.manager.key_table import KeyTable
+from fd_ops.cache.manager.key_table import KeySet
 from fd_ops.cache.manager.mover import BlockMover, PoolSpec
 from fd_ops.cache.manager.pools.budget import Memory
 from fd_ops.cache.manager.pools.leftovers import Leftovers
@@ -41,7 +41,7 @@ class TieredPool:
         self.totals = totals
         self.device = memory.device.new_pool(group, self.capacity, self._vacate_device)
         self.host = memory.host.new_pool(group, mover.num_host_blocks, self._vacate_host)
-        self.evicted = KeyTable(self.capacity + self.host.capacity)
+        self.evicted = KeySet(self.capacity + self.host.capacity)
         self._left_on_device, self._left_on_host = Leftovers(self.device), Leftovers(self.host)
         self.journal: Journal | None = None
         self.passed_at = cache(partial(_passed_at, self.rule, block_size))
@@ -136,7 +136,7 @@ class TieredPool:
     def _evict(self, taken: Taken) -> None:
         if taken.evicted:
             self.totals["evicted_blocks"] += len(taken.evicted)
-            self.evicted.put(taken.evicted, 1)
+            self.evicted.add(taken.evicted)
             if self.host.capacity and (keys := taken.evicted[taken.num_spare :]):
                 self._swap_out(keys, taken.blocks[-len(keys) :])
 
@@ -148,7 +148,7 @@ class TieredPool:
         self.mover.wait()
 
     def _vacate_host(self, taken: Taken) -> None:
-        self.evicted.put(self._left_on_host.strike(taken).evicted, 1)
+        self.evicted.add(self._left_on_host.strike(taken).evicted)
         self.mover.wait()
 
     def _swap_out(self, keys: list[bytes], blocks: list[int]) -> None:
@@ -160,7 +160,7 @@ class TieredPool:
         self.memory.host.provide({self.host: len(moving)})
         host_blocks, dropped, _ = self.host.take(len(moving))
         self._left_on_host.note_taken(host_blocks)
-        self.evicted.put(dropped, 1)
+        self.evicted.add(dropped)
         blocks = [block for _, block in moving]
         self._host_tenants[host_blocks] = self._device_tenants[blocks]
         try:
