@@ -8,9 +8,8 @@
 
 namespace fd::cuda {
 
-// The codes of a 32-bit word, exactly, as pairs of float16 that count in the codes' kUnit. Each
-// kind of code gives them in two orders: `widen` pairs neighbours, and `widen_across` pairs the
-// i-th codes of the word's halves.
+// The codes of a 32-bit word, exactly, as pairs of float16 that count in the codes' kUnit. `widen`
+// pairs neighbours, and `widen_across` pairs the i-th codes of the word's halves.
 template <int kCodeBits>
 struct Pairs {
   uint32_t at[16 / kCodeBits];
@@ -89,26 +88,22 @@ struct Int4Codes {
   static constexpr float kUnit = 64.f;
   static constexpr bool kSignedScale = true;
 
-  __device__ static Pairs<4> widen(uint32_t codes) {
-    const auto byte = [&](int i) {
-      return pair_of(__byte_perm(codes << 4, codes, 0x400 + 0x101 * i));
-    };
-    return {byte(0), byte(1), byte(2), byte(3)};
-  }
-
   __device__ static Pairs<4> widen_across(uint32_t codes) {
-    return {pair_of(codes << 4), pair_of(codes), pair_of(codes >> 4), pair_of(codes >> 8)};
+    const uint32_t high = codes >> 8;
+    return {pair_of<0>(codes), pair_of<4>(codes), pair_of<0>(high), pair_of<4>(high)};
   }
 
  private:
-  // Of bits 4 to 7 of each half. 0x4800 is 8, in which bit 4 counts 1/8. With v = step / 8,
-  // Int4Row::level is 64 * (v * |v| + v).
+  // Of four bits of each half, from kLowest on. That bit counts 1/8 in the mantissa of kPower. With
+  // v = step / 8, Int4Row::level is 64 * (v * |v| + v).
+  template <int kLowest>
   __device__ static uint32_t pair_of(uint32_t bits) {
+    constexpr int kExponent = 7 - kLowest, kPower = 1 << kExponent;
     // (bits & mask) | power, of which the compiler would make two instructions.
     asm("lop3.b32 %0, %1, %2, %3, 0xea;"
         : "=r"(bits)
-        : "r"(bits), "n"(0x00f000f0), "n"(0x48004800));
-    const half2 v = bits_as<half2>(subtract(bits, 8.f + Int4Row::kMiddle / 8.f));
+        : "r"(bits), "n"(0x000f000f << kLowest), "n"(0x04000400 * (15 + kExponent)));
+    const half2 v = bits_as<half2>(subtract(bits, kPower + Int4Row::kMiddle / 8.f));
     return bits_as<uint32_t>(__hfma2(v, __habs2(v), v));
   }
 };
@@ -119,10 +114,16 @@ __device__ inline uint2 load_eight(const char* codes, int bits) {
                    : *reinterpret_cast<const uint2*>(codes);
 }
 
+// Codes of four bits come in the order that costs least, and the rotation makes up for that.
+template <int kBits>
+__device__ inline uint32_t column_of_eight(uint32_t place) {
+  return kBits == 4 ? place / 2 + place % 2 * 4 : place;
+}
+
 template <typename Codes>
 __device__ inline uint4 widen_eight(uint2 codes) {
   if constexpr (Codes::kBits == 4) {
-    return bits_as<uint4>(Codes::widen(codes.x));
+    return bits_as<uint4>(Codes::widen_across(codes.x));
   } else {
     const Pairs<8> low = Codes::widen(codes.x), high = Codes::widen(codes.y);
     return {low.at[0], low.at[1], high.at[0], high.at[1]};

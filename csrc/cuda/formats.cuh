@@ -14,6 +14,7 @@ struct FormatOf {
   using Value = ValueCodes;
   static constexpr bool kQuantized = Key::kBits < 16, kRotated = kRotates;
   static constexpr bool kGathered = false, kWidened = false;
+  static constexpr int kStoredKeyBits = Key::kBits, kStoredValueBits = Value::kBits;
 
   __host__ __device__ static constexpr int bits(bool of_v) {
     return of_v ? Value::kBits : Key::kBits;
@@ -38,9 +39,10 @@ using GatheredPlain = Gathered<Plain>;
 using GatheredFp8 = Gathered<Fp8>;
 
 // Quantised rows that have been copied to scratch in 16 bits (attention/sm90/grid_widener.cuh).
-template <bool kRotates>
-struct Widened : FormatOf<Floats, Floats, kRotates> {
+template <typename Format>
+struct Widened : FormatOf<Floats, Floats, Format::kRotated> {
   static constexpr bool kQuantized = true, kWidened = true;
+  static constexpr int kStoredKeyBits = Format::Key::kBits, kStoredValueBits = Format::Value::kBits;
 };
 
 // Calls visit(T{}, Format{}) with the model's type and the cache's format.

@@ -8,17 +8,6 @@ namespace fd::cuda {
 
 constexpr int kShortestRun = 16;
 
-// The butterflies between values that lie `distance` apart, among a lane's kCount.
-template <int kCount>
-__device__ inline void mix_registers(float* x, int distance) {
-#pragma unroll
-  for (int n = 0; n < kCount; ++n) {
-    if (n & distance) continue;
-    const float low = x[n], high = x[n + distance];
-    x[n] = low + high, x[n + distance] = low - high;
-  }
-}
-
 // kLanes neighbouring lanes hold columns from a multiple of kLongestRun on. They take turns, kOwn
 // columns at a time. The whole warp calls each function.
 template <int kLanes, int kOwn>
@@ -72,6 +61,17 @@ class Hadamard {
       } else if (active) {
         mix_registers<kCount>(x, stride < kOwn ? stride : stride / kLanes);
       }
+    }
+  }
+
+  // The butterflies between values that lie `distance` apart, among a lane's kCount.
+  template <int kCount>
+  __device__ static void mix_registers(float* x, int distance) {
+#pragma unroll
+    for (int n = 0; n < kCount; ++n) {
+      if (n & distance) continue;
+      const float low = x[n], high = x[n + distance];
+      x[n] = low + high, x[n + distance] = low - high;
     }
   }
 

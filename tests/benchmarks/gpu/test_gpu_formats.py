@@ -20,7 +20,15 @@ TARGETS = {  # FP8's time over ours
     "b64x4k": {"int8": 0.92, "k8v4": 1.1, "int4": 1.3},
     "prefill4x4k": dict.fromkeys(BITS, 0.9),
 }
-OTHERS = ["b8x2k", "verify4", "dim64", "dim256", "chunk2k_of_16k"]
+OTHERS = [
+    "b8x2k",
+    "verify4",
+    "dim64",
+    "dim256",
+    "chunk2k_of_16k",
+    "chunk128_of_8k",
+    "prefill32x300",
+]
 
 
 def quantized(layer, cache_format):

@@ -129,7 +129,11 @@ class WarpAttention {
   // In the order that costs least, which the queries share.
   using KeyPairs = Pairs<Format::Key::kBits>;
   __device__ static KeyPairs widen_key(uint32_t codes) {
-    return Format::Key::kBits == 4 ? Format::Key::widen_across(codes) : Format::Key::widen(codes);
+    if constexpr (Format::Key::kBits == 4) {
+      return Format::Key::widen_across(codes);
+    } else {
+      return Format::Key::widen(codes);
+    }
   }
 
   __device__ int own_quarter() const { return first_tile_ / kTiles; }

@@ -80,7 +80,8 @@ class Consumer {
 
       float own[kOwnTiles][4];  // a copy, or wgmma would have to wait for its registers
       memcpy(own, values, sizeof own);
-      if constexpr (kRotated) restore_rows<T>(a_, own, softmax, kUnit);
+      if constexpr (kRotated)
+        restore_rows<T, Shared::Format::kStoredValueBits>(a_, own, softmax, kUnit);
       Piece copy = uniform(piece);
       __builtin_assume(!copy.is_shared_prefix());
       Result<T, kValueDim, kOwnTiles> result(a_, copy, first_row, first_tile, own, softmax);

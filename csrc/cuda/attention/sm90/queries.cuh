@@ -58,7 +58,7 @@ __device__ inline void convert_queries(const AttentionArgs& a, Queries& queries,
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) some[i] = queries.get(first + i);
     if constexpr (kRotated) {
-      rotate_queries<T>(a, some, units);
+      rotate_queries<T, Shared::Format::kStoredKeyBits>(a, some, units);
     } else {
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) {

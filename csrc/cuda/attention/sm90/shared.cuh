@@ -93,8 +93,7 @@ struct HopperShared {
   static constexpr bool kQuantized = Format::kQuantized;
   static constexpr bool kWidensInTile = kQuantized && !Format::kWidened;  // in each tile
   using ForWidened =
-      HopperShared<T, kHeadDim,
-                   std::conditional_t<kWidensInTile, Widened<Format::kRotated>, Format>>;
+      HopperShared<T, kHeadDim, std::conditional_t<kWidensInTile, Widened<Format>, Format>>;
   static constexpr bool kMla = kHeadDim == kMlaHeadDim, kHuge = is_huge(kHeadDim);
   static constexpr int kRows = hopper_rows(kHeadDim, kWidensInTile),
                        kStep = hopper_step_keys(kHeadDim);
