@@ -8,7 +8,7 @@ import pytest
 MLA_DIM, MLA_V_DIM = 576, 512
 HEAD_DIMS = (64, 96, 128, 256, MLA_DIM)
 BLOCK_SIZES = (16, 32, 64, 128, 256)
-WORTHWHILE_SAVING = 12 << 20  # bytes; CUDA reads a shared prefix once only if that saves 8 MiB
+WORTHWHILE_SAVING = 12 << 20  # bytes; CUDA shares no prefix that saves less than 8 MiB
 
 
 @dataclass(frozen=True)

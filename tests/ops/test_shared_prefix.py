@@ -59,7 +59,7 @@ SHARING = {
             (100, 1124),
             (0, 1030),
             (70, 70),
-            *decode(1111, *range(1026, 1034)),  # a GPU seeks it among 16 sequences or more
+            *decode(1111, *range(1026, 1034)),  # an H100 seeks it among 16 sequences or more
         ),
         shared=(((0, 1, 2, 3, 4, 5, *range(7, 16)), 1024),),
         padding=3,

@@ -3,8 +3,6 @@
 Each is many copies of a small one, over the same blocks, so that the reference stays cheap.
 """
 
-from collections import namedtuple
-
 import numpy as np
 import pytest
 
@@ -13,13 +11,10 @@ import fd_ops
 from .batches import Batch, cache_arguments, random_batch
 from .cases import FORMATS, FP8, INTEGER_FORMATS, MLA_DIM, each
 from .checks import assert_matches, assert_same_bits
+from .plans import assert_counters_are_reset, header_of
 from .test_strided_caches import second_layer
 
 pytestmark = pytest.mark.cuda
-
-# As csrc/cuda/attention/common/plan.h lays out a plan's first bytes.
-Header = namedtuple("Header", "num_shared num_wide num_widened num_shares prefix_stride runs")
-PROGRESS = slice(128, 160)
 
 COPIES = 12
 # The long prompts are widened. One sequence is narrow, and few rows read the keys of the next.
@@ -87,10 +82,6 @@ def upload_copies(backend, batch, copies=COPIES):
     return backend.put_all(batch.arguments() | large)
 
 
-def header_of(backend, plan):
-    return Header(*backend.get(plan.buffer[:32]).view(np.int32)[2:])
-
-
 @pytest.fixture
 def attend_widened(backend, kernels):
     """Attention with a plan that must widen some keys, and that has served another layer."""
@@ -105,7 +96,7 @@ def attend_widened(backend, kernels):
         other_layer = {name: 2 * x for name, x in scales.items() if x is not None}
         other = backend.get(fd_ops.attention(**tensors | other_layer, plan=plan))
         out, lse = backend.attend(tensors, plan=plan, out=backend.put(np.full_like(other, np.nan)))
-        assert not backend.get(plan.buffer[PROGRESS]).any()
+        assert_counters_are_reset(backend, plan)
         return out, lse
 
     return attend
@@ -137,7 +128,7 @@ def test_few_long_tiles_of_both_kinds_are_cut(backend, attend_widened, head_dim,
 
 @pytest.mark.sanitize
 def test_beside_a_shared_prefix(backend, attend_widened):
-    batch = random_batch(LONG.but(seqs=(*SEQS, (1, 3000))))
+    batch = random_batch(LONG.but(seqs=(*SEQS, (1, 16_000))))
     out, lse = attend_widened(upload_copies(backend, batch), lambda header: header.num_shared > 0)
     assert_copies_match(batch, out, lse)
 

@@ -52,7 +52,7 @@ struct alignas(16) PlanHeader {
   uint64_t signature;
   // The queue has pieces of shared prefixes, then of wide tiles, then of those with widened keys.
   int num_shared, num_wide, num_widened;
-  int num_shares;  // of the line; the later blocks' first pieces have no rows
+  int mma_shares, hopper_shares;  // of the line, which at most one of the kernels runs
   int prefix_stride;
   int widened_runs;  // in use
 };
@@ -60,9 +60,8 @@ struct alignas(16) PlanHeader {
 // Counters that every launch leaves at 0.
 struct alignas(16) Progress {
   uint32_t mma_cursor, shared_done, blocks_done;  // the mma kernel's queue
-  uint32_t share_cursor, wide_cursor;             // the Hopper kernel's line and queue
+  uint32_t hopper_cursor;                         // the Hopper kernel's (sm90/tickets.cuh)
   uint32_t widening_cursor, widening_done;        // its shares of the keys to widen beforehand
-  uint32_t widened_cursor;                        // and the pieces that read those
 };
 
 struct HeadRange {
@@ -81,6 +80,7 @@ struct alignas(16) Tile {
 
 // How the narrow tiles lie on their line, in steps.
 struct LineShape {
+  bool on_hopper;
   int num_tiles;
   int prefix_rows;  // of one KV head, that have a shared prefix
   int lead;         // what a tile's set-up takes
@@ -126,37 +126,47 @@ struct WideTiles {
   int partial;  // their first row of scratch
 };
 
+// How a kernel runs narrow tiles.
+struct LineSchedule {
+  int limit;         // a sequence with more rows than this is wide
+  Divisor rows;      // of a tile
+  int blocks, step;  // the grid, and the keys of a step
+  Divisor abreast;   // KV heads that take the same share of the line, a block each
+  Divisor heads;     // num_kv_heads over that
+  int shares;        // `blocks` over that
+  int piece_cost;    // in steps
+  float merge_cost;  // of one part
+  // Scratch rows: a run for each block's cut tile. The mma kernel's deterministic segments need one
+  // more for its whole tiles.
+  int run_rows;
+  int head_rows;      // the runs of one of the heads that go abreast
+  bool run_per_unit;  // instead, a run for each tile and KV head, where these are fewer
+};
+
 // What the host decides from shapes and options alone.
 struct Schedule {
-  int narrow_limit;  // a sequence with more rows than this is wide
-  // A tile's rows, the grid, and the keys of a step.
-  int narrow_rows, narrow_blocks, narrow_step;
+  LineSchedule lines[2];  // of the mma kernel and of the Hopper kernel
   int wide_blocks, wide_step;
-  Divisor by_narrow_rows;
-  WideTiles wide[2];      // those that read the cache, and those that read widened keys
-  Divisor abreast;        // KV heads that take the same share of the line, a block each
-  Divisor line_heads;     // num_kv_heads over that
-  int line_blocks;        // and narrow_blocks
-  int narrow_piece_cost;  // in steps
-  bool hopper;            // wide tiles go to the Hopper kernel
-  bool only_hopper;       // and so do the narrow ones
-  bool paired;            // two mma blocks that go abreast make each step's copies together
-  bool plain_copies;      // not paired or padded, and any scales are packed
-  bool any_wide;          // false if the shapes rule them out
-  bool find_shared;       // look for shared prefixes
-  bool many_pieces;       // a second kernel writes the narrow ones
-  int key_bytes;          // of K and V, for one token and every KV head
-  // Scratch rows: a run for each block's cut tile and one for its whole tiles, then those of shared
-  // prefixes, then those of wide tiles.
-  int narrow_run_rows;
-  int line_rows;      // the runs of one of the heads that go abreast
-  bool run_per_unit;  // instead, a run for each tile and KV head, where these are fewer
+  WideTiles wide[2];  // those that read the cache, and those that read widened keys
+  bool hopper;        // wide tiles go to the Hopper kernel
+  bool only_hopper;   // and so do the narrow ones
+  bool either;        // or the planner chooses which kernel runs those
+  bool paired;        // two mma blocks that go abreast make each step's copies together
+  bool plain_copies;  // not paired or padded, and any scales are packed
+  bool any_wide;      // false if the shapes rule them out
+  bool find_shared;   // look for shared prefixes
+  bool many_pieces;   // a second kernel writes the narrow ones
+  int key_bytes;      // of K and V, for one token and every KV head
+  // Scratch rows: those of the line, then those of shared prefixes, then those of wide tiles.
   int shared_partial, shared_rows;
   int max_cut_pieces;   // of each kind of wide tile
   int fold_rows;        // deterministic: instead, each Hopper block has these for its `Fold`
   int max_tile_pieces;  // of one wide tile
   int widened_room;     // the runs that PlanView::widened_scratch holds
   uint64_t signature;
+
+  __host__ __device__ const LineSchedule& mma_line() const { return lines[0]; }
+  __host__ __device__ const LineSchedule& hopper_line() const { return lines[1]; }
 };
 
 struct AttentionArgs : FdAttentionParams {

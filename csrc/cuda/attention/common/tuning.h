@@ -36,20 +36,36 @@ constexpr int hopper_rows(int head_dim, bool widens) {
 }
 
 // Costs, in steps.
-constexpr int kPieceCost = 1;             // to start and finish a piece
-constexpr int kQuantizedPieceCost = 3;    // a narrow one, whose queries are converted too
-constexpr int kNarrowMergesPerStep = 16;  // partial results merged in the time of one step
-constexpr int kWideCutCost = 2;      // to store a cut wide piece's result; merging costs 1 for each
-constexpr int kHopperMergeCost = 2;  // of a tile, and 1 more for each kNarrowMergesPerStep parts
-constexpr int kPlannerCost = 3;      // of its launch, beside MLA's steps
-// A shorter share of the mma kernel saves less than its merge costs.
-constexpr int kMinShareSteps = 4;
+constexpr int kPieceCost = 1;           // to start and finish a piece
+constexpr int kQuantizedPieceCost = 3;  // a narrow one, whose queries are converted too
+constexpr int kHopperPieceCost = 3;     // a wide one, while the tensor cores idle
+constexpr int kNarrowCutCost = 2;       // to store and count a narrow part, and begin to merge
+constexpr int kWideCutCost = 2;         // to store a wide part in the mma kernel
+constexpr int kHopperMergeCost = 1;     // to begin a merge
+constexpr int kPlannerCost = 3;         // of its launch, beside MLA's steps
+// To start and finish a narrow piece of the Hopper kernel, which one consumer does alone. A huge
+// head's steps are longer, but so is storing its rows.
+constexpr int hopper_narrow_piece_cost(int head_dim, bool quantized, int rows) {
+  return is_huge(head_dim) ? 1 + rows / 32 : quantized ? 4 : 3;
+}
+// A merge takes in so many parts in the time of a step. One block of the mma kernel does it all,
+// and can fetch only so many values in that time.
+constexpr int kMergesPerStep = 16;
+constexpr int kMergedValuesPerStep = 12 << 10;
+// A shorter share of the line saves less than its merge costs.
+constexpr int min_share_steps(bool hopper) { return hopper ? 2 : 4; }
 
 // What a cut piece of the Hopper kernel adds, to store its result and merge its share of the tile.
-constexpr float hopper_cut_cost(int v_head_dim) { return 2.f + 1.5f * v_head_dim / 128; }
+constexpr float hopper_cut_cost(int v_head_dim) { return .5f + 2.f * v_head_dim / 128; }
 
-static_assert(kQuantizedPieceCost < kMinShareSteps,
-              "no share of the line may fall wholly on a piece's set-up");
+// A step of the Hopper kernel's line takes this part of a wide one.
+constexpr float narrow_step_cost(int head_dim, bool quantized) {
+  return quantized ? 1.3f : is_huge(head_dim) ? 1.f : 0.8f;
+}
+// Memory gives so many bytes in the time of a wide step.
+constexpr int kBytesPerWideStep = 15 << 18;
+// A line that the mma kernel runs before the wide tiles takes this much more than its reading.
+constexpr int kOwnPhaseCost = 8;
 
 // Beyond this many, a second launch takes less time than one SM needs to write the pieces.
 constexpr int kManyNarrowPieces = 1536;
@@ -78,13 +94,22 @@ constexpr int64_t kMaxWidenedBytes = 256 << 20;
 // A prefix is attended to once if it is this long, and if the batch then reads this much less.
 constexpr int kMinSharedTokens = 256;
 constexpr int kMinSharedSavingBytes = 8 << 20;
-// Beside wide tiles it also costs a second launch, of 5 to 15 microseconds, while each sequence
-// saves 1 or 2 for a prefix of 1,000 tokens. So there it is sought only among this many.
+// Where the Hopper kernel would otherwise do better alone, a prefix is sought only if the block
+// table spans so many bytes.
+constexpr int kMinSharingBytes = 64 << 20;
+// Beside wide tiles the search costs a second launch, so there it is made only among this many.
 constexpr int kMinSharingSeqs = 16;
+// The Hopper kernel's blocks merge together. That wins with so many values in a part, if there
+// are so few tiles that each has many parts.
+constexpr int kLargePartValues = 1280;
+constexpr int kMinPartsForHopper = 4;
+// But it is slower over codes. So those must also be of so few tiles, or of so few keys in all.
+constexpr int kMostLongCodeTiles = 2;
+constexpr int kMostCodeKeys = 128 << 10;
 // The mma kernel reads narrow tiles of codes a tenth faster, which beside wide ones is worth a
 // launch only among this many sequences, and if their keys may take so many bytes.
 constexpr int kMinNarrowCodeSeqs = 8;
-constexpr int64_t kMinNarrowCodeBytes = 64 << 20;
+constexpr int kMinNarrowCodeBytes = 64 << 20;
 // A step that an engine has filled with prefill has at least so many tokens.
 constexpr int kFewestBudgetTokens = 512;
 

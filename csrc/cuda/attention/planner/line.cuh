@@ -10,40 +10,40 @@ class Line {
  public:
   __device__ Line(const AttentionArgs& a, const LineShape& shape)
       : a_(a),
+        schedule_(a.schedule.lines[shape.on_hopper]),
         tiles_(a.view.narrow_tiles),
-        heads_(a.schedule.line_heads.value),
-        blocks_(a.schedule.line_blocks),
-        shift_(log2_of(a.deterministic ? kSegmentTokens : a.schedule.narrow_step)),
+        heads_(schedule_.heads.value),
+        shift_(log2_of(a.deterministic ? kSegmentTokens : schedule_.step)),
         shape_(shape) {}
 
-  // The whole of the planner's block lays the line out.
-  __device__ Line(const AttentionArgs& a, int num_tiles, int prefix_rows)
-      : Line(a, LineShape{num_tiles, prefix_rows}) {
-    shape_.lead = a.schedule.narrow_piece_cost;
+  // The whole of the planner's block lays the line out, for at most `blocks` of the grid.
+  __device__ Line(const AttentionArgs& a, bool on_hopper, int num_tiles, int prefix_rows,
+                  int blocks)
+      : Line(a, LineShape{on_hopper, num_tiles, prefix_rows}) {
+    shape_.lead = schedule_.piece_cost;
     lay_out();
-    const int most = longest(tiles_, shape_.num_tiles, shift_);
-    // Shorter shares than this would take longer to merge than they save.
-    const int fewest = a.schedule.only_hopper ? shape_.lead + 1 : kMinShareSteps;
-    const int least = a.deterministic ? 1 : max(fewest, int(sqrtf(most / kNarrowMergesPerStep)));
-    shape_.share = max(ceil_div(shape_.length, blocks_), int64_t{least});
-    if (units() <= blocks_) try_one_piece_per_block(least);
+    const int shares = max(blocks / schedule_.abreast, 1);
+    const int most = longest(tiles_, shape_.num_tiles, shift_), least = least_share(most);
+    shape_.share = max(ceil_div(shape_.length, shares), int64_t{max(least, shape_.lead + 1)});
+    if (units() <= shares) try_one_piece_per_block(least, shares);
     if (!shape_.padded && shape_.length == int64_t{units()} * (most + shape_.lead))
       try_whole_tiles(most + shape_.lead);
   }
 
   __device__ const LineShape& shape() const { return shape_; }
 
-  __device__ int num_shares() const {
-    return ceil_div(shape_.length, shape_.share) * a_.schedule.abreast.value;
+  // Those with a share. The others' first pieces have no rows.
+  __device__ int busy_blocks() const {
+    return ceil_div(shape_.length, shape_.share) * schedule_.abreast.value;
   }
 
   // Takes a grid of any size.
   __device__ void write_pieces() const {
     const int threads = gridDim.x * blockDim.x;
-    const Divisor &abreast = a_.schedule.abreast, &heads = a_.schedule.line_heads;
-    const int count = (blocks_ + units()) * abreast.value;
+    const Divisor &abreast = schedule_.abreast, &heads = schedule_.heads;
+    const int count = (schedule_.shares + units()) * abreast.value;
     for (int i = blockIdx.x * blockDim.x + threadIdx.x; i < count; i += threads) {
-      const int place = i / abreast, unit = place - blocks_;
+      const int place = i / abreast, unit = place - schedule_.shares;
       Piece piece = unit < 0 ? first_of_block(place) : cut(unit / heads, unit % heads, 0);
       move_aside(piece, i % abreast);
       a_.view.narrow[i] = piece;
@@ -56,7 +56,7 @@ class Line {
   __device__ void move_aside(Piece& piece, int heads) const {
     piece.kv_head += heads;
     piece.next += piece.next < 0 ? 0 : heads;
-    piece.partial += heads * a_.schedule.line_rows;
+    piece.partial += heads * schedule_.head_rows;
     piece.prefix_partial += heads * shape_.prefix_rows;
   }
 
@@ -76,16 +76,24 @@ class Line {
         [&](int i, int64_t start) { tiles_[i].start = start; });
   }
 
+  // Shorter shares of a tile of `steps` would take longer to merge than they save.
+  __device__ int least_share(int steps) const {
+    if (a_.deterministic) return 1;
+    const int least =
+        max(min_share_steps(shape_.on_hopper), int(sqrtf(steps * schedule_.merge_cost) + .5f));
+    return steps <= least + kNarrowCutCost ? steps : least;
+  }
+
   // In a small batch a block's second piece costs more than a slightly longer share. Each warp
   // tries one length.
-  __device__ void try_one_piece_per_block(int least) {
-    const int shortest = max(least, int(ceil_div(shape_.length - units() * shape_.lead, blocks_)));
+  __device__ void try_one_piece_per_block(int least, int shares) {
+    const int shortest = max(least, int(ceil_div(shape_.length - units() * shape_.lead, shares)));
     const int share = shortest + threadIdx.x / 32 * (1 + shortest / 256);
     int pieces = 0;
     for (int i = lane_id(); i < shape_.num_tiles; i += 32) {
       pieces += ceil_div(steps_of(tiles_[i], shift_), share);
     }
-    const bool fits = __reduce_add_sync(kAllLanes, pieces) * heads_ <= blocks_;
+    const bool fits = __reduce_add_sync(kAllLanes, pieces) * heads_ <= shares;
     const uint32_t best = block_min(fits ? share : UINT32_MAX);
     if (best > shape_.share + shape_.share / 16 + 2 * shape_.lead) return;
     shape_.share = best;
@@ -117,21 +125,21 @@ class Line {
     block = max(block, first);
     const int from = max(block * shape_.share - begin, int64_t{0});
     const int to = min((block + 1) * shape_.share - begin, int64_t{steps});
-    const int abreast = a_.schedule.abreast.value;
+    const int abreast = schedule_.abreast.value;
     Piece piece = piece_of(tile, kv_head * abreast, shift_, from, to);
 
     const int following = tile_index * heads_ + kv_head + 1;
     if (following < units() && begin + span(tile) < (block + 1) * shape_.share) {
-      piece.next = (blocks_ + following) * abreast;
+      piece.next = (schedule_.shares + following) * abreast;
     }
     // At most one cut tile starts in a block, so that block names its scratch.
     piece.index = a_.deterministic ? from : block - first;
-    const bool folded = a_.schedule.only_hopper && first == last;
+    const bool folded = shape_.on_hopper && first == last;
     piece.count = a_.deterministic && !folded ? steps : last - first + 1;
-    const int run = a_.schedule.run_per_unit ? following - 1
-                    : first < last           ? first
-                                             : blocks_ + first;
-    piece.partial = run * a_.schedule.narrow_run_rows;
+    const int run = schedule_.run_per_unit ? following - 1
+                    : first < last         ? first
+                                           : schedule_.shares + first;
+    piece.partial = run * schedule_.run_rows;
     piece.partial_stride = tile.num_rows;
     piece.prefix_count = from == 0 ? tile.prefix_count : 0;
     piece.prefix_partial = a_.schedule.shared_partial + piece.kv_head * shape_.prefix_rows +
@@ -140,8 +148,9 @@ class Line {
   }
 
   const AttentionArgs& a_;
+  const LineSchedule& schedule_;
   Tile* tiles_;
-  int heads_, blocks_, shift_;
+  int heads_, shift_;
   LineShape shape_;
 };
 

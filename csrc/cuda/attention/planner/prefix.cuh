@@ -14,8 +14,8 @@ class SharedPrefixes {
     int rows = 0;  // of one KV head, over every group
   };
 
-  // Queues the prefixes' pieces.
-  __device__ Summary plan(const AttentionArgs& a, const Batch& batch) {
+  // Queues the prefixes' pieces, if the batch then reads `least_saving` bytes less.
+  __device__ Summary plan(const AttentionArgs& a, const Batch& batch, float least_saving) {
     const int seq = threadIdx.x;
     leader_[seq] = -1;
     if (!a.schedule.find_shared) return {};
@@ -28,7 +28,7 @@ class SharedPrefixes {
     elect_leaders(a, depth, old_blocks);
     const int num_seqs = min(batch.size(), kPlannerThreads);
     compare_with_leaders(a, num_seqs);
-    return queue_groups(a, num_seqs, s, depth);
+    return queue_groups(a, num_seqs, s, depth, least_saving);
   }
 
   // Leaves the keys of a shared prefix out of a narrow tile.
@@ -118,7 +118,7 @@ class SharedPrefixes {
   }
 
   __device__ Summary queue_groups(const AttentionArgs& a, int num_seqs, const Batch::Sequence& s,
-                                  int depth) {
+                                  int depth, float least_saving) {
     const int seq = threadIdx.x, leader = leader_[seq];
     const bool member = leader >= 0 && common_[seq] >= depth;
     if (member) {
@@ -132,7 +132,7 @@ class SharedPrefixes {
     const int64_t saved_keys = scan(
         num_seqs, [&](int) { return leads ? int64_t{own.count - 1} * own.keys : 0; },
         [](int, int64_t) {});
-    const bool worthwhile = saved_keys * a.schedule.key_bytes >= kMinSharedSavingBytes;
+    const bool worthwhile = saved_keys * a.schedule.key_bytes >= least_saving;
     const bool stays = worthwhile && member && groups_[leader].count > 1;
     if (!stays) leader_[seq] = -1;
     if (!worthwhile) return {};
@@ -159,9 +159,9 @@ class SharedPrefixes {
     // Scratch is [piece][KV head][row of any group].
     const Schedule& schedule = a.schedule;
     const int all_rows = int(totals) * a.group, stride = all_rows * a.cache.num_kv_heads;
-    const Queue queue(a, totals >> 32, schedule.narrow_blocks, schedule.narrow_step,
+    const Queue queue(a, totals >> 32, schedule.mma_line().blocks, schedule.mma_line().step,
                       min(schedule.shared_rows / stride, kMaxMmaPieces),
-                      kCutWaves * schedule.narrow_blocks, /*hopper=*/false);
+                      kCutWaves * schedule.mma_line().blocks, /*hopper=*/false);
     if (leads) own.count = queue.count_for(whole);
     const int num_pieces = queue.write_pieces(0, [&](Piece& piece, int) {
       piece.partial = schedule.shared_partial + piece.kv_head * all_rows + piece.q_begin * a.group +

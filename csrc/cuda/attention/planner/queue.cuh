@@ -2,19 +2,24 @@
 // every block busy.
 #pragma once
 
-#include "cuda/attention/planner/tools.cuh"
+#include "cuda/attention/planner/estimate.cuh"
 
 namespace fd::cuda {
 
 // The tiles are PlanView::queue_tiles.
 class Queue {
  public:
-  // At most `max_count` pieces to a tile, and `max_cut` pieces of cut tiles in all.
+  // At most `max_count` pieces to a tile, and `max_cut` pieces of cut tiles in all. `line` is what
+  // else the `blocks` have to do.
   __device__ Queue(const AttentionArgs& a, int num_tiles, int blocks, int step, int max_count,
-                   int max_cut, bool hopper)
+                   int max_cut, bool hopper, LineLoad line = LineLoad::none())
       : a_(a), tiles_(a.view.queue_tiles), num_tiles_(num_tiles), shift_(log2_of(step)) {
     const int most = piece_steps_ = longest(tiles_, num_tiles_, shift_);
-    if (num_tiles > blocks && total_steps() >= int64_t{kUncutWaves} * blocks * most) return;
+    const int64_t steps = num_tiles > blocks ? total_steps() : 0;
+    if (steps >= int64_t{kUncutWaves} * blocks * most) {
+      line_blocks_ = divide_blocks(blocks, {0, float(steps), 0.f, 0.f}, line).line_blocks;
+      return;
+    }
     // Each warp tries one count: 1 to 16, then evenly up to the one that fills the grid.
     static_assert(kPlannerThreads / 32 == 32);
     const int largest = max(32, min(max_count, blocks / (num_tiles * a.cache.num_kv_heads)));
@@ -23,15 +28,16 @@ class Queue {
     };
     const int warp = threadIdx.x / 32, count = count_of(warp);
     piece_steps_ = ceil_div(most, count);
-    const float merge = count == 1 ? 0.f
-                        : hopper   ? kHopperMergeCost + float(count) / kNarrowMergesPerStep
-                                   : count;
-    const float cut_cost = hopper ? hopper_cut_cost(value_dim(a.kernel_dim)) : kWideCutCost;
-    const float time = count <= max_count ? estimate(blocks, max_cut, cut_cost) + merge : INFINITY;
-    // Positive floats order as their bits do; the lowest five give way to the warp.
-    const int best = block_min((__float_as_uint(time) & ~31u) | warp) % 32;
+    const WideCosts costs(hopper, value_dim(a.kernel_dim));
+    const Division own = divide_blocks(blocks, load(costs, count <= max_count ? max_cut : 0), line);
+    __shared__ int line_blocks[32];
+    if (lane_id() == 0) line_blocks[warp] = own.line_blocks;
+    const int best = block_min(ranked(own.time + costs.merge(count), warp)) % 32;
     piece_steps_ = ceil_div(most, count_of(best));
+    line_blocks_ = line_blocks[best];
   }
+
+  __device__ int line_blocks() const { return line_blocks_; }
 
   __device__ int count_for(const Tile& tile) const {
     return ceil_div(steps_of(tile, shift_), piece_steps_);
@@ -74,27 +80,31 @@ class Queue {
     return sum_over(num_tiles_, steps);
   }
 
-  // The queue's time, in steps, with pieces of at most piece_steps_.
-  __device__ float estimate(int blocks, int max_cut, float cut_cost) const {
+  // With pieces of at most piece_steps_. Over `max_cut` pieces of cut tiles rule that out.
+  __device__ QueueLoad load(const WideCosts& costs, int max_cut) const {
     int64_t pieces = 0, cut = 0;
     float steps = 0.f;
+    float shortest = INFINITY;
     for (int i = lane_id(); i < num_tiles_; i += 32) {
       const int own = count_for(tiles_[i]), heads = tiles_[i].heads.count;
       pieces += int64_t{own} * heads;
       cut += own > 1 ? int64_t{own} * heads : 0;
       steps += float(steps_of(tiles_[i], shift_)) * heads;
+      shortest =
+          fminf(shortest, __fdividef(steps_of(tiles_[i], shift_), own) + (own > 1) * costs.cut);
     }
     for (int lanes = 16; lanes > 0; lanes /= 2) steps += __shfl_xor_sync(kAllLanes, steps, lanes);
     pieces = warp_sum(pieces), cut = warp_sum(cut);
-    if (cut > max_cut) return INFINITY;
-    const float waves = ceil_div(int(pieces), blocks);
-    const float mean = (steps + cut * cut_cost) / pieces + kPieceCost;
-    return fmaxf(piece_steps_ + kPieceCost, waves * mean);
+    return {int(pieces), steps + pieces * costs.piece + cut * costs.cut,
+            __uint_as_float(__reduce_min_sync(kAllLanes, __float_as_uint(shortest))) + costs.piece,
+            cut > max_cut
+                ? INFINITY
+                : piece_steps_ + costs.piece + (cut > 0 && costs.hopper ? costs.cut : 0.f)};
   }
 
   const AttentionArgs& a_;
   Tile* tiles_;
-  int num_tiles_, shift_, piece_steps_;
+  int num_tiles_, shift_, piece_steps_, line_blocks_;
 };
 
 }  // namespace fd::cuda

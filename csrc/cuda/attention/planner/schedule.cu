@@ -48,7 +48,7 @@ uint64_t signature_of(const AttentionArgs& a) {
         a.cache.block_size, int{a.cache.format}, a.sequences.num_seqs, a.sequences.table_width,
         int{a.cu_seqlens_q != nullptr}, a.window_left, a.window_right, a.chunk_size,
         int{a.tree_mask != nullptr}, a.deterministic, int{a.schedule.hopper},
-        int{a.schedule.find_shared}, a.schedule.narrow_blocks}) {
+        int{a.schedule.find_shared}, a.schedule.mma_line().blocks, int{a.schedule.only_hopper}}) {
     hash = (hash ^ static_cast<uint32_t>(field)) * 0x100000001b3;
   }
   return hash;
@@ -63,20 +63,68 @@ int kernel_dim_for(const FdCache& cache) {
   fail(FD_INVALID_ARGUMENT, "the CUDA kernels lack a head_dim of ", cache.head_dim);
 }
 
+// In one part of a cut tile of the mma kernel, if the sequences have equally many rows.
+int part_values(const AttentionArgs& a, const Bounds& most) {
+  const int64_t rows = most.rows / std::max(a.sequences.num_seqs, 1);
+  return std::min<int64_t>(rows, kNarrowRows) * value_dim(a.kernel_dim);
+}
+
+// Whether the lengths on the device can make the batch read so many bytes.
+bool may_read(const AttentionArgs& a, const Bounds& most, int bytes) {
+  return a.sequences.num_seqs * std::min<int64_t>(most.keys, a.reach_left) >=
+         bytes / a.schedule.key_bytes;
+}
+
+// Whether the one block that merges a tile in the mma kernel would set the time.
+bool merges_slowly(const AttentionArgs& a, const Bounds& most, int num_sms) {
+  const int64_t tiles = int64_t{a.sequences.num_seqs} * a.cache.num_kv_heads;
+  if (part_values(a, most) < kLargePartValues || tiles * kMinPartsForHopper > num_sms) return false;
+  return !a.quantized || tiles <= kMostLongCodeTiles || tiles * most.keys <= kMostCodeKeys;
+}
+
 // One launch beats two. But only the mma kernel shares prefixes, and it widens few rows of codes
 // faster: twice as fast with huge heads.
-bool hopper_takes_narrow_tiles(const AttentionArgs& a, const Bounds& most, bool may_share) {
-  if (a.group > kNarrowRows) return true;
-  if (is_huge(a.kernel_dim)) return !a.quantized;
-  if (a.deterministic) return true;  // decode must multiply as prefill does
+bool hopper_takes_narrow_tiles(const AttentionArgs& a, const Bounds& most, bool may_share,
+                               int num_sms) {
+  const bool huge = is_huge(a.kernel_dim);
+  if (a.group > kNarrowRows || (huge && !a.quantized)) return true;
+  if (a.deterministic) return !huge;  // decode must multiply as prefill does
   const int seqs = std::max(a.sequences.num_seqs, 1);
-  if (most.rows <= int64_t{kNarrowRows} * seqs) return false;
+  const bool may_save = may_share && seqs > 2 && may_read(a, most, kMinSharingBytes);
+  if (huge || most.rows <= int64_t{kNarrowRows} * seqs)
+    return !may_save && merges_slowly(a, most, num_sms);
   // If each sequence verifies as many drafts, none is narrow.
   const bool likely_drafts = a.num_tokens % seqs == 0 && a.num_tokens < kFewestBudgetTokens;
   if (likely_drafts && (!a.quantized || a.num_tokens / seqs <= kMostDraftTokens)) return true;
-  const bool many_codes = a.quantized && seqs >= kMinNarrowCodeSeqs &&
-                          seqs * most.keys >= kMinNarrowCodeBytes / a.schedule.key_bytes;
-  return !many_codes && (!may_share || seqs < kMinSharingSeqs);
+  const bool many_codes =
+      a.quantized && seqs >= kMinNarrowCodeSeqs && may_read(a, most, kMinNarrowCodeBytes);
+  return !many_codes && (!may_save || seqs < kMinSharingSeqs);
+}
+
+LineSchedule line_of(const AttentionArgs& a, int rows, int blocks, int step, int piece_cost,
+                     float merge_cost) {
+  const int abreast = std::gcd(a.cache.num_kv_heads, blocks);
+  return {rows,
+          Divisor::of(rows),
+          blocks,
+          step,
+          Divisor::of(abreast),
+          Divisor::of(a.cache.num_kv_heads / abreast),
+          blocks / abreast,
+          a.deterministic ? 0 : piece_cost,  // its steps are whole segments
+          std::max(merge_cost, 1.f / kMergesPerStep)};
+}
+
+void describe_lines(AttentionArgs& a, const Bounds& most, const DeviceInfo& device) {
+  const int mma_blocks = std::max(1, device.shared_bytes_per_sm / (kMmaSharedBytes + 1024));
+  a.schedule.lines[0] = line_of(a, kNarrowRows, device.num_sms * mma_blocks,
+                                mma_step_keys(a.kernel_dim, kFormats[a.cache.format].bits),
+                                a.quantized ? kQuantizedPieceCost : kPieceCost,
+                                float(part_values(a, most)) / kMergedValuesPerStep);
+  const int piece_cost =
+      hopper_narrow_piece_cost(a.kernel_dim, a.quantized, std::min(a.group, kWarpgroupRows));
+  a.schedule.lines[1] =
+      line_of(a, kWarpgroupRows, device.num_sms, hopper_step_keys(a.kernel_dim), piece_cost, 0.f);
 }
 
 void choose_kernels(AttentionArgs& a, const Bounds& most, const DeviceInfo& device) {
@@ -89,42 +137,25 @@ void choose_kernels(AttentionArgs& a, const Bounds& most, const DeviceInfo& devi
   const bool may_share = !a.deterministic && !huge && a.window_left < 0 && a.chunk_size == 0 &&
                          !a.alibi_slopes && a.sequences.num_seqs > 1 &&
                          most.keys > kMinSharedTokens;
-  s.only_hopper = s.hopper && hopper_takes_narrow_tiles(a, most, may_share);
+  s.only_hopper = s.hopper && hopper_takes_narrow_tiles(a, most, may_share, device.num_sms);
   s.find_shared = may_share && a.group <= kNarrowRows && !s.only_hopper;
-  if (s.only_hopper) {
-    s.narrow_rows = kWarpgroupRows;
-    s.narrow_blocks = device.num_sms;
-    s.narrow_step = hopper_step_keys(head_dim);
-    s.narrow_piece_cost =
-        kPieceCost + kWideCutCost * std::min(a.group, kWarpgroupRows) / kWarpgroupRows;
-  } else {
-    s.narrow_rows = kNarrowRows;
-    s.narrow_blocks =
-        device.num_sms * std::max(1, device.shared_bytes_per_sm / (kMmaSharedBytes + 1024));
-    s.narrow_step = mma_step_keys(head_dim, kFormats[a.cache.format].bits);
-    s.narrow_piece_cost = quantized ? kQuantizedPieceCost : kPieceCost;
-  }
-  if (a.deterministic) s.narrow_piece_cost = 0;  // its steps are whole segments
-  const int abreast = std::gcd(a.cache.num_kv_heads, s.narrow_blocks);
-  s.abreast = Divisor::of(abreast);
-  s.line_heads = Divisor::of(a.cache.num_kv_heads / abreast);
-  s.line_blocks = s.narrow_blocks / abreast;
+  const LineSchedule& mma = s.mma_line();
   // Memory is slow to give less than 256 bytes at a time, unless the next head's follow at once.
-  const int row = row_bytes(a.cache);
-  s.paired =
-      s.hopper && abreast % 2 == 0 && row < 256 && a.cache.k.head_stride < a.cache.k.token_stride;
+  s.paired = s.hopper && mma.abreast.value % 2 == 0 && row_bytes(a.cache) < 256 &&
+             a.cache.k.head_stride < a.cache.k.token_stride;
   s.plain_copies = !s.paired && !a.padded && a.packed_scales;
   // Huge heads fill a warp's registers, so the mma kernel has no wide form for them. Deterministic
   // wide tiles are never cut, so there must be enough of them to keep the card busy.
   const bool few = most.rows * a.cache.num_kv_heads <= kWarpgroupRows * device.num_sms;
   const bool all_narrow = a.deterministic ? few || !s.only_hopper : huge && !s.hopper;
-  s.narrow_limit = all_narrow ? INT_MAX : s.narrow_rows;
-  s.any_wide = most.seq_rows > s.narrow_limit;
+  int& limit = s.lines[s.only_hopper].limit;
+  if (all_narrow) limit = INT_MAX;
+  s.any_wide = most.seq_rows > limit;
+  s.either = s.hopper && !s.only_hopper && s.any_wide && !huge;
   s.wide[0].rows = Divisor::of(s.hopper ? hopper_rows(head_dim, quantized) : kMmaWideRows);
   s.wide[1].rows = Divisor::of(hopper_rows(head_dim, false));
-  s.by_narrow_rows = Divisor::of(s.narrow_rows);
-  s.wide_blocks = s.hopper ? device.num_sms : s.narrow_blocks;
-  s.wide_step = s.hopper ? hopper_step_keys(head_dim) : s.narrow_step;
+  s.wide_blocks = s.lines[s.hopper].blocks;
+  s.wide_step = s.lines[s.hopper].step;
   s.max_tile_pieces = a.deterministic ? 1 : s.hopper ? s.wide_blocks : kMaxMmaPieces;
 }
 
@@ -139,20 +170,30 @@ int room_for_widened_runs(const AttentionArgs& a, const Bounds& most) {
   return std::min(std::min(keys / kRunTokens, room) * a.cache.num_kv_heads, room);
 }
 
+// Gives a line its runs of scratch rows, and returns how many rows they have.
+int64_t divide_line_scratch(AttentionArgs& a, const Bounds& most, bool hopper) {
+  LineSchedule& line = a.schedule.lines[hopper];
+  const int64_t run = (a.deterministic ? ceil_div(most.keys, kSegmentTokens) : 2) *
+                      std::min<int64_t>(line.rows.value, most.seq_rows);
+  const int64_t units = most.tiles(line.rows.value) * a.cache.num_kv_heads;
+  const int64_t runs = (a.deterministic && !hopper ? 2 : 1) * line.blocks;
+  line.run_per_unit = a.deterministic && units < runs;
+  const int64_t rows = run * (line.run_per_unit ? units : runs);
+  line.run_rows = run;
+  line.head_rows = rows / line.abreast.value;
+  return rows;
+}
+
 // Divides the scratch rows, and returns how many there are.
 int64_t divide_scratch(AttentionArgs& a, const Bounds& most) {
   Schedule& s = a.schedule;
   const int64_t heads = a.cache.num_kv_heads;
-  const int64_t run = (a.deterministic ? ceil_div(most.keys, kSegmentTokens) : 2) *
-                      std::min<int64_t>(s.narrow_rows, most.seq_rows);
-  const int64_t units = most.tiles(s.narrow_rows) * heads;
-  const int64_t runs = (a.deterministic && !s.only_hopper ? 2 : 1) * s.narrow_blocks;
-  s.run_per_unit = a.deterministic && units < runs;
-  const int64_t narrow = run * (s.run_per_unit ? units : runs);
+  const int64_t narrow = std::max(divide_line_scratch(a, most, s.only_hopper),
+                                  s.either ? divide_line_scratch(a, most, true) : 0);
   const int64_t narrow_rows = heads * std::min(most.rows, most.seqs * kNarrowRows);
   const int64_t shared = s.find_shared
-                             ? std::clamp<int64_t>(2 * s.narrow_blocks * kMmaWideRows, narrow_rows,
-                                                   narrow_rows * kMaxMmaPieces)
+                             ? std::clamp<int64_t>(2 * s.mma_line().blocks * kMmaWideRows,
+                                                   narrow_rows, narrow_rows * kMaxMmaPieces)
                              : 0;
   s.max_cut_pieces =
       !s.any_wide || a.deterministic
@@ -161,14 +202,13 @@ int64_t divide_scratch(AttentionArgs& a, const Bounds& most) {
                               most.tiles(s.wide[0].rows.value) * heads * s.max_tile_pieces);
   const int kinds = s.widened_room > 0 ? 2 : 1;
   const int64_t most_rows = s.wide[kinds - 1].rows.value;
-  s.fold_rows = a.deterministic && s.only_hopper ? std::min(most_rows, most.seq_rows) : 0;
+  s.fold_rows =
+      a.deterministic && s.only_hopper ? std::min(most_rows, ceil_div(most.seq_rows, 16) * 16) : 0;
   const int64_t wide = s.max_cut_pieces * most_rows + int64_t{s.wide_blocks} * s.fold_rows;
   const int64_t total = narrow + shared + kinds * wide;
   require(total <= INT_MAX / kCountersPerTile && most.rows * heads <= INT_MAX / 2,
           "the batch is too large for one call: ", a.num_tokens, " tokens of ", a.num_heads,
           " heads, and up to ", most.keys, " keys in a row of block_table");
-  s.narrow_run_rows = run;
-  s.line_rows = narrow / s.abreast.value;
   s.shared_partial = narrow;
   s.shared_rows = shared;
   s.wide[0].partial = narrow + shared;
@@ -179,7 +219,8 @@ int64_t divide_scratch(AttentionArgs& a, const Bounds& most) {
 int64_t lay_out(AttentionArgs& a, const Bounds& most, int64_t scratch_rows) {
   Schedule& s = a.schedule;
   const int64_t heads = a.cache.num_kv_heads;
-  const int64_t narrow_tiles = s.narrow_limit == INT_MAX ? most.tiles(s.narrow_rows) : most.seqs;
+  const LineSchedule& line = s.lines[s.only_hopper];  // with `either`, the one with more blocks
+  const int64_t narrow_tiles = line.limit == INT_MAX ? most.tiles(line.rows.value) : most.seqs;
   const int64_t wide_tiles = s.any_wide ? most.tiles(s.wide[0].rows.value) : 0;
   const int64_t shared_tiles = s.find_shared ? most.seqs : 0;
   s.many_pieces = narrow_tiles * heads > kManyNarrowPieces;
@@ -193,9 +234,9 @@ int64_t lay_out(AttentionArgs& a, const Bounds& most, int64_t scratch_rows) {
   PlanView& v = a.view;
   place(v.header, 1);
   place(v.progress, 1);
-  place(v.narrow, s.narrow_blocks + narrow_tiles * heads);
+  place(v.narrow, line.blocks + narrow_tiles * heads);
   place(v.queue, (wide_tiles + shared_tiles) * heads + 2 * s.max_cut_pieces +
-                     (s.find_shared ? kCutWaves * s.narrow_blocks : 0));
+                     (s.find_shared ? kCutWaves * line.blocks : 0));
   place(v.shared_tokens, s.find_shared ? a.num_tokens : 0);
   place(v.seq_lens, most.seqs);
   place(v.q_offsets, most.seqs);
@@ -233,6 +274,7 @@ int64_t make_schedule(AttentionArgs& a) {
   a.kernel_dim = kernel_dim_for(a.cache);
   a.padded = a.cache.head_dim < a.kernel_dim || a.v_head_dim < value_dim(a.kernel_dim);
   const Bounds most(a);
+  describe_lines(a, most, device);
   choose_kernels(a, most, device);
   a.schedule.widened_room = room_for_widened_runs(a, most);
   a.schedule.signature = signature_of(a);

@@ -4,6 +4,7 @@
 #include <climits>
 
 #include "cuda/attention/common/plan.h"
+#include "cuda/attention/common/reach.cuh"
 #include "cuda/attention/common/tuning.h"
 #include "cuda/numeric.cuh"
 
@@ -126,6 +127,16 @@ class Batch {
   const AttentionArgs& a_;
   bool offsets_valid_;
 };
+
+// Rows [row_begin, row_begin + num_rows) of a sequence, and the keys that any of them sees.
+__device__ inline Tile tile_of(const AttentionArgs& a, int seq, const Batch::Sequence& s,
+                               int row_begin, int num_rows) {
+  // A node of a tree may stand at any new position.
+  const int older = s.seq_len - s.q_len, last = older + (row_begin + num_rows - 1) / a.by_group;
+  const int begin = reach_begin(a, a.tree_mask ? older : older + row_begin / a.by_group);
+  const int end = a.tree_mask ? s.seq_len : min(s.seq_len, reach_end(a, last));
+  return {seq, s.q_begin, s.q_len, s.seq_len, row_begin, num_rows, begin, max(begin, end)};
+}
 
 __device__ inline int log2_of(int power_of_two) { return __ffs(power_of_two) - 1; }
 

@@ -211,7 +211,7 @@ __global__ void __launch_bounds__(kMmaThreads, 2)
     if (__builtin_expect(queued > 0, false)) block.run_queue(queued);
   }
   __syncthreads();  // the ring takes over the shared memory
-  block.run_share(first.get(), header);
+  if (header.mma_shares > 0) block.run_share(first.get(), header);
   if (header.num_shared == 0) return;
   __syncthreads();
   if (threadIdx.x == 0 && arrive(&a.view.progress->blocks_done, gridDim.x) == gridDim.x - 1) {
@@ -222,7 +222,7 @@ __global__ void __launch_bounds__(kMmaThreads, 2)
 template <typename T, int kHeadDim, typename Format>
 void launch_mma(const AttentionArgs& a) {
   constexpr int kBytes = MmaBlock<T, kHeadDim, Format, false>::kSharedBytes;
-  const Grid grid(a.schedule.narrow_blocks, a.schedule.paired ? 2 : 1);
+  const Grid grid(a.schedule.mma_line().blocks, a.schedule.paired ? 2 : 1);
   // Converting codes leaves a warp so little time that it feels even the code that it jumps over.
   if constexpr (Format::kQuantized) {
     if (!a.tree_mask && !a.biased && !a.padded)

@@ -16,11 +16,11 @@ __device__ __forceinline__ void leave() {
   end_thread();
 }
 
-// Gives each warpgroup its role and the registers for it, and runs the block's shares of the line
-// and `pieces` of the queue. It returns only if more() then holds, with the registers as they were.
+// Gives each warpgroup its role and the registers for it, and runs a phase's pieces. It returns
+// only if more() then holds, with the registers as they were.
 template <typename Shared, typename More>
 __device__ __forceinline__ void run_pieces(const AttentionArgs& a, const CacheMaps& maps,
-                                           Shared& shared, PieceRange pieces, More more) {
+                                           Shared& shared, More more) {
   const auto meet = [] {
     fence_async_proxy();
     sync_at<Shared::kThreads>(kPhaseBarrier);
@@ -28,7 +28,7 @@ __device__ __forceinline__ void run_pieces(const AttentionArgs& a, const CacheMa
   const int warpgroup = warp_id() / 4;
   if (warpgroup == 0) {
     shrink_registers<Shared::kProducerRegisters>();
-    Producer<Shared>(a, maps, shared).run(pieces);
+    Producer<Shared>(a, maps, shared).run();
     if (!more()) leave();
     meet(), grow_registers<Shared::kLaunchRegisters>();
   } else if (Shared::kWarpgroups == 1 + Shared::kConsumers || warpgroup <= Shared::kConsumers) {
@@ -51,24 +51,26 @@ __device__ __forceinline__ void run_phases(const AttentionArgs& a, const CacheMa
   constexpr bool kMayWiden = Shared::kWidensInTile && !Shared::Format::kGathered;
   if constexpr (kMayWiden) {
     if (__builtin_expect(header.num_widened > 0, false)) {
-      if (threadIdx.x == 0)
-        shared.later = {header.num_shared + header.num_wide, header.num_widened};
+      if (threadIdx.x == 0) shared.any_widened = true;
       GridWidener<Shared>(a).run(header.widened_runs, shared.widening_share);
     }
   }
-  const auto any_later = [&] { return kMayWiden && shared.later.count > 0; };
-  if (header.num_wide > 0 || (a.schedule.only_hopper && header.num_shares > 0)) {
-    run_pieces(a, maps, shared, {header.num_shared, header.num_wide}, any_later);
+  const auto any_later = [&] { return kMayWiden && shared.any_widened; };
+  if (header.num_wide > 0 || header.hopper_shares > 0) {
+    run_pieces(a, maps, shared, any_later);
   } else if (!any_later()) {
     leave();
   }
   if constexpr (kMayWiden) {
-    const PieceRange later = uniform(shared.later);
     auto& rebuilt = reinterpret_cast<typename Shared::ForWidened&>(shared);
     __syncthreads();
-    if (threadIdx.x == 0) shared.close(), rebuilt.open();
+    if (threadIdx.x == 0) {
+      const Tickets tickets = shared.tickets;
+      shared.close(), rebuilt.open();
+      rebuilt.tickets = tickets;
+    }
     __syncthreads();
-    run_pieces(a, maps, rebuilt, later, [] { return false; });
+    run_pieces(a, maps, rebuilt, [] { return false; });
   }
 }
 
@@ -92,11 +94,10 @@ __global__ void __launch_bounds__(Shared::kThreads, 1)
   if (alone) wait_for_predecessor();
   let_successor_start();
 
-  // Asked for before the header, so that the two answers come together.
-  const uint32_t answer = alone && threadIdx.x == 0 ? ask_for_share(a) : 0;
+  // Drawn before the header is read, so that the two answers come together.
+  const uint32_t ticket = threadIdx.x == 0 ? Tickets::draw(a) : 0;
   const PlanHeader header = Coming(a.view.header, 0).get();
-  const int num_shares = header.signature == a.schedule.signature ? header.num_shares : 0;
-  if (threadIdx.x == 0) shared.share = alone ? share_from(a, answer, num_shares) : kNoShare;
+  if (threadIdx.x == 0) shared.tickets = Tickets(a, header, ticket);
   accept_plan(a, header) ? run_phases(a, maps, shared, header) : leave();
 }
 

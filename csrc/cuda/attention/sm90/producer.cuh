@@ -6,30 +6,15 @@
 
 namespace fd::cuda {
 
-// The line's shares go to whichever blocks are running, which may not be all of them (merge.cuh).
-// Every block asks until it gets none. It first asks before it knows how many there are, so the
-// cursor cannot wrap by itself, and the last answer sets it back.
-constexpr int kNoShare = -1, kMustAsk = -2;
-
-__device__ inline uint32_t ask_for_share(const AttentionArgs& a) {
-  // A plain addition would be shared among the warp, which then waits for the answer.
-  return atomicInc(&a.view.progress->share_cursor, INT32_MAX);
-}
-
-__device__ inline int share_from(const AttentionArgs& a, uint32_t answer, uint32_t num_shares) {
-  if (answer == num_shares + gridDim.x - 1) a.view.progress->share_cursor = 0;
-  return answer < num_shares ? int(answer) : kNoShare;
-}
-
 template <typename Shared>
 class Producer {
  public:
   __device__ Producer(const AttentionArgs& a, const CacheMaps& maps, Shared& shared)
       : a_(a), maps_(maps), shared_(shared), warp_(warp_id()) {}
 
-  __device__ void run(PieceRange pieces) {
+  __device__ void run() {
     for (;; ++piece_use_) {
-      if (thread_ == 0) take_piece(pieces);
+      if (thread_ == 0) take_piece();
       sync_at<kWarpgroup>(kProducerBarrier);
       const Piece piece = uniform(shared_.piece(piece_use_));
       if (piece.num_rows == 0) break;
@@ -54,35 +39,15 @@ class Producer {
   using Walk = WalkOf<Format, Shared::kStep>;
   using Slab = typename Walk::Slab;
 
-  __device__ int next_share() {
-    int share = shared_.share;
-    if (share == kMustAsk) share = share_from(a_, ask_for_share(a_), a_.view.header->num_shares);
-    shared_.share = share == kNoShare ? kNoShare : kMustAsk;
-    return share;
-  }
-
-  // Shares of the narrow pieces come first, then whatever the queue still holds.
-  __device__ void take_piece(PieceRange pieces) {
+  // The next of the block's share, or else that of a new ticket. A share may have no rows.
+  __device__ void take_piece() {
     Piece& piece = shared_.piece(piece_use_);
-    int& id = shared_.piece_ids[piece_use_ % 4];
-    id = piece_use_ > 0 ? shared_.piece(piece_use_ - 1).next : -1;
-    if (id >= 0) {
+    int id = piece_use_ > 0 ? shared_.piece(piece_use_ - 1).next : -1;
+    for (piece.num_rows = 0; piece.num_rows == 0; id = -1) {
+      if (id < 0 && (id = shared_.tickets.take(a_, Format::kWidened)) < 0) return;
       piece = a_.view.narrow[id];
-      return;
+      shared_.piece_ids[piece_use_ % 4] = id;
     }
-    while (!Format::kWidened && (id = next_share()) != kNoShare) {
-      if ((piece = a_.view.narrow[id]).num_rows > 0) return;
-    }
-    piece.num_rows = 0;
-    if (pieces.count == 0) return;
-    Progress& progress = *a_.view.progress;
-    const int last = pieces.count + gridDim.x - 1;
-    const int taken =
-        atomicInc(Format::kWidened ? &progress.widened_cursor : &progress.wide_cursor, last);
-    if (Format::kWidened && taken == last) progress.widening_done = 0;  // no block waits any more
-    if (taken >= pieces.count) return;
-    id = a_.view.queue - a_.view.narrow + pieces.first + taken;
-    piece = a_.view.narrow[id];
   }
 
   // The first piece's queries go early, before its keys, which must wait for the block table. But

@@ -3,6 +3,7 @@
 
 #include "cuda/attention/common/gather.cuh"
 #include "cuda/attention/sm90/scales.cuh"
+#include "cuda/attention/sm90/tickets.cuh"
 #include "cuda/ptx/barrier.cuh"
 
 namespace fd::cuda {
@@ -18,11 +19,6 @@ constexpr int kPhaseBarrier = 8;
 // K and V in boxes of one run (tensor_map.h), if the kernel reads them so.
 struct CacheMaps {
   CUtensorMap cache[2];
-};
-
-// Of PlanView::queue.
-struct PieceRange {
-  int first, count;
 };
 
 // Hand-over of kCount buffers from the producer to the consumers. Uses count from 0.
@@ -139,15 +135,15 @@ struct HopperShared {
 
   Piece pieces[4];   // the producer is at most two pieces ahead
   int piece_ids[4];  // where they lie in the plan, in pieces from PlanView::narrow
-  int share;         // of the line, that the producer has yet to use (producer.cuh)
+  Tickets tickets;
   int widening_share;
-  PieceRange later;  // those that read widened keys
+  bool any_widened;  // a later phase has pieces
   Pipe<1> q_pipe;
   Pipe<kSlots> kv_pipes[2];
 
   // One thread calls these, before the block's first piece and after its last.
   __device__ void open() {
-    later = {};
+    any_widened = false;
     q_pipe.init(kWarpgroup + 1, kConsumers);
     // With huge heads only the first consumer reads K, unless it is V too.
     kv_pipes[0].init(kLoadingWarps, kHuge && !kMla ? 1 : kConsumers);

@@ -1,0 +1,105 @@
+"""How an H100 divides a batch between its two attention kernels, and among their blocks."""
+
+import pytest
+
+import fd_ops
+
+from .batches import random_batch
+from .cases import BF16, FP8, INTEGER_FORMATS, MLA_DIM, decode, each
+from .checks import assert_matches
+from .plans import assert_counters_are_reset, header_of
+from .steps import same_shapes
+from .test_shared_prefix import SHARING
+
+pytestmark = [pytest.mark.cuda, pytest.mark.sanitize]
+
+BASES = {"bf16": BF16, "fp8": FP8, "int8": INTEGER_FORMATS["int8"]}
+DECODES = decode(*range(2050, 2066))
+
+
+@pytest.fixture(autouse=True)
+def on_hopper(kernels):
+    if kernels != "sm90":
+        pytest.skip("the other cards have one attention kernel")
+
+
+def planned_and_checked(backend, batch, arguments, plan=None):
+    """The plan, after it has served two layers."""
+    plan = fd_ops.plan_attention(**arguments, plan=plan)
+    for layer in range(2):
+        result = backend.attend(arguments, plan=plan, out=backend.nan_output(batch))
+        assert_matches(batch, *result, when=f"layer {layer}:")
+        assert_counters_are_reset(backend, plan)
+    return plan
+
+
+def header_for(backend, case):
+    batch = random_batch(case)
+    return header_of(backend, planned_and_checked(backend, batch, backend.upload(batch)))
+
+
+def test_a_refreshed_plan_moves_the_decodes_from_kernel_to_kernel(backend):
+    mixed = dict(seqs=(*DECODES, (100, 700)))
+    sharing = dict(mixed, shared=((tuple(range(16)), 2048),))
+    drafts = dict(seqs=(*((7, length) for _, length in DECODES), (4, 700)))
+    prompt = dict(seqs=((116, 700), *[(0, 0)] * 16))
+    steps = mixed, sharing, drafts, prompt, mixed
+    plan, headers = None, []
+    for batch, arrays in same_shapes(BF16.but(num_heads=16, num_kv_heads=8), steps):
+        plan = planned_and_checked(backend, batch, backend.put_all(arrays), plan)
+        headers.append(header_of(backend, plan))
+    assert [i for i, header in enumerate(headers) if header.hopper_shares] == [0, 4]
+    assert [i for i, header in enumerate(headers) if header.mma_shares] == [1, 2]
+    assert [i for i, header in enumerate(headers) if header.num_shared] == [1]
+
+
+@each("base", BASES)
+@pytest.mark.parametrize("sharing", ["with_prefill", "queries_inside_the_prefix"])
+def test_a_prefix_that_saves_enough_keeps_the_mma_kernel(backend, base, sharing):
+    case = base.but(**SHARING[sharing], num_heads=64, num_kv_heads=16)
+    assert header_for(backend, case).num_shared > 0
+
+
+def test_padding_is_no_reason_to_leave_the_mma_kernel(backend):
+    case = BF16.but(seqs=(*DECODES, (2, 9)), num_heads=32, num_kv_heads=8, padding=9)
+    assert header_for(backend, case).mma_shares > 0
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_long_decodes_get_the_blocks_that_a_short_prompt_leaves(backend, deterministic):
+    seqs = (*decode(*range(8100, 8114)), (70, 70))
+    case = BF16.but(seqs=seqs, num_heads=128, num_kv_heads=8, deterministic=deterministic)
+    header = header_for(backend, case)
+    assert header.num_wide > 0 and header.hopper_shares > 100
+
+
+def test_so_many_decodes_that_a_second_kernel_plans_them(backend):
+    case = BF16.but(seqs=(*decode(*range(200, 400)), (300, 2000)), num_heads=32, num_kv_heads=8)
+    assert header_for(backend, case).hopper_shares > 0
+
+
+@each("base", BASES)
+def test_decodes_leave_blocks_to_a_chunk(backend, base):
+    alone = base.but(seqs=decode(4000, 5000, 6000), num_heads=64, num_kv_heads=2)
+    beside = header_for(backend, alone.but(seqs=(*alone.seqs, (24, 6000))))
+    assert beside.num_wide + beside.num_widened > 0
+    assert 0 < beside.hopper_shares < header_for(backend, alone).hopper_shares / 2
+
+
+@pytest.mark.parametrize(("short", "on_mma"), [(10, False), (200, True)])
+def test_only_many_decodes_of_codes_get_a_kernel_of_their_own(backend, short, on_mma):
+    case = FP8.but(seqs=(*decode(*[130] * short), (400, 4000)), num_heads=32, num_kv_heads=8)
+    header = header_for(backend, case)
+    assert (header.mma_shares > 0, header.hopper_shares > 0) == (on_mma, not on_mma)
+
+
+@each("base", BASES)
+@pytest.mark.parametrize("head_dim", [128, 256, MLA_DIM])
+def test_many_large_parts_are_merged_by_the_hopper_kernel(backend, base, head_dim):
+    case = base.but(seqs=decode(9000), num_heads=16, num_kv_heads=1, head_dim=head_dim)
+    assert header_for(backend, case).hopper_shares > 16
+
+
+def test_long_rows_of_codes_stay_on_the_mma_kernel_despite_large_parts(backend):
+    case = FP8.but(seqs=decode(20_000), num_heads=128, num_kv_heads=8)
+    assert header_for(backend, case).mma_shares > 0
