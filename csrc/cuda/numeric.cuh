@@ -158,6 +158,12 @@ __device__ inline uint32_t fresh_lane_id() {
   return lane;
 }
 
+__device__ inline uint32_t fresh_thread_id() {
+  uint32_t thread;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
+  return thread;
+}
+
 // The shuffle tells the compiler that the value is the same across the warp.
 __device__ inline int warp_id() { return __shfl_sync(kAllLanes, threadIdx.x / 32, 0); }
 

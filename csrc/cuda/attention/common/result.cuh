@@ -15,12 +15,13 @@ struct alignas(kValueDim % 64 ? 8 : 16) ScratchPack {
   static constexpr int kTiles = kValueDim % 64 ? 1 : 8 / sizeof(Element);
   static constexpr int kInRow = kValueDim / 2 / kTiles;
   using Words = std::conditional_t<kTiles == 1, float2, float4>;
+  // Any row has room for float32.
+  static constexpr int kRowWords = kValueDim * sizeof(float) / sizeof(Words);
 
   Element at[kTiles][2];
 
-  // Any row has room for float32.
   __device__ static Words* row(const AttentionArgs& a, uint32_t scratch_row) {
-    return reinterpret_cast<Words*>(a.view.partial_out + uint64_t{scratch_row} * kValueDim);
+    return reinterpret_cast<Words*>(a.view.partial_out) + uint64_t{scratch_row} * kRowWords;
   }
 };
 
@@ -162,22 +163,26 @@ class Result {
   }
 
   // Takes in the earlier segments of the piece, whose total waits in the scratch rows from `first`
-  // on. Then it waits there itself, or is the piece's result.
+  // on. Then it waits there itself, or is the piece's result. Only this warp reads the total, so it
+  // lies as the registers do.
   __device__ void fold(Fold (&folds)[2], int first, bool any_earlier, bool any_later) {
-    Pack earlier[2][kPacks] = {};
-#pragma unroll
-    for (int n = 0; n < 2 * kPacks; ++n) {
-      if (any_earlier && row(n / kPacks) < piece_.num_rows) {
-        earlier[n / kPacks][n % kPacks] =
-            bits_as<Pack>(__ldcg(packs_in(first + row(n / kPacks)) + n % kPacks * 4));
-      }
-    }
+    float4* total = reinterpret_cast<float4*>(Pack::row(a_, first + first_row_)) +
+                    32 * first_tile_ + fresh_lane_id();
+    const bool live = row(0) < piece_.num_rows;
     const Fold::Weights weights[] = {folds[0].add(lse_[0]), folds[1].add(lse_[1])};
-    for_each(values_, [&](float& value, int half, int column) {
-      value = weights[half](earlier[half][column / 8 / kPack].at[column / 8 % kPack][column % 2],
-                            value);
-    });
-    if (any_later) return;
+#pragma unroll
+    for (int j = 0; j < kTiles; ++j) {
+      const float4 earlier = any_earlier && live ? __ldcg(total + 32 * j) : float4{};
+      float (&own)[4] = values_[j];
+      own[0] = weights[0](earlier.x, own[0]), own[1] = weights[0](earlier.y, own[1]);
+      own[2] = weights[1](earlier.z, own[2]), own[3] = weights[1](earlier.w, own[3]);
+    }
+    if (any_later) {
+#pragma unroll
+      for (int j = 0; j < kTiles; ++j)
+        if (live) __stcg(total + 32 * j, bits_as<float4>(values_[j]));
+      return;
+    }
     for_each(values_,
              [&](float& value, int half, int) { value = __fmul_rn(value, folds[half].factor()); });
     lse_[0] = folds[0].lse(), lse_[1] = folds[1].lse();

@@ -85,20 +85,20 @@ class Consumer {
       Piece copy = uniform(piece);
       __builtin_assume(!copy.is_shared_prefix());
       Result<T, kValueDim, kOwnTiles> result(a_, copy, first_row, first_tile, own, softmax);
-      int scratch = copy.partial + (copy.index + segment) * copy.partial_stride;
-      if (copy.count == 1 && (segment > 0 || left.count > 0)) {
-        // The shuffle keeps these addresses from being worked out, and spilled, before the loop.
-        scratch = a_.schedule.wide[Shared::Format::kWidened].partial +
-                  uniform(blockIdx.x) * a_.schedule.fold_rows;
-        result.fold(folds, scratch, segment > 0, left.count > 0);
-      }
-      if (copy.count == 1 && left.count == 0) {
-        result.store_output(Sinks(a_, copy, first_row));
-      } else {
+      if (copy.count > 1) {
+        const int scratch = copy.partial + (copy.index + segment) * copy.partial_stride;
         with_part_type<T, kValueDim>(a_, copy, [&](auto element) {
           result.template store_partial<decltype(element)>(scratch);
         });
+        continue;
       }
+      if (segment > 0 || left.count > 0) {
+        // The shuffle keeps these addresses from being worked out, and spilled, before the loop.
+        const int scratch = a_.schedule.wide[Shared::Format::kWidened].partial +
+                            uniform(blockIdx.x) * a_.schedule.fold_rows;
+        result.fold(folds, scratch, segment > 0, left.count > 0);
+      }
+      if (left.count == 0) result.store_output(Sinks(a_, copy, first_row));
     }
   }
 

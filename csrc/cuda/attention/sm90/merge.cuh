@@ -44,16 +44,19 @@ class Merger {
       const Piece piece = Coming(a_.view.narrow, last_).get();
       const uint32_t parts = parts_of(a_, piece), all = piece.count * kWarps;
       uint32_t* counter = counters(piece);
-      last_ = uniform(lane_id() == 0 ? link(piece) : 0);
+      const int earlier = lane_id() == 0 ? link(piece) : 0;
       while (__any_sync(kAllLanes, load_acquire(counter + kStored) < all)) __nanosleep(50);
       const uint32_t before = lane_id() == 0 ? atomicAdd(counter + kSeen, parts) : 0;
       with_part_type<T, kValueDim>(a_, piece, [&](auto element) {
         using Pack = ScratchPack<kValueDim, decltype(element)>;
-        piece.count <= 8 ? merge<Pack, sizeof element, 8>(piece, parts, warp)
-                         : merge<Pack, 1, 16>(piece, parts, warp);
+        // Whichever takes fewer trips to memory.
+        const bool long_share = piece.num_rows * Pack::kInRow > 2 * 32 * kWarps * piece.count;
+        piece.count <= 8 || long_share ? merge<Pack, sizeof element, 8>(piece, parts, warp)
+                                       : merge<Pack, 1, 16>(piece, parts, warp);
       });
       if (lane_id() == 0 && before + parts == all) counter[kStored] = counter[kSeen] = 0;
       __syncwarp();
+      last_ = uniform(earlier);
     }
   }
 
@@ -77,11 +80,12 @@ class Merger {
   __device__ void merge(const Piece& piece, int own_parts, int warp) const {
     constexpr uint32_t kStrands = Pack::kInRow / kPacks;  // of a row
     static_assert(kStrands % 4 == 0);
-    const int64_t strands = piece.num_rows * kStrands;
-    const uint32_t begin = strands * piece.index / piece.count,
-                   end = strands * (piece.index + own_parts) / piece.count;
+    const int64_t all = piece.num_rows * kStrands;
+    const uint32_t begin = all * piece.index / piece.count,
+                   end = all * (piece.index + own_parts) / piece.count;
 #pragma unroll 1
-    for (uint32_t strand = begin + 32 * warp + lane_id(); strand < end; strand += 32 * kWarps) {
+    for (uint32_t strands = begin + 32 * warp; strands < end; strands += 32 * kWarps) {
+      const uint32_t strand = min(strands + lane_id(), end - 1);  // the last one repeats
       const uint32_t row = strand / kStrands, place = strand % kStrands;
       Fold fold;
       float totals[kPacks][Pack::kTiles][2] = {};
@@ -92,30 +96,33 @@ class Merger {
     }
   }
 
-  // Past the last part it reads that one again, with no weight.
   template <typename Pack, int kParts, int kPacks>
   __device__ void add_parts(const Piece& piece, int first, uint32_t row, uint32_t place, Fold& fold,
                             float (&totals)[kPacks][Pack::kTiles][2]) const {
     float lse[kParts];
-    Pack values[kParts][kPacks];
+    typename Pack::Words words[kParts][kPacks] = {};
+    const uint64_t stride = uint32_t(piece.partial_stride);
+    const uint32_t stored = piece.partial + row + first * piece.partial_stride;
+    const auto* packs = Pack::row(a_, stored) + place;
 #pragma unroll
     for (int n = 0; n < kParts; ++n) {
-      const uint32_t stored =
-          piece.partial + row + min(first + n, piece.count - 1) * piece.partial_stride;
-      lse[n] = __ldcg(a_.view.partial_lse + stored);
+      const bool exists = n < piece.count - first;
+      lse[n] = exists ? __ldcg(a_.view.partial_lse + stored + n * stride) : -INFINITY;
 #pragma unroll
-      for (int i = 0; i < kPacks; ++i)
-        values[n][i] =
-            bits_as<Pack>(__ldcg(Pack::row(a_, stored) + place + i * Pack::kInRow / kPacks));
+      for (int i = 0; i < kPacks; ++i) {
+        if (exists)
+          words[n][i] = __ldcg(packs + n * stride * Pack::kRowWords + i * Pack::kInRow / kPacks);
+      }
     }
+    __syncwarp();  // or ptxas would wait for some loads before it starts the others
 #pragma unroll
     for (int n = 0; n < kParts; ++n) {
-      const Fold::Weights weights = fold.add(first + n < piece.count ? lse[n] : -INFINITY);
+      const Fold::Weights weights = fold.add(lse[n]);
 #pragma unroll
       for (int j = 0; j < 2 * Pack::kTiles * kPacks; ++j) {
         const int i = j / (2 * Pack::kTiles), tile = j / 2 % Pack::kTiles;
         float& total = totals[i][tile][j % 2];
-        total = weights(total, float(values[n][i].at[tile][j % 2]));
+        total = weights(total, float(bits_as<Pack>(words[n][i]).at[tile][j % 2]));
       }
     }
   }

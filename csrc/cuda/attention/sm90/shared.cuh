@@ -55,21 +55,24 @@ class Handover {
   // The sums are needed only after the last step.
   __device__ void put(const uint4 (&probabilities)[kStep / 16], const Softmax& softmax,
                       bool with_sums) {
-    top_[thread() / 4] = {softmax.top[0], softmax.top[1]};
-    if (with_sums) sum_[thread() / 4] = {quad_sum(softmax.sum[0]), quad_sum(softmax.sum[1])};
+    const int own = thread();
+    top_[own / 4] = {softmax.top[0], softmax.top[1]};
+    if (with_sums) sum_[own / 4] = {quad_sum(softmax.sum[0]), quad_sum(softmax.sum[1])};
 #pragma unroll
-    for (int k = 0; k < kStep / 16; ++k) probabilities_[k][thread()] = probabilities[k];
+    for (int k = 0; k < kStep / 16; ++k) probabilities_[k][own] = probabilities[k];
   }
 
   __device__ Softmax get(uint4 (&probabilities)[kStep / 16], bool with_sums) const {
-    const float2 top = top_[thread() / 4], sum = with_sums ? sum_[thread() / 4] : float2{};
+    const int own = thread();
+    const float2 top = top_[own / 4], sum = with_sums ? sum_[own / 4] : float2{};
 #pragma unroll
-    for (int k = 0; k < kStep / 16; ++k) probabilities[k] = probabilities_[k][thread()];
+    for (int k = 0; k < kStep / 16; ++k) probabilities[k] = probabilities_[k][own];
     return {{top.x, top.y}, {sum.x, sum.y}};
   }
 
  private:
-  __device__ static int thread() { return threadIdx.x % kWarpgroup; }
+  // Read anew in each step, or the addresses would be kept, and spilled.
+  __device__ static int thread() { return fresh_thread_id() % kWarpgroup; }
 
   uint4 probabilities_[kStep / 16][kWarpgroup];
   float2 top_[kWarpgroup / 4], sum_[kWarpgroup / 4];  // of each quad's two rows
