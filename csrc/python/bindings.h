@@ -10,6 +10,7 @@ void bind_key_index(pybind11::module_& module);
 void bind_ledger(pybind11::module_& module);
 void bind_memory(pybind11::module_& module);
 void bind_ops(pybind11::module_& module);
+void bind_pace(pybind11::module_& module);
 void bind_swap(pybind11::module_& module);
 
 }  // namespace fd::python

@@ -17,15 +17,13 @@
 #include "python/bindings.h"
 #include "python/key_index.h"
 #include "python/queues.h"
-#include "python/slices.h"
 
 namespace fd::python {
 namespace {
 
 namespace py = pybind11;
 
-using Sequences = std::vector<py::sequence>;
-using Ranges = std::pair<Ids, Ids>;  // where each starts, and where it stops
+using Ranges = std::vector<std::pair<int32_t, int32_t>>;  // where each starts and stops
 
 // Blocks are handed out in this order, up to the awaited ones. Each of those states is a queue.
 enum State : uint8_t {
@@ -43,6 +41,25 @@ struct Block {
   int32_t awaited = 0;  // by so many sequences
   State state = kAbsent;
   bool spare = false;
+};
+
+// Short stretches of many lists of keys. Each key is a cache miss, and is read only at the end, so
+// that those overlap.
+class Slices {
+ public:
+  void add(const py::list& keys, int32_t start, int32_t stop) {
+    for (int32_t at = start; at < stop; ++at) items_.push_back(keys[at]);
+  }
+
+  Keys joined() const {
+    Keys keys;
+    keys.reserve(items_.size());
+    for (const py::object& item : items_) keys.push_back(item.cast<Key>());
+    return keys;
+  }
+
+ private:
+  std::vector<py::object> items_;
 };
 
 // A set of ids, as words of bits. The blocks of a slab come and go together, and share a word.
@@ -202,16 +219,6 @@ class Ledger {
     return ranked;
   }
 
-  // Those in one range of each block table. A negative entry is none.
-  Keys release_ranges(const Sequences& tables, const Ranges& ranges) {
-    const auto& [starts, stops] = ranges;
-    Slices entries;
-    for (size_t n = 0; n < tables.size(); ++n) entries.add(tables[n], starts.at(n), stops.at(n));
-    Ids ids = entries.joined<int32_t>();
-    ids.erase(std::remove_if(ids.begin(), ids.end(), [](int32_t id) { return id < 0; }), ids.end());
-    return release(ids);
-  }
-
   // A twin of a block that can be found stays private.
   void publish(const Keys& keys, const Ids& ids, bool spare) {
     index_.prefetch(keys);
@@ -248,16 +255,17 @@ class Ledger {
   }
 
   // The same for sequences that await one range of their keys instead of another.
-  Ids move_tails(const Sequences& keys, const Ranges& old_tails, const Ranges& new_tails) {
+  Ids move_tails(const std::vector<py::list>& keys, const Ranges& old_tails,
+                 const Ranges& new_tails) {
     Slices leaving, entering;
     for (size_t n = 0; n < keys.size(); ++n) {
-      const int32_t old_start = old_tails.first.at(n), old_stop = old_tails.second.at(n);
-      const int32_t start = new_tails.first.at(n), stop = new_tails.second.at(n);
+      const auto [old_start, old_stop] = old_tails.at(n);
+      const auto [start, stop] = new_tails.at(n);
       const bool slides = old_start <= start && start < old_stop && old_stop <= stop;
       leaving.add(keys[n], old_start, slides ? start : old_stop);
       entering.add(keys[n], slides ? old_stop : start, stop);
     }
-    return change_awaited(leaving.joined<Key>(), entering.joined<Key>());
+    return change_awaited(leaving.joined(), entering.joined());
   }
 
   // Returns how many of them were ranked.
@@ -360,7 +368,6 @@ void bind_ledger(py::module_& module) {
       .def("lose", &Ledger::lose)
       .def("hold", &Ledger::hold)
       .def("release", &Ledger::release)
-      .def("release_ranges", &Ledger::release_ranges)
       .def("publish", &Ledger::publish)
       .def("unpublish", &Ledger::unpublish)
       .def("change_awaited", &Ledger::change_awaited)

@@ -76,6 +76,7 @@ PYBIND11_MODULE(_native, module) {
   bind_ledger(module);
   bind_memory(module);
   bind_ops(module);
+  bind_pace(module);
   bind_swap(module);
 }
 

@@ -165,10 +165,11 @@ def plain(value):
     return (value.dtype, value.tolist()) if isinstance(value, np.ndarray) else value
 
 
-def commit_in_turn(advance, step, *rows, commit=Advance._commit):
+def commit_in_turn(advance, filled, passed, alone, commit=Advance._commit):
     """Other blocks are evicted later if a step's blocks are given back together."""
-    for row in sorted(set().union(*rows)):
-        commit(advance, step, *(np.array([row] * (row in each), int) for each in rows))
+    for row, seat in enumerate(advance._pace.seating(advance._states).seats.tolist()):
+        seats = ([seat] * (seat in each) for each in (filled, passed))
+        commit(advance, *seats, {row: alone[row]} if row in alone else {})
 
 
 @pytest.mark.parametrize("mode", ["sampled", "ahead", "drafts"])

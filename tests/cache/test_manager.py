@@ -245,9 +245,8 @@ def test_the_ledger_refuses_blocks_that_it_lacks():
     ):
         with pytest.raises(IndexError):
             call([block])
-    for table in ([4], []):
-        with pytest.raises(IndexError):
-            ledger.release_ranges([table], ([0], [1]))
+    with pytest.raises(IndexError):
+        ledger.move_tails([[]], [(0, 0)], [(0, 1)])
     with pytest.raises(ValueError, match="has 4 blocks to give, not 5"):
         ledger.take(5)
     assert ledger.take(4) == ([0, 1, 2, 3], [])

@@ -11,15 +11,8 @@ import numpy as np
 from fd_ops.cache.batch import Batch
 from fd_ops.cache.manager.books import Books
 from fd_ops.cache.manager.eviction.history import stretches
-from fd_ops.cache.manager.keys import pack_tokens
-from fd_ops.cache.manager.leases.builder import (
-    Span,
-    build_batch,
-    checked_span,
-    decode_step,
-    with_spans,
-)
-from fd_ops.cache.manager.leases.lanes import Due, Ints
+from fd_ops.cache.manager.keys import TOKEN_BYTES, pack_tokens
+from fd_ops.cache.manager.leases.builder import Span, build_batch, checked_span, step_of
 from fd_ops.cache.manager.leases.lease import Lease
 from fd_ops.cache.manager.leases.pace import seating_of
 from fd_ops.cache.manager.leases.state import LeaseState
@@ -45,7 +38,7 @@ class Advance:
         self._books, self._prefills, self._tables = books, prefills, tables
         self._pace = tables.pace_for(books.groups, bool(ahead), bool(drafts))
         self._leases = list(tokens)
-        self._tokens = np.frombuffer(pack_tokens(tokens.values()), "<i4")
+        self._tokens = pack_tokens(tokens.values())
         self._states: list[LeaseState] = []
         self._ends = np.empty(0, np.int64)  # of the step that has run
 
@@ -79,31 +72,30 @@ class Advance:
         for row, end in alone.items():
             self._ends[row] = end
             if not pace.ahead or len(states[row].chain) < end:
-                states[row].chain.packed += self._tokens[row : row + 1].tobytes()
+                start = row * TOKEN_BYTES
+                states[row].chain.packed += self._tokens[start : start + TOKEN_BYTES]
         try:
-            self._commit(Due(seats, self._ends), filled, passed, alone)
+            self._commit(filled, passed, alone)
         except Exception as error:  # the pace has moved every sequence, and its pools only some
             self._books.on_failure(f"{error!r} in advance")
             raise
 
-    def _commit(self, step: Due, filled: Ints, passed: Ints, alone: Collection[int]) -> None:
-        if len(filled) or len(passed):
-            self._pace.commit(step.where(filled), step.where(passed))
-        for row in alone:
+    def _commit(self, filled: list[int], passed: list[int], alone: Mapping[int, int]) -> None:
+        if filled or passed:
+            self._pace.commit(filled, passed)
+        for row, end in alone.items():
             if (state := self._states[row]).room:  # a fork has none, and nothing to commit
-                end = step.lengths.item(row)
                 state.commit(end, end if self._pace.drafts else 0)
 
     def _allocate(self, released: Collection[int]) -> list[int]:
         """Returns the rows that got no room."""
         states, pace, starved = self._states, self._pace, []
         seats, alone = pace.seating(states)
-        step = Due(seats, self._ends)
-        if not len(short := pace.lack_room(step).nonzero()[0]):
+        if not len(short := pace.lack_room(seats)):
             return []
         for start, end in stretches(seats[short] > 0) if alone else [(0, len(short))]:
             rows = short[start:end]
-            if seats[rows[0]] and pace.grow(step.where(rows)):
+            if seats[rows[0]] and pace.grow(seats[rows].tolist()):
                 continue
             for row in (row for row in rows.tolist() if row not in released):
                 states[row].miss_step()
@@ -116,15 +108,15 @@ class Advance:
         if left_out:
             kept = sorted(set(range(len(states))).difference(left_out))
             states, starts = [states[row] for row in kept], starts[kept]
-        step, seating = with_spans(decode_step(starts), prefills), self._pace.seating(states)
+        seating = self._pace.seating(states)
         joining = seating.alone
         if prefills:
             states = states + [span.state for span in prefills]
             seating = seating_of(np.append(seating.seats, [0] * len(prefills)))
-        groups, block_size = self._books.required, self._books.block_size
-        batch = build_batch(self._tables, states, seating, step, groups, block_size)
+        step = step_of(starts, prefills, self._books.block_size)
+        batch = build_batch(self._tables, states, seating, step, self._books.required)
         for state, _, end in prefills:
             state.plan_step(end)
         for row in joining:
-            states[row].join(self._pace, step.ends.item(row))
+            states[row].join(self._pace, starts.item(row) + 1)
         return batch

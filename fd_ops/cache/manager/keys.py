@@ -23,7 +23,7 @@ from fd_ops.runtime.scalars import check_integer
 TokenIds = Sequence[int] | NDArray[np.integer[Any]]
 
 _FORMAT = b"fd-ops block key 1"
-_TOKEN_BYTES = 4
+TOKEN_BYTES = 4
 _INT32 = np.iinfo(np.int32)
 
 
@@ -120,7 +120,7 @@ class KeyChain:
         self.tenant = NO_TENANT  # its manager's, for its salt
         self._whole_images = whole_images
         self.packed = bytearray()  # its tokens, as little-endian int32
-        self._token_header = _field_header(b"T", block_size * _TOKEN_BYTES)
+        self._token_header = _field_header(b"T", block_size * TOKEN_BYTES)
         self._images: tuple[Image, ...] = ()
         self._images_by_block: dict[int, list[Image]] = {}
         self.append(token_ids, images)
@@ -136,7 +136,7 @@ class KeyChain:
         return other
 
     def __len__(self) -> int:
-        return len(self.packed) // _TOKEN_BYTES
+        return len(self.packed) // TOKEN_BYTES
 
     def start(self, root: bytes) -> None:
         """Hangs the chain from `root`, forgetting any keys computed so far."""
@@ -147,7 +147,7 @@ class KeyChain:
     def append(self, token_ids: TokenIds, images: Iterable[Image] = ()) -> None:
         tokens, size = pack_tokens(token_ids), self.block_size
         if images := list(images):
-            images = _checked(images, len(self), len(self) + len(tokens) // _TOKEN_BYTES)
+            images = _checked(images, len(self), len(self) + len(tokens) // TOKEN_BYTES)
             self._images += tuple(images)
             for image in images:
                 for block in range(image.offset // size, (image.end - 1) // size + 1):
@@ -171,7 +171,7 @@ class KeyChain:
     def key_at(self, length: int) -> bytes:
         """That of the block that ends at this length. It hashes the blocks up to there."""
         keys, packed, count = self.known, self.packed, length // self.block_size
-        stride, token_header = self.block_size * _TOKEN_BYTES, self._token_header
+        stride, token_header = self.block_size * TOKEN_BYTES, self._token_header
         while (block := len(keys)) < count:
             parent = keys[-1] if block else sha256(field(b"R", self.root) + self._scope).digest()
             tokens = packed[block * stride : (block + 1) * stride]
@@ -183,7 +183,7 @@ class KeyChain:
 
     def part(self, start: int, end: int) -> tuple[bytes, tuple[Image, ...]]:
         """These tokens as little-endian int32, and the images that they touch."""
-        tokens = bytes(self.packed[start * _TOKEN_BYTES : end * _TOKEN_BYTES])
+        tokens = bytes(self.packed[start * TOKEN_BYTES : end * TOKEN_BYTES])
         return tokens, tuple([i for i in self._images if i.offset < end and start < i.end])
 
     def _with_next_tokens(self, block: int, count: int) -> bytes:

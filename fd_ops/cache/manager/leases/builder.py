@@ -1,16 +1,16 @@
 """From leases to the index arrays of a step."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
+from fd_ops._native import Step
 from fd_ops.cache.batch import Batch, BlockCopy
 from fd_ops.cache.manager.leases.lanes import Ints, StateLane
 from fd_ops.cache.manager.leases.pace import Groups, Seating, seating_of
 from fd_ops.cache.manager.leases.state import LeaseState
-from fd_ops.cache.manager.leases.tables import Table, Tables
+from fd_ops.cache.manager.leases.tables import Tables
 from fd_ops.runtime.scalars import check_integer
 
 
@@ -32,68 +32,39 @@ def checked_span(state: LeaseState, start: int | None, end: int, groups: Groups)
     return Span(state, start, end)
 
 
-class Step(NamedTuple):
-    """The tokens that several sequences compute, one sequence after another."""
-
-    starts: Ints
-    ends: Ints
-    offsets: NDArray[np.int32]  # of the sequences among the tokens
-    positions: Ints
-    owners: Ints | None  # the sequence of each token, unless each has one
-
-
-def decode_step(starts: Ints) -> Step:
-    return Step(starts, starts + 1, np.arange(len(starts) + 1, dtype=np.int32), starts, None)
-
-
-def with_spans(step: Step, spans: Sequence[Span]) -> Step:
-    """A step in which these sequences follow the others."""
-    if not spans:
-        return step
-    starts = np.append(step.starts, np.array([span.start for span in spans], np.int64))
-    ends = np.append(step.ends, np.array([span.end for span in spans], np.int64))
-    offsets = np.append(0, ends - starts).cumsum(dtype=np.int32)
-    owners = np.repeat(np.arange(len(starts)), ends - starts)
-    positions = np.arange(offsets[-1]) + (starts - offsets[:-1])[owners]
-    return Step(starts, ends, offsets, positions, owners)
+def step_of(positions: Ints, spans: Sequence[Span], block_size: int) -> Step:
+    """Some sequences compute one token each, at these positions, and the spans follow them."""
+    return Step(positions, [(start, end) for _, start, end in spans], block_size)
 
 
 def batch_of(memory: Tables, spans: Sequence[Span], groups: Groups, block_size: int) -> Batch:
     states, seating = [span.state for span in spans], seating_of(np.zeros(len(spans), np.int64))
-    step = with_spans(decode_step(np.empty(0, np.int64)), spans)
-    return build_batch(memory, states, seating, step, groups, block_size)
+    step = step_of(np.empty(0, np.int64), spans, block_size)
+    return build_batch(memory, states, seating, step, groups)
 
 
 def build_batch(
-    memory: Tables,
-    states: Sequence[LeaseState],
-    seating: Seating,
-    step: Step,
-    groups: Groups,
-    block_size: int,
+    memory: Tables, states: Sequence[LeaseState], seating: Seating, step: Step, groups: Groups
 ) -> Batch:
     """`seating` is that in the pace of `memory`."""
-    (seats, alone), starts = seating, step.starts
-    lanes = memory.pace.lanes if memory.pace and len(alone) < len(states) else {}
-    tables = memory.update(states, seating, (step.ends + (block_size - 1)) // block_size, groups)
-    slots, copies = _slots(tables, step, block_size), {}
-    if alone:  # the pace has taken the others' blocks, and knows their copies
-        _check_allocated(slots)
-        copies = _copies(states, starts, alone, all(p.rule.optional for p in groups.values()))
+    (seats, alone), lanes = seating, memory.lanes_for(seating)
+    tables = memory.update(states, seating, step, groups)
+    slots = {name: table.slots(step) for name, table in tables.items()}
+    copies = _copies(states, step, alone, groups)  # the lanes know those of the other rows
     live = {}
     for place, pool in groups.items():
         if pool.rule.stateful:
             live[pool.name] = blocks = np.empty(len(states), np.int32)
             if isinstance(lane := lanes.get(pool), StateLane):
-                blocks[:] = lane.live[seats]
-                copies.setdefault(pool.name, []).extend(lane.copies(seats))
+                copies.setdefault(pool.name, []).extend(lane.show(seats, blocks))
             for row in alone:
                 blocks[row] = states[row].holdings[place].table[0]
-    new = [row for row in alone if not starts.item(row)]
+    new = [row for row in alone if not step.start_of(row)]
+    positions, seq_lens, cu_seqlens_q = step.indices()
     return Batch(
-        positions=step.positions.astype(np.int32),
-        seq_lens=step.ends.astype(np.int32),
-        cu_seqlens_q=step.offsets,
+        positions=positions,
+        seq_lens=seq_lens,
+        cu_seqlens_q=cu_seqlens_q,
         slots=slots,
         block_tables={name: table.view for name, table in tables.items()},
         state_blocks=live,
@@ -103,25 +74,8 @@ def build_batch(
     )
 
 
-def _slots(tables: Mapping[str, Table], step: Step, block_size: int) -> dict[str, Ints]:
-    slots, rows = {}, step.positions % block_size
-    for group, table in tables.items():
-        if step.owners is None:
-            blocks = table.last[: len(rows)]
-        else:
-            blocks = table.view[step.owners, step.positions // block_size].astype(np.int64)
-        slots[group] = blocks * block_size + rows
-    return slots
-
-
-def _check_allocated(slots: Mapping[str, Ints]) -> None:
-    for group, its_slots in slots.items():
-        if its_slots.min() < 0:
-            raise ValueError(f"group {group!r} lacks blocks for this step: allocate them first")
-
-
 def _copies(
-    states: Sequence[LeaseState], starts: Ints, rows: Sequence[int], draft: bool
+    states: Sequence[LeaseState], step: Step, rows: Sequence[int], groups: Groups
 ) -> dict[str, list[BlockCopy]]:
     """A copy comes before the first write to its group since the last commit, and never after it.
 
@@ -133,11 +87,11 @@ def _copies(
         for holding in state.holdings:
             if not (pending := holding.copies):
                 continue
-            if draft:
-                due = holding.pool.rule.optional and starts.item(row) == holding.length
+            if all(pool.rule.optional for pool in groups.values()):
+                due = holding.pool.rule.optional and step.start_of(row) == holding.length
                 holding.copy_drafted |= due
             else:
-                due = starts.item(row) == state.length and not holding.copy_drafted
+                due = step.start_of(row) == state.length and not holding.copy_drafted
             if due:
                 copies.setdefault(holding.pool.name, []).extend(pending)
     return copies

@@ -51,10 +51,6 @@ class Holding:
     def table(self) -> array[int]:
         return self.blocks
 
-    def blocks_from(self, length: int) -> Sequence[int]:
-        """Those that the steps after this length write to."""
-        return self.blocks[length // self.pool.block_size :]
-
     def room(self, num_tokens: int) -> int:
         """The tokens that there is room for, once it has grown to `num_tokens`."""
         return len(self.blocks) * self.pool.block_size

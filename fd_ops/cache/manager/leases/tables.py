@@ -4,11 +4,13 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from fd_ops._native import Step
 from fd_ops.cache.batch import Batch
 from fd_ops.cache.manager.leases.holding import Holding
-from fd_ops.cache.manager.leases.lanes import Ints, Lane
+from fd_ops.cache.manager.leases.lanes import Ints, Lane, TableLane
 from fd_ops.cache.manager.leases.pace import Groups, Pace, Seating
 from fd_ops.cache.manager.leases.state import LeaseState
+from fd_ops.cache.manager.pools.tiered_pool import TieredPool
 from fd_ops.cache.manager.results import NO_BLOCK
 
 
@@ -17,14 +19,15 @@ class Table:
 
     Attributes:
         view: the part of them that the last batch has.
-        last: each row's last entry.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, group: str) -> None:
+        self._group = group
         self.view = self._array = np.empty((0, 0), np.int32)
-        # What each row shows: a holding's edition, its first needed position, and how many entries.
+        # What each row shows: a holding's edition, and as marks its first needed position, how many
+        # entries, and the last of them.
         self._editions: list[object] = []
-        self._starts, self._widths, self.last = np.zeros((3, 0), np.int64)
+        self._marks = np.zeros((3, 0), np.int64)
 
     def resize(self, height: int, width: int) -> None:
         old = self._array
@@ -32,17 +35,17 @@ class Table:
             shape = _enlarged(old.shape[0], height), _enlarged(old.shape[1], width)
             self._array = np.full(shape, NO_BLOCK, np.int32)
             self._array[: old.shape[0], : old.shape[1]] = old
-            more, numbers = shape[0] - old.shape[0], [self._starts, self._widths, self.last]
+            more = shape[0] - old.shape[0]
             self._editions += [None] * more
-            self._starts, self._widths, self.last = np.pad(numbers, [(0, 0), (0, more)])
+            self._marks = np.hstack([self._marks, np.zeros((3, more), np.int64)])
         self.view = self._array[:height, :width]
 
     def show(self, rows: Iterable[int], holdings: list[Holding], widths: list[int]) -> None:
-        """Makes each row the first so many entries of its holding."""
+        """Makes each row the first so many entries of its holding, as far as that has them."""
         array, editions = self._array, self._editions
-        starts, shown, last = self._starts.data, self._widths.data, self.last.data
+        starts, shown, last = (marks.data for marks in self._marks)
         for row, holding, width in zip(rows, holdings, widths, strict=True):
-            start, done = starts[row], shown[row]
+            start, done, width = starts[row], shown[row], min(width, len(holding.blocks))
             if done > width:
                 array[row, width:done] = NO_BLOCK
             if editions[row] is not holding.edition:
@@ -54,20 +57,16 @@ class Table:
             editions[row], starts[row], shown[row] = holding.edition, holding.start, width
             last[row] = holding.blocks[width - 1]
 
-    def follow(self, lane: Lane, seats: Ints, widths: Ints) -> None:
-        """Enters what a lane has done since the last step, in which its rows were the same."""
-        if len(rows := (widths > self._widths[: len(seats)]).nonzero()[0]):
-            self._array[rows, self._widths[rows]] = self.last[rows] = lane.live[seats[rows]]
-            self._widths[rows] = widths[rows]
-        if not lane.pool.keeps_all:
-            self._clear_before(lane.starts[seats])
+    def follow(self, lane: TableLane, seats: Ints) -> None:
+        """Enters what a lane has done that the rows do not show yet."""
+        lane.blocks.show(seats, self._array, self._marks)
 
-    def _clear_before(self, starts: Ints) -> None:
-        rows = (starts > self._starts[: len(starts)]).nonzero()[0]
-        firsts, ends = self._starts[rows], starts[rows]
-        self._array[rows, firsts], self._starts[rows] = NO_BLOCK, ends
-        for many in (ends - firsts > 1).nonzero()[0].tolist():
-            self._array[rows[many], firsts[many] : ends[many]] = NO_BLOCK
+    def slots(self, step: Step) -> Ints:
+        if (slots := step.slots(self._array, self._marks[2])) is None:
+            raise ValueError(
+                f"group {self._group!r} lacks blocks for this step: allocate them first"
+            )
+        return slots
 
 
 def _enlarged(size: int, wanted: int) -> int:
@@ -93,6 +92,10 @@ class Tables:
             pace = self.pace = Pace(groups, ahead, drafts)
         return pace
 
+    def lanes_for(self, seating: Seating) -> dict[TieredPool, Lane]:
+        """There are none unless some row has a seat."""
+        return self.pace.lanes if self.pace and len(seating.alone) < len(seating.seats) else {}
+
     def _moved(self, states: Sequence[LeaseState]) -> list[int]:
         """The rows of these leases that were another's in the last update."""
         if states == self._states:
@@ -102,24 +105,24 @@ class Tables:
         return [*changed, *range(len(self._states), len(states))]
 
     def update(
-        self, states: Sequence[LeaseState], seating: Seating, widths: Ints, groups: Groups
+        self, states: Sequence[LeaseState], seating: Seating, step: Step, groups: Groups
     ) -> dict[str, Table]:
         """The tables of those groups that have no states."""
         seats, alone = seating
         rows = [*{*alone, *self._moved(states)}]
-        height, tables = len(states), {}
-        width = widths.item(widths.argmax()) if height else 1  # `max` takes five times as long
+        lanes, tables = self.lanes_for(seating), {}
         self._states = ()  # until every row is right
         for place, pool in groups.items():
             if pool.rule.stateful:
                 continue
-            table = self._tables.get(pool.name) or self._tables.setdefault(pool.name, Table())
-            table.resize(height, width)
+            if not (table := self._tables.get(pool.name)):
+                table = self._tables[pool.name] = Table(pool.name)
+            table.resize(len(states), step.width)
             if rows:
                 holdings = [states[row].holdings[place] for row in rows]
-                table.show(rows, holdings, widths.take(rows).tolist())
-            if self.pace and len(alone) < height:
-                table.follow(self.pace.lanes[pool], seats, widths)
+                table.show(rows, holdings, step.widths_of(rows))
+            if isinstance(lane := lanes.get(pool), TableLane):
+                table.follow(lane, seats)
             tables[pool.name] = table
         self._states = states
         return tables

@@ -42,8 +42,7 @@ class TailHolding(Holding):
         """It now awaits the tails at these block boundaries, instead of those before."""
         keys, old = self.written, self.latest
         self.latest = [(t.start, min(t.stop, len(keys))) for t in map(self.pool.needed, lengths)]
-        before, after = ([*zip(*tails, strict=True)] for tails in (old, self.latest))
-        self.pool.device.move_tails([keys, keys], before, after)
+        self.pool.device.move_tails([keys, keys], old, self.latest)
 
     def _latest_positions(self) -> list[int]:
         return [position for tail in self.latest for position in range(*tail)]
@@ -100,9 +99,6 @@ class StateHolding(TailHolding):
     @property
     def source(self) -> int:
         return self.blocks[-1] if self.blocks else NO_BLOCK
-
-    def blocks_from(self, length: int) -> Sequence[int]:
-        return self.table
 
     def room(self, num_tokens: int) -> int:
         return num_tokens + -num_tokens % self.pool.block_size

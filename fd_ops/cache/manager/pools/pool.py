@@ -11,7 +11,7 @@ from fd_ops.cache.manager.results import Usage
 _Argument = TypeVar("_Argument")
 _Result = TypeVar("_Result")
 
-Ranges = Sequence[Sequence[int]]  # two lists: where each range starts, and where it stops
+Ranges = Sequence[tuple[int, int]]  # where each starts and stops
 
 
 class Taken(NamedTuple):
@@ -79,11 +79,6 @@ class BlockPool:
     def release(self, blocks: Sequence[int]) -> None:
         """Drops a reference on each block, given in sequence order."""
         if blocks and (ranked := self.ledger.release(blocks)):
-            self.ask(self._policy.add, ranked)
-
-    def release_ranges(self, tables: Sequence[Sequence[int]], ranges: Ranges) -> None:
-        """Releases the blocks in one range of each block table."""
-        if ranked := self.ledger.release_ranges(tables, ranges):
             self.ask(self._policy.add, ranked)
 
     def take(self, count: int) -> Taken:

@@ -1,0 +1,61 @@
+"""The native side of a pace refuses what would make it touch memory that is not its own."""
+
+import numpy as np
+import pytest
+
+from fd_ops._native import Seats, StateBlocks, Step, TableBlocks
+
+
+@pytest.fixture
+def seats():
+    """Seat 1 has 9 tokens in blocks of 4."""
+    seats = Seats(4)
+    assert seats.join(bytearray(), 9, 100, 12, 0) == 1
+    return seats
+
+
+@pytest.mark.parametrize("seat", [-1, 2])
+def test_a_seat_must_exist(seats, seat):
+    rows, tables, states = np.array([seat]), TableBlocks(seats), StateBlocks()
+    for call, *arguments in (
+        (seats.step, rows, bytes(4)),
+        (seats.lack_room, rows),
+        (seats.write_back, seat),
+        (seats.leave, seat),
+        (tables.grow, [seat], [0]),
+        (tables.show, rows, np.zeros((1, 3), np.int32), np.zeros((3, 1), np.int64)),
+        (states.grow, [seat], [0]),
+        (states.show, rows, np.zeros(1, np.int32)),
+    ):
+        with pytest.raises(IndexError):
+            call(*arguments)
+
+
+def test_each_row_needs_a_token(seats):
+    with pytest.raises(ValueError, match="each row needs one token"):
+        seats.step(np.array([1, 0]), bytes(4))
+    assert seats.length_of(1) == 9
+
+
+def test_tables_are_written_in_place_and_only_if_they_are_large_enough(seats):
+    rows, marks, tables = np.array([1]), np.zeros((3, 1), np.int64), TableBlocks(seats)
+    tables.join(1, 1, 0, [5, 6, 7])
+    for shape in ((0, 3), (1, 2)):
+        with pytest.raises(ValueError, match="the tables have too few"):
+            tables.show(rows, np.zeros(shape, np.int32), marks)
+    with pytest.raises(TypeError):
+        tables.show(rows, np.zeros((1, 3), np.int16), marks)
+    tables.show(rows, entries := np.zeros((1, 3), np.int32), marks)
+    assert (entries.tolist(), marks.tolist()) == ([[-1, 6, 7]], [[1], [3], [7]])
+
+
+def test_a_step_reads_only_what_its_tables_have():
+    step = Step(np.array([5]), [(2, 6)], 4)
+    entries, lasts = np.array([[1, 2], [3, 4]], np.int32), np.array([2, 4])
+    assert step.slots(entries, lasts).tolist() == [9, 14, 15, 16, 17]
+    for arguments in ((entries[:1], lasts), (entries[:, :1], lasts), (entries, lasts[:1])):
+        with pytest.raises(ValueError, match="the tables are too small"):
+            step.slots(*arguments)
+    for span in ((-1, 2), (2, 2), (0, 1 << 31)):
+        with pytest.raises(ValueError, match="cannot compute the tokens"):
+            Step(np.array([0]), [span], 4)
