@@ -49,7 +49,7 @@ class Seats {
     }
     const int32_t seat = vacant_.back();
     vacant_.pop_back();
-    seats_[seat] = {packed, length, keeps_until, room, tenant};
+    seats_[seat] = {/*taken=*/true, packed, length, keeps_until, room, tenant};
     return seat;
   }
 
@@ -63,7 +63,8 @@ class Seats {
   }
 
   void leave(int32_t seat) {
-    seats_.at(seat) = {};
+    require(seats_.at(seat).taken, "seat ", seat, " is vacant");
+    seats_[seat] = {};
     vacant_.push_back(seat);
   }
 
@@ -80,10 +81,7 @@ class Seats {
       length[row] = rows(row) ? ++seat.length : 0;
       if (!rows(row)) continue;
       seat.tokens += tokens.substr(kTokenBytes * row, kTokenBytes);
-      if (seat.length % block_size_ == 0) {
-        __builtin_prefetch(seat.packed.ptr());
-        full.push_back(rows(row));
-      }
+      if (seat.length % block_size_ == 0) full.push_back(rows(row));
       if (seat.length >= seat.keeps_until) {
         seat.keeps_until = INT64_MAX;
         passed.push_back(rows(row));
@@ -136,6 +134,7 @@ class Seats {
   static constexpr size_t kTokenBytes = 4;
 
   struct Seat {
+    bool taken = false;
     pybind11::bytearray packed;
     int64_t length = 0;       // that is committed
     int64_t keeps_until = 0;  // the length at which it gives a block back

@@ -75,7 +75,7 @@ class Step {
 
  private:
   void add(int64_t start, int64_t end) {
-    require(0 <= start && start < end && end - start <= INT32_MAX - num_tokens_,
+    require(0 <= start && start < end && end <= INT32_MAX && end - start <= INT32_MAX - num_tokens_,
             "a batch cannot compute the tokens from ", start, " to ", end);
     spans_.emplace_back(start, end);
     num_tokens_ += end - start;

@@ -16,6 +16,8 @@ from fd_ops.cache import (
     WindowRule,
 )
 from fd_ops.cache.manager.eviction.lru import LruPolicy
+from fd_ops.cache.manager.eviction.shared import SharedPolicy
+from fd_ops.cache.manager.pools.pins import name_of
 
 from .engine import Engine, compute, hybrid_layout, mixed_layout, prompt, serve
 
@@ -190,3 +192,7 @@ def test_a_shared_policy_that_names_no_ranked_block_stops_the_manager(wrong):
         for name in range(200):
             serve(manager, prompt(name, 8))
     assert manager.stopped
+
+
+def test_messages_call_a_shared_policy_by_its_own_name():
+    assert name_of(SharedPolicy(LruPolicy(4)).new_share(owner=None)) == "LruPolicy"

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from fd_ops._native import Seats, StateBlocks, Step, TableBlocks
+from fd_ops.cache import CacheManager
 
 
 @pytest.fixture
@@ -31,6 +32,22 @@ def test_a_seat_must_exist(seats, seat):
             call(*arguments)
 
 
+def test_a_seat_is_left_once(seats):
+    seats.leave(1)
+    for seat in (0, 1):
+        with pytest.raises(ValueError, match=f"seat {seat} is vacant"):
+            seats.leave(seat)
+
+
+def test_a_table_that_is_shorter_than_the_step_gives_no_slots():
+    manager = CacheManager(num_blocks=4, block_size=4)
+    lease = manager.match(range(12))
+    manager.allocate(lease, 8)
+    manager._books.state(lease).room = 12
+    with pytest.raises(ValueError, match="lacks blocks for this step"):
+        manager.batch({lease: 12})
+
+
 def test_each_row_needs_a_token(seats):
     with pytest.raises(ValueError, match="each row needs one token"):
         seats.step(np.array([1, 0]), bytes(4))
@@ -56,6 +73,6 @@ def test_a_step_reads_only_what_its_tables_have():
     for arguments in ((entries[:1], lasts), (entries[:, :1], lasts), (entries, lasts[:1])):
         with pytest.raises(ValueError, match="the tables are too small"):
             step.slots(*arguments)
-    for span in ((-1, 2), (2, 2), (0, 1 << 31)):
+    for span in ((-1, 2), (2, 2), (0, 1 << 31), ((1 << 31) - 1, 1 << 31)):
         with pytest.raises(ValueError, match="cannot compute the tokens"):
             Step(np.array([0]), [span], 4)

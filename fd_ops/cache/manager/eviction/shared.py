@@ -70,6 +70,10 @@ class Share:
         self._tag = bytes((byte + number) % 256 for byte in range(256))
         self._untag = bytes.maketrans(self._tag, bytes(range(256)))
 
+    @property
+    def policy(self) -> EvictionPolicy:
+        return self._shared.policy
+
     def tagged(self, keys: Iterable[bytes]) -> list[bytes]:
         """Groups have the same keys for the same tokens. These differ, and are as random."""
         return [key.translate(self._tag) for key in keys]
@@ -79,13 +83,13 @@ class Share:
         return [bytes.translate(key, self._untag) for key in keys]
 
     def record(self, keys: Sequence[bytes]) -> None:
-        self._shared.policy.record(self.tagged(keys))
+        self.policy.record(self.tagged(keys))
 
     def add(self, keys: Sequence[bytes]) -> None:
-        self._shared.policy.add(self.tagged(keys))
+        self.policy.add(self.tagged(keys))
 
     def remove(self, keys: Sequence[bytes]) -> None:
-        self._shared.policy.remove(self.tagged(keys))
+        self.policy.remove(self.tagged(keys))
 
     def evict(self, count: int) -> list[bytes]:
         """The policy's choices may be other groups', so it goes on until it has so many."""

@@ -44,8 +44,8 @@ class Table:
         """Makes each row the first so many entries of its holding, as far as that has them."""
         array, editions = self._array, self._editions
         starts, shown, last = (marks.data for marks in self._marks)
-        for row, holding, width in zip(rows, holdings, widths, strict=True):
-            start, done, width = starts[row], shown[row], min(width, len(holding.blocks))
+        for row, holding, wanted in zip(rows, holdings, widths, strict=True):
+            start, done, width = starts[row], shown[row], min(wanted, len(holding.blocks))
             if done > width:
                 array[row, width:done] = NO_BLOCK
             if editions[row] is not holding.edition:
@@ -55,7 +55,7 @@ class Table:
             if done < width:
                 array[row, done:width] = holding.blocks[done:width]
             editions[row], starts[row], shown[row] = holding.edition, holding.start, width
-            last[row] = holding.blocks[width - 1]
+            last[row] = holding.blocks[width - 1] if width == wanted else NO_BLOCK
 
     def follow(self, lane: TableLane, seats: Ints) -> None:
         """Enters what a lane has done that the rows do not show yet."""

@@ -10,6 +10,7 @@ from operator import attrgetter
 
 from fd_ops.cache.manager.clock import Clock
 from fd_ops.cache.manager.eviction import EvictionPolicy, PolicyFactory
+from fd_ops.cache.manager.eviction.shared import Share
 from fd_ops.cache.manager.key_map import key_map
 from fd_ops.cache.manager.retention import Retention
 
@@ -151,4 +152,4 @@ def pinning(make_policy: PolicyFactory, share: float, clock: Clock) -> Callable[
 
 def name_of(policy: EvictionPolicy) -> str:
     """For a message about its faults."""
-    return type(policy.policy if isinstance(policy, Pins) else policy).__name__
+    return name_of(policy.policy) if isinstance(policy, Pins | Share) else type(policy).__name__
