@@ -4,7 +4,7 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m pybind11 --cmakedir
 find_package(pybind11 CONFIG REQUIRED HINTS ${pybind11_hint})
 
 pybind11_add_module(_native NO_EXTRAS block_queue.cc bridge.cc key_index.cc ledger.cc
-                    memory.cc module.cc ops.cc pace.cc swap.cc)
+                    memory.cc module.cc ops.cc pace.cc shelf.cc swap.cc)
 target_compile_options(_native PRIVATE -O2)
 target_link_libraries(_native PRIVATE fd_ops_core)
 set_target_properties(_native PROPERTIES INSTALL_RPATH "$ORIGIN/lib")

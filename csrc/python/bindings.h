@@ -11,6 +11,7 @@ void bind_ledger(pybind11::module_& module);
 void bind_memory(pybind11::module_& module);
 void bind_ops(pybind11::module_& module);
 void bind_pace(pybind11::module_& module);
+void bind_shelf(pybind11::module_& module);
 void bind_swap(pybind11::module_& module);
 
 }  // namespace fd::python

@@ -10,6 +10,7 @@
 
 #include "common/error.h"
 #include "python/seats.h"
+#include "python/tail_moves.h"
 
 namespace fd::python {
 
@@ -43,18 +44,13 @@ class TableBlocks {
 
   // The blocks that their last tokens were written to.
   Ids written(const Ids& seats) const {
-    Ids blocks;
-    for (const int32_t seat : seats) {
-      blocks.push_back(tables_.at(seat).at((seats_.length_of(seat) - 1) / seats_.block_size()));
-    }
-    return blocks;
+    return each(seats, [&](int32_t seat) {
+      return tables_.at(seat).at((seats_.length_of(seat) - 1) / seats_.block_size());
+    });
   }
 
-  // Where the full blocks that each needs start and stop.
-  std::vector<std::pair<int64_t, int64_t>> tails(const Ids& seats) const {
-    std::vector<std::pair<int64_t, int64_t>> tails;
-    for (const int32_t seat : seats) tails.emplace_back(tables_.at(seat).start, next_of(seat));
-    return tails;
+  Numbers starts_of(const Ids& seats) const {
+    return each(seats, [&](int32_t seat) { return tables_.at(seat).start; });
   }
 
   // Returns the blocks that they leave behind.
@@ -130,9 +126,7 @@ class StateBlocks {
   }
 
   Ids written(const Ids& seats) const {
-    Ids blocks;
-    for (const int32_t seat : seats) blocks.push_back(states_.at(seat).live);
-    return blocks;
+    return each(seats, [&](int32_t seat) { return states_.at(seat).live; });
   }
 
   // Returns those that they had.
@@ -187,6 +181,29 @@ class StateBlocks {
   };
 
   std::vector<State> states_;
+};
+
+// The first of each holding's latest tails.
+class Tails {
+ public:
+  explicit Tails(Seats& seats) : seats_(seats) {}
+
+  void join(uint32_t seat, Range tail) { make_place(tails_, seat) = tail; }
+  Range of(int32_t seat) const { return tails_.at(seat); }
+
+  // Each now reaches from its start to the last full block.
+  TailMoves move(const Ids& seats, const Numbers& starts) {
+    TailMoves moves;
+    for (size_t n = 0; n < seats.size(); ++n) {
+      const Range tail{starts.at(n), seats_.length_of(seats[n]) / seats_.block_size()};
+      moves.add(seats_.hasher_of(seats[n]).known(), std::exchange(tails_.at(seats[n]), tail), tail);
+    }
+    return moves;
+  }
+
+ private:
+  Seats& seats_;
+  std::vector<Range> tails_;
 };
 
 }  // namespace fd::python

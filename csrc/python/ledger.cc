@@ -17,13 +17,12 @@
 #include "python/bindings.h"
 #include "python/key_index.h"
 #include "python/queues.h"
+#include "python/tail_moves.h"
 
 namespace fd::python {
 namespace {
 
 namespace py = pybind11;
-
-using Ranges = std::vector<std::pair<int32_t, int32_t>>;  // where each starts and stops
 
 // Blocks are handed out in this order, up to the awaited ones. Each of those states is a queue.
 enum State : uint8_t {
@@ -41,25 +40,6 @@ struct Block {
   int32_t awaited = 0;  // by so many sequences
   State state = kAbsent;
   bool spare = false;
-};
-
-// Short stretches of many lists of keys. Each key is a cache miss, and is read only at the end, so
-// that those overlap.
-class Slices {
- public:
-  void add(const py::list& keys, int32_t start, int32_t stop) {
-    for (int32_t at = start; at < stop; ++at) items_.push_back(keys[at]);
-  }
-
-  Keys joined() const {
-    Keys keys;
-    keys.reserve(items_.size());
-    for (const py::object& item : items_) keys.push_back(item.cast<Key>());
-    return keys;
-  }
-
- private:
-  std::vector<py::object> items_;
 };
 
 // A set of ids, as words of bits. The blocks of a slab come and go together, and share a word.
@@ -254,18 +234,8 @@ class Ledger {
     return cached;
   }
 
-  // The same for sequences that await one range of their keys instead of another.
-  Ids move_tails(const std::vector<py::list>& keys, const Ranges& old_tails,
-                 const Ranges& new_tails) {
-    Slices leaving, entering;
-    for (size_t n = 0; n < keys.size(); ++n) {
-      const auto [old_start, old_stop] = old_tails.at(n);
-      const auto [start, stop] = new_tails.at(n);
-      const bool slides = old_start <= start && start < old_stop && old_stop <= stop;
-      leaving.add(keys[n], old_start, slides ? start : old_stop);
-      entering.add(keys[n], slides ? old_stop : start, stop);
-    }
-    return change_awaited(leaving.joined(), entering.joined());
+  Ids move_tails(const TailMoves& moves) {
+    return change_awaited(moves.leaving(), moves.entering());
   }
 
   // Returns how many of them were ranked.
@@ -341,6 +311,7 @@ class Ledger {
 }  // namespace
 
 void bind_ledger(py::module_& module) {
+  py::class_<TailMoves>(module, "TailMoves").def(py::init<>()).def("add", &TailMoves::add);
   py::class_<Ledger>(module, "Ledger")
       .def(py::init([](int64_t capacity, int32_t slab_pages) {
         return std::make_unique<Ledger>(checked_capacity(capacity), slab_pages);

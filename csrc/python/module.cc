@@ -77,6 +77,7 @@ PYBIND11_MODULE(_native, module) {
   bind_memory(module);
   bind_ops(module);
   bind_pace(module);
+  bind_shelf(module);
   bind_swap(module);
 }
 

@@ -32,6 +32,9 @@ class Queues {
     nodes_[item] = {item, item};
   }
 
+  bool is_empty(int64_t queue) const { return oldest(queue) >= num_items_; }
+  uint32_t oldest(int64_t queue) const { return nodes_[num_items_ + queue].newer; }
+
   // Appends a queue's oldest items, until there are `count` in all. They stay in the queue.
   void list_oldest(int64_t queue, size_t count, std::vector<int32_t>& items) const {
     list(queue, &Node::newer, count, items);

@@ -5,14 +5,14 @@
 
 #include <algorithm>
 #include <cstdint>
-#include <cstring>
-#include <string>
-#include <string_view>
+#include <optional>
 #include <tuple>
+#include <utility>
 #include <vector>
 
 #include "common/error.h"
 #include "python/arrays.h"
+#include "python/hasher.h"
 #include "python/key_index.h"
 
 namespace fd::python {
@@ -28,9 +28,7 @@ class Seats {
   int64_t length_of(int64_t seat) const { return seats_.at(seat).length; }
 
   Numbers lengths_of(const Ids& seats) const {
-    Numbers lengths(seats.size());
-    for (size_t n = 0; n < seats.size(); ++n) lengths[n] = length_of(seats[n]);
-    return lengths;
+    return each(seats, [&](int32_t seat) { return length_of(seat); });
   }
 
   Array<int64_t> tenants_of(const Ids& seats) const {
@@ -40,8 +38,13 @@ class Seats {
     return tenants;
   }
 
-  // Returns its seat. `packed` is where its tokens are handed over.
-  int32_t join(const pybind11::bytearray& packed, int64_t length, int64_t keeps_until, int64_t room,
+  Hasher& hasher_of(int32_t seat) {
+    require(seats_.at(seat).hasher.has_value(), "seat ", seat, " is vacant");
+    return *seats_[seat].hasher;
+  }
+
+  // Returns its seat. Its tokens are handed over to `hasher`.
+  int32_t join(const Hasher& hasher, int64_t length, int64_t keeps_until, int64_t room,
                int64_t tenant) {
     if (vacant_.empty()) {
       seats_.emplace_back();
@@ -49,7 +52,7 @@ class Seats {
     }
     const int32_t seat = vacant_.back();
     vacant_.pop_back();
-    seats_[seat] = {/*taken=*/true, packed, length, keeps_until, room, tenant};
+    seats_[seat] = {hasher, length, keeps_until, room, tenant};
     return seat;
   }
 
@@ -57,22 +60,24 @@ class Seats {
 
   // Hands over its tokens. Returns its length, that at which it last published, and its room.
   std::tuple<int64_t, int64_t, int64_t> write_back(int32_t number) {
-    Seat& seat = seats_.at(number);
-    hand_over(seat);
+    hand_over(number);
+    const Seat& seat = seats_[number];
     return {seat.length, seat.published, seat.room};
   }
 
   void leave(int32_t seat) {
-    require(seats_.at(seat).taken, "seat ", seat, " is vacant");
+    hand_over(seat);
     seats_[seat] = {};
     vacant_.push_back(seat);
   }
 
   // Notes a token for each row. Returns the rows' lengths, the seats that have a block to publish,
   // and those that have one to give back. These keep all others until `keep_until` says otherwise.
-  std::tuple<Array<int64_t>, Ids, Ids> step(const Array<int64_t>& seats, std::string_view tokens) {
+  std::tuple<Array<int64_t>, Ids, Ids> step(const Array<int64_t>& seats,
+                                            const Array<Hasher::Token>& tokens) {
     const auto rows = seats.unchecked<1>();
-    require(tokens.size() == kTokenBytes * rows.size(), "each row needs one token");
+    const auto token = tokens.unchecked<1>();
+    require(token.size() == rows.size(), "each row needs one token");
     Array<int64_t> lengths(rows.size());
     int64_t* length = lengths.mutable_data();
     Ids full, filled, passed;
@@ -80,21 +85,29 @@ class Seats {
       Seat& seat = seats_.at(rows(row));
       length[row] = rows(row) ? ++seat.length : 0;
       if (!rows(row)) continue;
-      seat.tokens += tokens.substr(kTokenBytes * row, kTokenBytes);
+      seat.tokens.push_back(token(row));
       if (seat.length % block_size_ == 0) full.push_back(rows(row));
       if (seat.length >= seat.keeps_until) {
         seat.keeps_until = INT64_MAX;
         passed.push_back(rows(row));
       }
     }
+    for (const int32_t number : full) hasher_of(number).prefetch();
     for (const int32_t number : full) {
+      hand_over(number);
       Seat& seat = seats_[number];
-      hand_over(seat);
       if (!seat.publishes) continue;
       seat.published = seat.length;
       filled.push_back(number);
     }
     return {lengths, filled, passed};
+  }
+
+  // Those of their last full blocks.
+  std::vector<pybind11::object> keys_of(const Ids& seats) {
+    return each(seats, [&](int32_t seat) {
+      return hasher_of(seat).key_of(length_of(seat) / block_size_ - 1);
+    });
   }
 
   // Each has a block to give back at this length, if not before.
@@ -114,15 +127,21 @@ class Seats {
     }
   }
 
-  // The rows that may have none for their next token.
-  Array<int64_t> lack_room(const Array<int64_t>& seats) const {
+  // The rows that may have no room for their next token, and their seats. They come in stretches:
+  // rows with a seat, and rows without one, in turns.
+  std::vector<std::pair<Numbers, Ids>> lack_room(const Array<int64_t>& seats) const {
     const auto rows = seats.unchecked<1>();
-    Numbers lacking;
+    std::vector<std::pair<Numbers, Ids>> stretches;
     for (int64_t row = 0; row < rows.size(); ++row) {
       const Seat& seat = seats_.at(rows(row));
-      if (seat.length >= seat.room) lacking.push_back(row);
+      if (seat.length < seat.room) continue;
+      const bool goes_on =
+          !stretches.empty() && (stretches.back().second[0] == 0) == (rows(row) == 0);
+      if (!goes_on) stretches.emplace_back();
+      stretches.back().first.push_back(row);
+      stretches.back().second.push_back(rows(row));
     }
-    return Array<int64_t>(lacking.size(), lacking.data());
+    return stretches;
   }
 
   // Each has got room for another block.
@@ -131,26 +150,20 @@ class Seats {
   }
 
  private:
-  static constexpr size_t kTokenBytes = 4;
-
   struct Seat {
-    bool taken = false;
-    pybind11::bytearray packed;
-    int64_t length = 0;       // that is committed
-    int64_t keeps_until = 0;  // the length at which it gives a block back
+    std::optional<Hasher> hasher;  // none if it is vacant
+    int64_t length = 0;            // that is committed
+    int64_t keeps_until = 0;       // the length at which it gives a block back
     int64_t room = 0;
     int64_t tenant = 0;
     int64_t published = 0;  // the length at which it has last published a block here, or 0
     bool publishes = true;
-    std::string tokens{};  // that `packed` lacks
+    std::vector<Hasher::Token> tokens{};  // that `hasher` lacks
   };
 
-  static void hand_over(Seat& seat) {
-    PyObject* packed = seat.packed.ptr();
-    const size_t size = seat.packed.size();
-    if (PyByteArray_Resize(packed, size + seat.tokens.size())) throw pybind11::error_already_set();
-    std::memcpy(PyByteArray_AS_STRING(packed) + size, seat.tokens.data(), seat.tokens.size());
-    seat.tokens.clear();
+  void hand_over(int32_t seat) {
+    hasher_of(seat).append(seats_.at(seat).tokens);
+    seats_[seat].tokens.clear();
   }
 
   int64_t block_size_;

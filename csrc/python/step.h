@@ -33,9 +33,7 @@ class Step {
   int64_t width() const { return (longest_ - 1) / block_size_ + 1; }
 
   Numbers widths_of(const Numbers& rows) const {
-    Numbers widths;
-    for (const int64_t row : rows) widths.push_back((spans_.at(row).second - 1) / block_size_ + 1);
-    return widths;
+    return each(rows, [&](int64_t row) { return (spans_.at(row).second - 1) / block_size_ + 1; });
   }
 
   // The positions, seq_lens and cu_seqlens_q of a `Batch`.

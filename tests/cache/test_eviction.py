@@ -125,6 +125,19 @@ def test_heads_outlast_their_tails_and_evictions_may_come_singly():
     assert all(sorted(keys, key=place.get) == keys[::-1] for keys in prompts)
 
 
+def test_adaptive_refuses_keys_that_would_spoil_its_books():
+    policy, keys = AdaptivePolicy(3, lambda: 0.0), [bytes([n]) * 32 for n in range(4)]
+    policy.add(keys[:2])
+    for call, wrong, cause in (
+        (policy.add, keys[:1], "has this key already"),
+        (policy.add, keys[2:], "no room for 2 keys"),
+        (policy.remove, keys[2:], "does not have this key"),
+    ):
+        with pytest.raises(ValueError, match=cause):
+            call(wrong)
+    assert policy.evict(2) == [keys[1], keys[0]]
+
+
 def test_adaptive_forgets_old_traffic_and_stays_within_bounds(monkeypatch):
     monkeypatch.setattr(history, "_MIN_RUNS", 256)
     rng, policy = np.random.default_rng(0), AdaptivePolicy(64, lambda: 0.0)

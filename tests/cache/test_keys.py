@@ -79,7 +79,7 @@ def test_an_image_enters_the_blocks_that_it_overlaps(start, end, blocks):
     for block, key in enumerate(with_image):
         # The key that this block would have after the same parent, with no image of its own.
         chain = KeyChain(16, prompt(0, 48), (), None)
-        chain.known = with_image[:block]
+        chain.known += with_image[:block]
         if key != (chain.keys(48)[block] if block else plain[0]):
             entered.add(block)
     assert entered == blocks

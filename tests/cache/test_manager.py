@@ -2,6 +2,7 @@ from itertools import product
 
 import pytest
 
+from fd_ops._native import TailMoves
 from fd_ops.cache import CacheManager, Lookup, StopReason, Usage
 from fd_ops.cache.manager.eviction.lru import LruPolicy
 
@@ -246,7 +247,7 @@ def test_the_ledger_refuses_blocks_that_it_lacks():
         with pytest.raises(IndexError):
             call([block])
     with pytest.raises(IndexError):
-        ledger.move_tails([[]], [(0, 0)], [(0, 1)])
+        TailMoves().add([], (0, 0), (0, 1))
     with pytest.raises(ValueError, match="has 4 blocks to give, not 5"):
         ledger.take(5)
     assert ledger.take(4) == ([0, 1, 2, 3], [])

@@ -3,15 +3,16 @@
 import numpy as np
 import pytest
 
-from fd_ops._native import Seats, StateBlocks, Step, TableBlocks
+from fd_ops._native import Seats, StateBlocks, Step, TableBlocks, Tails
 from fd_ops.cache import CacheManager
+from fd_ops.cache.manager.keys import KeyChain
 
 
 @pytest.fixture
 def seats():
     """Seat 1 has 9 tokens in blocks of 4."""
     seats = Seats(4)
-    assert seats.join(bytearray(), 9, 100, 12, 0) == 1
+    assert seats.join(KeyChain(4, range(10), (), None).hasher, 9, 100, 12, 0) == 1
     return seats
 
 
@@ -19,9 +20,11 @@ def seats():
 def test_a_seat_must_exist(seats, seat):
     rows, tables, states = np.array([seat]), TableBlocks(seats), StateBlocks()
     for call, *arguments in (
-        (seats.step, rows, bytes(4)),
+        (seats.step, rows, np.zeros(1, np.int32)),
         (seats.lack_room, rows),
         (seats.write_back, seat),
+        (seats.keys_of, [seat]),
+        (Tails(seats).move, [seat], [0]),
         (seats.leave, seat),
         (tables.grow, [seat], [0]),
         (tables.show, rows, np.zeros((1, 3), np.int32), np.zeros((3, 1), np.int64)),
@@ -48,9 +51,16 @@ def test_a_table_that_is_shorter_than_the_step_gives_no_slots():
         manager.batch({lease: 12})
 
 
+def test_only_a_full_block_has_a_key(seats):
+    assert seats.keys_of([1]) == KeyChain(4, range(10), (), None).keys(8)[1:]
+    beyond = seats.join(KeyChain(4, range(7), (), None).hasher, 8, 100, 12, 0)
+    with pytest.raises(ValueError, match="block 1 is not full"):
+        seats.keys_of([beyond])
+
+
 def test_each_row_needs_a_token(seats):
     with pytest.raises(ValueError, match="each row needs one token"):
-        seats.step(np.array([1, 0]), bytes(4))
+        seats.step(np.array([1, 0]), np.zeros(1, np.int32))
     assert seats.length_of(1) == 9
 
 

@@ -10,8 +10,7 @@ import numpy as np
 
 from fd_ops.cache.batch import Batch
 from fd_ops.cache.manager.books import Books
-from fd_ops.cache.manager.eviction.history import stretches
-from fd_ops.cache.manager.keys import TOKEN_BYTES, pack_tokens
+from fd_ops.cache.manager.keys import pack_tokens
 from fd_ops.cache.manager.leases.builder import Span, build_batch, checked_span, step_of
 from fd_ops.cache.manager.leases.lease import Lease
 from fd_ops.cache.manager.leases.pace import seating_of
@@ -38,7 +37,7 @@ class Advance:
         self._books, self._prefills, self._tables = books, prefills, tables
         self._pace = tables.pace_for(books.groups, bool(ahead), bool(drafts))
         self._leases = list(tokens)
-        self._tokens = pack_tokens(tokens.values())
+        self._tokens = np.frombuffer(pack_tokens(tokens.values()), np.int32)
         self._states: list[LeaseState] = []
         self._ends = np.empty(0, np.int64)  # of the step that has run
 
@@ -68,12 +67,11 @@ class Advance:
         states, pace = self._states, self._pace
         seats, unseated = pace.seating(states)
         alone = {row: states[row].step_done(pace) for row in unseated}
-        self._ends, filled, passed = pace.step(seats, self._tokens)
+        self._ends, filled, passed = pace.seats.step(seats, self._tokens)
         for row, end in alone.items():
             self._ends[row] = end
             if not pace.ahead or len(states[row].chain) < end:
-                start = row * TOKEN_BYTES
-                states[row].chain.packed += self._tokens[start : start + TOKEN_BYTES]
+                states[row].chain.packed += self._tokens[row].tobytes()
         try:
             self._commit(filled, passed, alone)
         except Exception as error:  # the pace has moved every sequence, and its pools only some
@@ -90,14 +88,10 @@ class Advance:
     def _allocate(self, released: Collection[int]) -> list[int]:
         """Returns the rows that got no room."""
         states, pace, starved = self._states, self._pace, []
-        seats, alone = pace.seating(states)
-        if not len(short := pace.lack_room(seats)):
-            return []
-        for start, end in stretches(seats[short] > 0) if alone else [(0, len(short))]:
-            rows = short[start:end]
-            if seats[rows[0]] and pace.grow(seats[rows].tolist()):
+        for rows, seats in pace.seats.lack_room(pace.seating(states).seats):
+            if seats[0] and pace.grow(seats):
                 continue
-            for row in (row for row in rows.tolist() if row not in released):
+            for row in (row for row in rows if row not in released):
                 states[row].miss_step()
                 if not self._books.allocate(states[row], self._ends.item(row) + 1, remote=False):
                     starved.append(row)

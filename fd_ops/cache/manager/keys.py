@@ -2,6 +2,7 @@
 
 Stored blocks are found by these keys, so the encoding is a stored format. Every field is a
 one-byte tag, a little-endian 64-bit length and the bytes; no two inputs share an encoding.
+A block's key hashes its parent's key (P), its tokens (T), and the fields of its images.
 """
 
 from __future__ import annotations
@@ -10,13 +11,13 @@ import copy
 import struct
 from collections.abc import Iterable, Sequence, ValuesView
 from dataclasses import dataclass
-from functools import lru_cache
 from hashlib import sha256
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from fd_ops._native import Hasher
 from fd_ops.cache.manager.tenants import NO_TENANT
 from fd_ops.runtime.scalars import check_integer
 
@@ -54,15 +55,7 @@ class Image:
 
 
 def field(tag: bytes, value: bytes) -> bytes:
-    return _field_header(tag, len(value)) + value
-
-
-@lru_cache  # so that all chains have the same object
-def _field_header(tag: bytes, length: int) -> bytes:
-    return tag + length.to_bytes(8, "little")
-
-
-_PARENT_HEADER = _field_header(b"P", 32)
+    return tag + len(value).to_bytes(8, "little") + value
 
 
 def _text_field(tag: bytes, name: str, text: str) -> bytes:
@@ -101,11 +94,6 @@ def pack_tokens(token_ids: TokenIds | ValuesView[int]) -> bytes:
 class KeyChain:
     """One sequence's tokens and the keys of its full blocks, computed as they are asked for."""
 
-    __slots__ = (  # they spare a decode step a cache miss for each block that is filled
-        "_images", "_images_by_block", "_keys_by_lookahead", "_scope", "_token_header",
-        "_whole_images", "adapter", "block_size", "known", "packed", "root", "salt", "tenant",
-    )  # fmt: skip
-
     def __init__(
         self,
         block_size: int,
@@ -120,9 +108,8 @@ class KeyChain:
         self.tenant = NO_TENANT  # its manager's, for its salt
         self._whole_images = whole_images
         self.packed = bytearray()  # its tokens, as little-endian int32
-        self._token_header = _field_header(b"T", block_size * TOKEN_BYTES)
         self._images: tuple[Image, ...] = ()
-        self._images_by_block: dict[int, list[Image]] = {}
+        self._image_fields: dict[int, bytes] = {}  # by block
         self.append(token_ids, images)
         self._scope = b"" if salt is None else _text_field(b"S", "cache_salt", salt)
         self._scope += b"" if adapter is None else _text_field(b"A", "adapter", adapter)
@@ -131,8 +118,9 @@ class KeyChain:
     def copy(self) -> KeyChain:
         other = copy.copy(self)
         other.packed, other.known = self.packed.copy(), self.known.copy()
-        other._images_by_block = self._images_by_block.copy()
+        other._image_fields = self._image_fields.copy()
         other._keys_by_lookahead = {n: keys.copy() for n, keys in self._keys_by_lookahead.items()}
+        other.hasher = other._new_hasher()
         return other
 
     def __len__(self) -> int:
@@ -143,6 +131,11 @@ class KeyChain:
         self.root = root
         self.known: list[bytes] = []  # the keys so far, without lookahead
         self._keys_by_lookahead: dict[int, list[bytes]] = {}
+        self.hasher = self._new_hasher()
+
+    def _new_hasher(self) -> Hasher:
+        origin = sha256(field(b"R", self.root) + self._scope).digest()
+        return Hasher(sha256, self.block_size, self.packed, self._image_fields, origin, self.known)
 
     def append(self, token_ids: TokenIds, images: Iterable[Image] = ()) -> None:
         tokens, size = pack_tokens(token_ids), self.block_size
@@ -150,8 +143,9 @@ class KeyChain:
             images = _checked(images, len(self), len(self) + len(tokens) // TOKEN_BYTES)
             self._images += tuple(images)
             for image in images:
+                fields = _fields_of([image])
                 for block in range(image.offset // size, (image.end - 1) // size + 1):
-                    self._images_by_block[block] = [*self._images_by_block.get(block, ()), image]
+                    self._image_fields[block] = self._image_fields.get(block, b"") + fields
         self.packed += tokens
 
     def keys(self, num_tokens: int, lookahead: int = 0, start: int = 0) -> list[bytes]:
@@ -160,26 +154,13 @@ class KeyChain:
         With `lookahead`, a key also covers so many tokens after its block, once they are known.
         """
         count = max(0, min(num_tokens, len(self) - lookahead)) // self.block_size
-        if count > len(self.known):
-            self.key_at(count * self.block_size)
+        while len(self.known) < count:  # a loop in C++ would hold up other threads
+            self.hasher.hash_next()
         if not lookahead:
             return self.known[start:count]
         keys = self._keys_by_lookahead.setdefault(lookahead, [])
         keys += [self._with_next_tokens(block, lookahead) for block in range(len(keys), count)]
         return keys[start:count]
-
-    def key_at(self, length: int) -> bytes:
-        """That of the block that ends at this length. It hashes the blocks up to there."""
-        keys, packed, count = self.known, self.packed, length // self.block_size
-        stride, token_header = self.block_size * TOKEN_BYTES, self._token_header
-        while (block := len(keys)) < count:
-            parent = keys[-1] if block else sha256(field(b"R", self.root) + self._scope).digest()
-            tokens = packed[block * stride : (block + 1) * stride]
-            data = b"".join((_PARENT_HEADER, parent, token_header, tokens))
-            if self._images and block in self._images_by_block:
-                data += _image_fields(self._images_by_block[block])
-            keys.append(sha256(data).digest())
-        return keys[count - 1]
 
     def part(self, start: int, end: int) -> tuple[bytes, tuple[Image, ...]]:
         """These tokens as little-endian int32, and the images that they touch."""
@@ -189,7 +170,7 @@ class KeyChain:
     def _with_next_tokens(self, block: int, count: int) -> bytes:
         start = (block + 1) * self.block_size
         tokens, images = self.part(start, start + count)
-        data = field(b"D", self.known[block]) + field(b"T", tokens) + _image_fields(images)
+        data = field(b"D", self.known[block]) + field(b"T", tokens) + _fields_of(images)
         return sha256(data).digest()
 
     def boundary(self, position: int) -> int:
@@ -212,7 +193,7 @@ def _checked(images: list[Image], start: int, end: int) -> list[Image]:
     return sorted(images, key=lambda image: (image.offset, image.length, image.hash))
 
 
-def _image_fields(images: Iterable[Image]) -> bytes:
+def _fields_of(images: Iterable[Image]) -> bytes:
     return b"".join(
         field(b"O", struct.pack("<qq", image.offset, image.length))
         + _text_field(b"I", "an image's hash", image.hash)

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from fd_ops._native import Shelf
 from fd_ops.cache.manager.clock import Clock
 from fd_ops.cache.manager.eviction.history import History, stretches
 from fd_ops.cache.manager.eviction.reuse_model import ReuseModel
-from fd_ops.cache.manager.eviction.shelf import Shelf
 from fd_ops.cache.manager.eviction.ticker import Ticker
 
 _SAMPLE = 192  # requests that a ranking draws
@@ -26,7 +26,8 @@ class AdaptivePolicy:
         self._history = History(capacity)
         self._model = ReuseModel()
         self._shelf = Shelf(capacity)
-        self._shortlist: list[tuple[bytes, int]] = []  # requests with their runs, worst last
+        self._random = np.random.default_rng(0)
+        self._shortlist: list[tuple[int, int]] = []  # requests with their runs, worst last
         self._next_ranking = 0
         self._next_lesson = 16
 
@@ -46,8 +47,7 @@ class AdaptivePolicy:
         runs = self._history.runs_of(keys)
         for start, end in reversed(stretches(runs)):
             run = int(runs[start])
-            request = self._history.request_of(run).to_bytes(8, "little")
-            self._shelf.add(request, run, keys[start:end])
+            self._shelf.add(self._history.request_of(run), run, keys[start:end])
 
     def remove(self, keys: Sequence[bytes]) -> None:
         self._shelf.remove(keys)
@@ -58,7 +58,7 @@ class AdaptivePolicy:
             evicted += self._shelf.pop(self._worst(), count - len(evicted))
         return evicted
 
-    def _worst(self) -> bytes:
+    def _worst(self) -> int:
         """The request whose last cached blocks are worth least."""
         while self._shortlist and self._shortlist[-1][0] not in self._shelf:
             self._shortlist.pop()
@@ -69,10 +69,16 @@ class AdaptivePolicy:
         self._rank()
         return self._shortlist[-1][0]
 
+    def _sample(self) -> list[int]:
+        """All cached requests or, if they are too many, some draws from them."""
+        size = len(self._shelf)
+        places = np.arange(size) if size <= _SAMPLE else self._random.integers(size, size=_SAMPLE)
+        return self._shelf.requests_at(places.tolist())
+
     def _rank(self) -> None:
         shelf, history = self._shelf, self._history
         listed = (request for request, _ in self._shortlist if request in shelf)
-        requests = {shelf.next_run(each): each for each in {*listed, *shelf.sample(_SAMPLE)}}
+        requests = {shelf.next_run(each): each for each in {*listed, *self._sample()}}
         runs = np.array(sorted(requests))
         features, ages = history.describe(runs, self._ticker.now)
         values = self._model.value(features, ages) * history.remembers(runs)

@@ -47,7 +47,7 @@ def build_batch(
     memory: Tables, states: Sequence[LeaseState], seating: Seating, step: Step, groups: Groups
 ) -> Batch:
     """`seating` is that in the pace of `memory`."""
-    (seats, alone), lanes = seating, memory.lanes_for(seating)
+    seats, alone = seating
     tables = memory.update(states, seating, step, groups)
     slots = {name: table.slots(step) for name, table in tables.items()}
     copies = _copies(states, step, alone, groups)  # the lanes know those of the other rows
@@ -55,7 +55,7 @@ def build_batch(
     for place, pool in groups.items():
         if pool.rule.stateful:
             live[pool.name] = blocks = np.empty(len(states), np.int32)
-            if isinstance(lane := lanes.get(pool), StateLane):
+            if isinstance(lane := memory.lanes.get(pool), StateLane):
                 copies.setdefault(pool.name, []).extend(lane.show(seats, blocks))
             for row in alone:
                 blocks[row] = states[row].holdings[place].table[0]

@@ -4,18 +4,17 @@ A lane does for many holdings at once what each would do in `commit` and `alloca
 blocks by seat, and a holding lags until it is written back.
 """
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from itertools import repeat
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fd_ops._native import Seats, StateBlocks, TableBlocks
+from fd_ops._native import Seats, StateBlocks, TableBlocks, Tails
 from fd_ops.cache.batch import BlockCopy
 from fd_ops.cache.manager.keys import KeyChain
 from fd_ops.cache.manager.leases.tails import StateHolding, TailHolding
-from fd_ops.cache.manager.pools.pool import BlockPool, Ranges
 from fd_ops.cache.manager.pools.tiered_pool import TieredPool
 from fd_ops.cache.manager.tenants import salted
 
@@ -26,12 +25,10 @@ class Filled(NamedTuple):
     """Sequences that have filled a block, and its key in each."""
 
     seats: list[int]
-    lengths: list[int]
-    chains: list[KeyChain]
     keys: list[bytes]
 
 
-class Lane(ABC):
+class Lane:  # not an ABC, whose `isinstance` is slow
     blocks: TableBlocks | StateBlocks
 
     def __init__(self, pool: TieredPool, seats: Seats) -> None:
@@ -63,10 +60,14 @@ class Lane(ABC):
     def _publish(self, filled: Filled, spare: bool) -> list[int]:
         """Makes the blocks findable, and returns them."""
         if self.pool.journal:
-            positions = [length // self.pool.block_size - 1 for length in filled.lengths]
-            self.pool.journal.describe_each([*zip(filled.chains, positions, strict=True)])
+            self.pool.journal.describe_each(self._last_blocks(filled.seats))
         self.pool.publish(filled.keys, blocks := self.blocks.written(filled.seats), spare)
         return blocks
+
+    def _last_blocks(self, seats: list[int]) -> list[tuple[KeyChain, int]]:
+        """Each one's chain, and the position of its last full block."""
+        pairs, size = zip(seats, self._seats.lengths_of(seats), strict=True), self.pool.block_size
+        return [(self._holdings[seat].chain, length // size - 1) for seat, length in pairs]
 
     @abstractmethod
     def give_back(self, seats: list[int]) -> None: ...
@@ -91,11 +92,14 @@ class TableLane(Lane):
     def __init__(self, pool: TieredPool, seats: Seats) -> None:
         super().__init__(pool, seats)
         self.blocks = TableBlocks(seats)
+        self._salt_ids: dict[int, str] = {}  # by seat, of those whose keys stores get salted
 
     def join(self, seat: int, holding: Any, length: int) -> None:
         super().join(seat, holding, length)
         first = length // self.pool.block_size if self.pool.keeps_all else holding.start
         self.blocks.join(seat, holding.start, first, holding.blocks[first:].tolist())
+        if salt_id := holding.chain.tenant.stored_salt_id:
+            self._salt_ids[seat] = salt_id
 
     def write_back_blocks(self, seat: int) -> None:
         if holding := self._holdings.get(seat):
@@ -106,6 +110,7 @@ class TableLane(Lane):
     def leave(self, seat: int) -> None:
         if seat in self._holdings:
             self.blocks.leave(seat)
+            self._salt_ids.pop(seat, None)
         super().leave(seat)
 
     def publish(self, filled: Filled) -> None:
@@ -113,14 +118,14 @@ class TableLane(Lane):
         if pool.rule.optional or pool.rule.lookahead:
             filled = self._with_own_keys(self._own(filled.seats))
         keys, blocks = filled.keys, self._publish(filled, spare=False)
-        salts = [chain.tenant.stored_salt_id for chain in filled.chains]
-        pool.mover.save(list(map(salted, keys, salts)) if any(salts) else keys, blocks)
+        if self._salt_ids:
+            keys = list(map(salted, keys, map(self._salt_ids.get, filled.seats)))
+        pool.mover.save(keys, blocks)
 
     def _with_own_keys(self, seats: list[int]) -> Filled:
-        lengths, chains = self._seats.lengths_of(seats), [self._holdings[s].chain for s in seats]
-        pairs, lookahead = zip(chains, lengths, strict=True), self.pool.rule.lookahead
-        keys = [chain.keys(n, lookahead, n // chain.block_size - 1)[0] for chain, n in pairs]
-        return Filled(seats, lengths, chains, keys)
+        size, lookahead = self.pool.block_size, self.pool.rule.lookahead
+        blocks = self._last_blocks(seats)
+        return Filled(seats, [chain.keys((n + 1) * size, lookahead, n)[0] for chain, n in blocks])
 
     def give_back(self, seats: list[int]) -> None:
         seats, pool = self._own(seats), self.pool
@@ -132,46 +137,28 @@ class TableLane(Lane):
         """It has no tails."""
 
 
-class Tails:
-    """The first of each holding's latest tails, by seat."""
-
-    def __init__(self, pool: BlockPool) -> None:
-        self._pool = pool
-        self._ranges: dict[int, tuple[int, int]] = {}
-
-    def join(self, seat: int, holding: TailHolding) -> None:
-        self._ranges[seat] = holding.latest[0]
-
-    def write_back(self, seat: int, holding: TailHolding) -> None:
-        holding.latest[0] = self._ranges[seat]
-
-    def move(self, filled: Filled, new: Ranges) -> None:
-        old = list(map(self._ranges.__getitem__, filled.seats))
-        self._ranges.update(zip(filled.seats, new, strict=True))
-        self._pool.move_tails([chain.known for chain in filled.chains], old, new)
-
-
 class TailLane(TableLane):
     """That of a window or of chunks."""
 
     def __init__(self, pool: TieredPool, seats: Seats) -> None:
         super().__init__(pool, seats)
-        self._tails = Tails(pool.device)
+        self._tails = Tails(seats)
 
     def join(self, seat: int, holding: TailHolding, length: int) -> None:
         super().join(seat, holding, length)
-        self._tails.join(seat, holding)
+        self._tails.join(seat, holding.latest[0])
 
     def write_back_commits(self, seat: int, length: int, published: int) -> None:
         super().write_back_commits(seat, length, published)
-        self._tails.write_back(seat, self._holdings[seat])
+        self._holdings[seat].latest[0] = self._tails.of(seat)
 
     def publish(self, filled: Filled) -> None:
         self._publish(filled, spare=True)
 
     def keep_latest(self, filled: Filled) -> None:
         """A tail starts where `give_back` has stopped."""
-        self._tails.move(filled, self.blocks.tails(filled.seats))
+        starts = self.blocks.starts_of(filled.seats)
+        self.pool.device.move_tails(self._tails.move(filled.seats, starts))
 
 
 class StateLane(Lane):
@@ -181,19 +168,19 @@ class StateLane(Lane):
 
     def __init__(self, pool: TieredPool, seats: Seats) -> None:
         super().__init__(pool, seats)
-        self.blocks, self._tails = StateBlocks(), Tails(pool.device)
+        self.blocks, self._tails = StateBlocks(), Tails(seats)
 
     def join(self, seat: int, holding: StateHolding, length: int) -> None:
         super().join(seat, holding, length)
         self.blocks.join(seat, holding.live, holding.source)
-        self._tails.join(seat, holding)
+        self._tails.join(seat, holding.latest[0])
 
     def write_back_blocks(self, seat: int) -> None:
         self._holdings[seat].resume_in(*self.blocks.live_and_source(seat))
 
     def write_back_commits(self, seat: int, length: int, published: int) -> None:
         super().write_back_commits(seat, length, published)
-        self._tails.write_back(seat, self._holdings[seat])
+        self._holdings[seat].latest[0] = self._tails.of(seat)
 
     def publish(self, filled: Filled) -> None:
         """Not before the last source is given back."""
@@ -206,7 +193,8 @@ class StateLane(Lane):
         self._publish(filled, spare=True)
         self.blocks.keep(filled.seats, self.pool.device.index.find_each(filled.keys))
         size = self.pool.block_size
-        self._tails.move(filled, [(n // size - 1, n // size) for n in filled.lengths])
+        starts = [length // size - 1 for length in self._seats.lengths_of(filled.seats)]
+        self.pool.device.move_tails(self._tails.move(filled.seats, starts))
 
     def grow(self, seats: list[int]) -> None:
         super().grow(seats)

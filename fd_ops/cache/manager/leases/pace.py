@@ -51,14 +51,13 @@ class Pace:
 
     def __init__(self, groups: Groups, ahead: bool, drafts: bool) -> None:
         self.groups, self.ahead, self.drafts = groups, ahead, drafts
-        self._seats = Seats(groups[0].block_size)
-        self.lanes = {pool: new_lane(pool, self._seats) for pool in groups.values()}
+        self.seats = Seats(groups[0].block_size)
+        self.lanes = {pool: new_lane(pool, self.seats) for pool in groups.values()}
         self.is_open = all(map(has_lane, self.lanes))
         self._moving = [lane for pool, lane in self.lanes.items() if self.commits(pool)]
         self._passing = [lane for lane in self._moving if not lane.pool.keeps_all]
         self._stateful = any(pool.rule.stateful for pool in self.lanes)
         self._seat_of: dict[Paced, int] = {}
-        self._chains: dict[int, KeyChain] = {}  # by seat
         self._last_asked: tuple[Sequence[Paced], Seating] | None = None  # of `seating`
 
     def commits(self, pool: TieredPool) -> bool:
@@ -71,24 +70,24 @@ class Pace:
         return self._last_asked[1]
 
     def length_of(self, sequence: Paced) -> int:
-        return self._seats.length_of(self._seat_of.get(sequence, 0))
+        return self.seats.length_of(self._seat_of.get(sequence, 0))
 
     def join(self, sequence: Paced, length: int) -> None:
         until = min(h.keeps_until() for h in sequence.holdings if self.commits(h.pool))
         chain = sequence.chain
-        seat = self._seats.join(chain.packed, length, until, sequence.room, chain.tenant.number)
+        seat = self.seats.join(chain.hasher, length, until, sequence.room, chain.tenant.number)
         for holding in sequence.holdings:
             self.lanes[holding.pool].join(seat, holding, length)
-        self._seat_of[sequence], self._chains[seat], self._last_asked = seat, chain, None
+        self._seat_of[sequence], self._last_asked = seat, None
         if not sequence.publishes:
             self.stop_publishing(sequence)
 
     def stop_publishing(self, sequence: Paced) -> None:
-        self._seats.stop_publishing(self._seat_of[sequence])
+        self.seats.stop_publishing(self._seat_of[sequence])
 
     def write_back(self, sequence: Paced) -> None:
         seat = self._seat_of[sequence]
-        length, published, sequence.room = self._seats.write_back(seat)
+        length, published, sequence.room = self.seats.write_back(seat)
         sequence.latest = max(published, sequence.latest[0]), sequence.latest[1]
         for lane in self.lanes.values():
             lane.write_back_blocks(seat)
@@ -98,23 +97,13 @@ class Pace:
     def leave(self, sequence: Paced) -> None:
         self.write_back(sequence)
         seat, self._last_asked = self._seat_of.pop(sequence), None
-        self._seats.leave(seat)
-        del self._chains[seat]
+        self.seats.leave(seat)
         for lane in self.lanes.values():
             lane.leave(seat)
 
-    def step(self, seats: Ints, tokens: bytes) -> tuple[Ints, list[int], list[int]]:
-        """Notes a token for each seat.
-
-        Returns their lengths, and the seats that have a block to publish, and one to give back.
-        """
-        return self._seats.step(seats, tokens)
-
     def commit(self, full: list[int], passed: list[int]) -> None:
-        """For those that `step` has named."""
-        lengths, chains = self._seats.lengths_of(full), [self._chains[seat] for seat in full]
-        keys = [chain.key_at(length) for chain, length in zip(chains, lengths, strict=True)]
-        filled = Filled(full, lengths, chains, keys)
+        """For the seats that `Seats.step` has named: with a block to publish, and to give back."""
+        filled = Filled(full, self.seats.keys_of(full))
         for lane in self._moving if full else ():
             lane.publish(filled)
         for lane in self._passing if passed else ():
@@ -122,11 +111,7 @@ class Pace:
         for lane in self._moving if full else ():
             lane.keep_latest(filled)
         if self._stateful:
-            self._seats.go_on_in_copies(full)
-
-    def lack_room(self, seats: Ints) -> Ints:
-        """The rows that may have none for their next token. All without a seat may."""
-        return self._seats.lack_room(seats)
+            self.seats.go_on_in_copies(full)
 
     def grow(self, seats: list[int]) -> bool:
         """Gives each its next blocks, unless one might lack room or have to wait for a store."""
@@ -138,5 +123,5 @@ class Pace:
         budget.provide(demands)
         for lane, some in needs:
             lane.grow(some)
-        self._seats.grow(seats)
+        self.seats.grow(seats)
         return True

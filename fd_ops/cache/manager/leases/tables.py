@@ -92,9 +92,9 @@ class Tables:
             pace = self.pace = Pace(groups, ahead, drafts)
         return pace
 
-    def lanes_for(self, seating: Seating) -> dict[TieredPool, Lane]:
-        """There are none unless some row has a seat."""
-        return self.pace.lanes if self.pace and len(seating.alone) < len(seating.seats) else {}
+    @property
+    def lanes(self) -> dict[TieredPool, Lane]:
+        return self.pace.lanes if self.pace else {}
 
     def _moved(self, states: Sequence[LeaseState]) -> list[int]:
         """The rows of these leases that were another's in the last update."""
@@ -110,7 +110,7 @@ class Tables:
         """The tables of those groups that have no states."""
         seats, alone = seating
         rows = [*{*alone, *self._moved(states)}]
-        lanes, tables = self.lanes_for(seating), {}
+        tables = {}
         self._states = ()  # until every row is right
         for place, pool in groups.items():
             if pool.rule.stateful:
@@ -121,7 +121,7 @@ class Tables:
             if rows:
                 holdings = [states[row].holdings[place] for row in rows]
                 table.show(rows, holdings, step.widths_of(rows))
-            if isinstance(lane := lanes.get(pool), TableLane):
+            if isinstance(lane := self.lanes.get(pool), TableLane):
                 table.follow(lane, seats)
             tables[pool.name] = table
         self._states = states

@@ -6,6 +6,7 @@ from array import array
 from collections.abc import Iterable, Sequence
 from typing import cast
 
+from fd_ops._native import TailMoves
 from fd_ops.cache.batch import BlockCopy
 from fd_ops.cache.manager.leases.holding import Holding
 from fd_ops.cache.manager.pools.budget import Use
@@ -40,9 +41,11 @@ class TailHolding(Holding):
 
     def await_latest(self, lengths: tuple[int, int]) -> None:
         """It now awaits the tails at these block boundaries, instead of those before."""
-        keys, old = self.written, self.latest
-        self.latest = [(t.start, min(t.stop, len(keys))) for t in map(self.pool.needed, lengths)]
-        self.pool.device.move_tails([keys, keys], old, self.latest)
+        keys, moves = self.written, TailMoves()
+        for n, needed in enumerate(map(self.pool.needed, lengths)):
+            old, self.latest[n] = self.latest[n], (needed.start, min(needed.stop, len(keys)))
+            moves.add(keys, old, self.latest[n])
+        self.pool.device.move_tails(moves)
 
     def _latest_positions(self) -> list[int]:
         return [position for tail in self.latest for position in range(*tail)]

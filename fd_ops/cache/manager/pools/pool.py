@@ -3,15 +3,13 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
-from fd_ops._native import Ledger
+from fd_ops._native import Ledger, TailMoves
 from fd_ops.cache.manager.eviction import EvictionPolicy
 from fd_ops.cache.manager.pools.pins import name_of
 from fd_ops.cache.manager.results import Usage
 
 _Argument = TypeVar("_Argument")
 _Result = TypeVar("_Result")
-
-Ranges = Sequence[tuple[int, int]]  # where each starts and stops
 
 
 class Taken(NamedTuple):
@@ -136,9 +134,9 @@ class BlockPool:
         """
         self._rank_anew(self.ledger.change_awaited(old, new))
 
-    def move_tails(self, keys: Sequence[list[bytes]], old: Ranges, new: Ranges) -> None:
-        """Each sequence now awaits a new range of its keys, instead of an old one."""
-        self._rank_anew(self.ledger.move_tails(keys, old, new))
+    def move_tails(self, moves: TailMoves) -> None:
+        """Sequences now await new ranges of their keys, instead of old ones."""
+        self._rank_anew(self.ledger.move_tails(moves))
 
     def _rank_anew(self, blocks: list[int]) -> None:
         """Those that are cached become the newest of the ranks that they have now."""
