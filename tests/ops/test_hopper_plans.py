@@ -103,3 +103,38 @@ def test_many_large_parts_are_merged_by_the_hopper_kernel(backend, base, head_di
 def test_long_rows_of_codes_stay_on_the_mma_kernel_despite_large_parts(backend):
     case = FP8.but(seqs=decode(20_000), num_heads=128, num_kv_heads=8)
     assert header_for(backend, case).mma_shares > 0
+
+
+@each("base", BASES)
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        dict(head_dim=64, window_left=300, sinks=True),
+        dict(head_dim=112, alibi="linear", softcap=30.0),
+        dict(head_dim=256, chunk_size=512),
+        dict(tree=True),
+        dict(padding=17),
+        dict(shared=((tuple(range(16)), 2048),)),
+    ],
+    ids=lambda options: "-".join(options),
+)
+def test_a_chunk_among_what_looks_like_drafts(backend, base, options):
+    case = base.but(seqs=(*DECODES, (18, 2500)), num_heads=32, num_kv_heads=8, **options)
+    header = header_for(backend, case)
+    assert header.num_wide > 0 and header.hopper_shares == 0
+    assert (header.num_shared > 0) == ("shared" in options)
+
+
+def test_unequal_chunks_are_cut_to_fill_the_grid_once(backend):
+    seqs = (64, 3200), (64, 9200), (64, 11600)
+    assert (
+        120 < header_for(backend, BF16.but(seqs=seqs, num_heads=32, num_kv_heads=8)).num_wide <= 132
+    )
+
+
+def test_one_long_tile_among_many_is_cut_finely(backend):
+    header = header_for(
+        backend, BF16.but(seqs=((16, 131072), (2048, 2048)), num_heads=8, num_kv_heads=1)
+    )
+    assert header.num_wide > 128 + 16

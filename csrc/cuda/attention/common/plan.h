@@ -148,6 +148,7 @@ struct Schedule {
   LineSchedule lines[2];  // of the mma kernel and of the Hopper kernel
   int wide_blocks, wide_step;
   WideTiles wide[2];  // those that read the cache, and those that read widened keys
+  bool sm90;          // the kernel set of that name is in use
   bool hopper;        // wide tiles go to the Hopper kernel
   bool only_hopper;   // and so do the narrow ones
   bool either;        // or the planner chooses which kernel runs those

@@ -50,10 +50,16 @@ constexpr int hopper_narrow_piece_cost(int head_dim, bool quantized, int rows) {
 }
 // A merge takes in so many parts in the time of a step. One block of the mma kernel does it all,
 // and can fetch only so many values in that time.
-constexpr int kMergesPerStep = 16;
+constexpr int merges_per_step(bool hopper) { return hopper ? 16 : 8; }
 constexpr int kMergedValuesPerStep = 12 << 10;
 // A shorter share of the line saves less than its merge costs.
-constexpr int min_share_steps(bool hopper) { return hopper ? 2 : 4; }
+constexpr int min_share_steps(bool hopper, int head_dim) {
+  return hopper && !is_huge(head_dim) ? 1 : 2;
+}
+// With 16-bit rows, this part of the mma kernel's grid reads a short line as fast as more would. So
+// shares grow to so many steps before more blocks are used.
+constexpr int kGridPerSpread = 4;
+constexpr int kMostUnspreadSteps = 4;
 
 // What a cut piece of the Hopper kernel adds, to store its result and merge its share of the tile.
 constexpr float hopper_cut_cost(int v_head_dim) { return .5f + 2.f * v_head_dim / 128; }
@@ -64,8 +70,9 @@ constexpr float narrow_step_cost(int head_dim, bool quantized) {
 }
 // Memory gives so many bytes in the time of a wide step.
 constexpr int kBytesPerWideStep = 15 << 18;
-// A line that the mma kernel runs before the wide tiles takes this much more than its reading.
-constexpr int kOwnPhaseCost = 8;
+// What a line loses if the mma kernel runs it before the wide tiles. That kernel is the faster one
+// over codes, which makes up for some of it.
+constexpr int own_phase_cost(bool quantized) { return quantized ? 4 : 8; }
 
 // Beyond this many, a second launch takes less time than one SM needs to write the pieces.
 constexpr int kManyNarrowPieces = 1536;
@@ -94,9 +101,9 @@ constexpr int64_t kMaxWidenedBytes = 256 << 20;
 // A prefix is attended to once if it is this long, and if the batch then reads this much less.
 constexpr int kMinSharedTokens = 256;
 constexpr int kMinSharedSavingBytes = 8 << 20;
-// Where the Hopper kernel would otherwise do better alone, a prefix is sought only if the block
-// table spans so many bytes.
-constexpr int kMinSharingBytes = 64 << 20;
+// Where the Hopper kernel would otherwise do better alone, the mma kernel can earn its launch only
+// if the block table spans so many bytes.
+constexpr int kSecondLaunchBytes = 64 << 20;
 // Beside wide tiles the search costs a second launch, so there it is made only among this many.
 constexpr int kMinSharingSeqs = 16;
 // The Hopper kernel's blocks merge together. That wins with so many values in a part, if there
@@ -107,9 +114,8 @@ constexpr int kMinPartsForHopper = 4;
 constexpr int kMostLongCodeTiles = 2;
 constexpr int kMostCodeKeys = 128 << 10;
 // The mma kernel reads narrow tiles of codes a tenth faster, which beside wide ones is worth a
-// launch only among this many sequences, and if their keys may take so many bytes.
+// launch only among this many sequences.
 constexpr int kMinNarrowCodeSeqs = 8;
-constexpr int kMinNarrowCodeBytes = 64 << 20;
 // A step that an engine has filled with prefill has at least so many tokens.
 constexpr int kFewestBudgetTokens = 512;
 

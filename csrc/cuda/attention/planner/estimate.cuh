@@ -5,20 +5,24 @@
 
 namespace fd::cuda {
 
-// What a wide piece takes besides its steps.
+// What a wide piece takes.
 struct WideCosts {
   bool hopper;
-  float piece, cut;
+  float step, piece, cut;
 
-  __device__ WideCosts(bool hopper, int v_head_dim)
-      : hopper(hopper),
-        piece(hopper ? kHopperPieceCost : kPieceCost),
-        cut(hopper ? hopper_cut_cost(v_head_dim) : kWideCutCost) {}
+  __device__ static WideCosts of_mma() { return {false, 1.f, kPieceCost, kWideCutCost}; }
+
+  // If every tile widens its own keys, it takes longer over them.
+  __device__ static WideCosts of_hopper(int head_dim, bool all_widen) {
+    const float step = all_widen ? 1.f + widening_tile_cost(head_dim) : 1.f;
+    return {true, step, kHopperPieceCost * step, hopper_cut_cost(value_dim(head_dim))};
+  }
 
   // One block of the mma kernel merges a whole tile. Those of the Hopper kernel take a share each.
   __device__ float merge(int count) const {
     if (count == 1) return 0.f;
-    return hopper ? kHopperMergeCost + cut / 2 / count + float(count) / kMergesPerStep : count;
+    return hopper ? kHopperMergeCost + cut / 2 / count + float(count) / merges_per_step(true)
+                  : count;
   }
 };
 
@@ -51,9 +55,9 @@ __device__ inline LineLoad line_load(const AttentionArgs& a, const Batch& batch,
   constexpr int kStepBits = 34;  // one sum counts the tiles, and in these lower bits their steps
   const int64_t sums = sum_over(batch.size(), [&](int seq) -> int64_t {
     const Batch::Sequence own = batch[seq];
-    const int rows = own.q_len * a.group;
-    if (rows == 0 || rows > limit) return 0;
-    return int64_t{1} << kStepBits | steps_of(tile_of(a, seq, own, 0, rows), log2_of(s.wide_step));
+    if (own.rows == 0 || own.rows > limit) return 0;
+    const Tile tile = tile_of(a, seq, own, 0, own.rows);
+    return int64_t{1} << kStepBits | steps_of(tile, log2_of(s.wide_step));
   });
   const float tiles = sums >> kStepBits, steps = sums & (int64_t{1} << kStepBits) - 1;
   const float with_starts = steps + tiles * s.hopper_line().piece_cost;
@@ -68,9 +72,8 @@ __device__ inline float wide_steps(const AttentionArgs& a, const Tile& tile) {
 // Of a wide sequence's tiles for one KV head, if each takes `start` besides its keys.
 __device__ inline float wide_steps(const AttentionArgs& a, int seq, const Batch::Sequence& s,
                                    float start) {
-  const int rows = s.q_len * a.group;
-  const float tiles = float(rows) / a.schedule.wide[0].rows.value;
-  return tiles * (wide_steps(a, tile_of(a, seq, s, rows / 2, 1)) + start);
+  const float tiles = float(s.rows) / a.schedule.wide[0].rows.value;
+  return tiles * (wide_steps(a, tile_of(a, seq, s, s.rows / 2, 1)) + start);
 }
 
 // How much sooner the batch ends if the Hopper kernel runs the narrow tiles beside the wide ones,
@@ -78,13 +81,12 @@ __device__ inline float wide_steps(const AttentionArgs& a, int seq, const Batch:
 __device__ inline float gain_side_by_side(const AttentionArgs& a, const Batch& batch) {
   const int64_t of_one_head = sum_over(batch.size(), [&](int seq) -> int64_t {
     const Batch::Sequence s = batch[seq];
-    const bool counts = s.q_len * a.group > kNarrowRows && s.seq_len > 0;  // padding has no keys
-    return counts ? ceilf(wide_steps(a, seq, s, kHopperPieceCost)) : 0;
+    return s.attends_wide(kNarrowRows) ? ceilf(wide_steps(a, seq, s, kHopperPieceCost)) : 0;
   });
   if (of_one_head == 0) return 0.f;
   const LineLoad line = line_load(a, batch, kNarrowRows);
   const float wide = float(of_one_head) * a.cache.num_kv_heads, blocks = a.schedule.wide_blocks;
-  const float in_turn = line.reading + kOwnPhaseCost + wide / blocks;
+  const float in_turn = line.reading + own_phase_cost(a.quantized) + wide / blocks;
   return in_turn - fmaxf(line.reading, (line.steps + wide) / blocks);
 }
 

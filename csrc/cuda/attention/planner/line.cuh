@@ -23,7 +23,7 @@ class Line {
     shape_.lead = schedule_.piece_cost;
     lay_out();
     const int shares = max(blocks / schedule_.abreast, 1);
-    const int most = longest(tiles_, shape_.num_tiles, shift_), least = least_share(most);
+    const int most = longest(tiles_, shape_.num_tiles, shift_), least = least_share(most, shares);
     shape_.share = max(ceil_div(shape_.length, shares), int64_t{max(least, shape_.lead + 1)});
     if (units() <= shares) try_one_piece_per_block(least, shares);
     if (!shape_.padded && shape_.length == int64_t{units()} * (most + shape_.lead))
@@ -77,11 +77,15 @@ class Line {
   }
 
   // Shorter shares of a tile of `steps` would take longer to merge than they save.
-  __device__ int least_share(int steps) const {
+  __device__ int least_share(int steps, int shares) const {
     if (a_.deterministic) return 1;
-    const int least =
-        max(min_share_steps(shape_.on_hopper), int(sqrtf(steps * schedule_.merge_cost) + .5f));
-    return steps <= least + kNarrowCutCost ? steps : least;
+    const int shortest = min_share_steps(shape_.on_hopper, a_.kernel_dim);
+    int least = max(shortest, int(sqrtf(steps * schedule_.merge_cost) + .5f));
+    if (!shape_.on_hopper && !a_.quantized) {
+      const int64_t spread = (shape_.length - units() * shape_.lead) * kGridPerSpread / shares;
+      least = max(least, int(min(spread + 1, int64_t{kMostUnspreadSteps})));
+    }
+    return steps <= least + shortest ? steps : least;
   }
 
   // In a small batch a block's second piece costs more than a slightly longer share. Each warp

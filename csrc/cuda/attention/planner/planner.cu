@@ -18,7 +18,7 @@ __device__ int list_tiles(const AttentionArgs& a, const Batch& batch, Divisor ro
   const int tile_rows = rows.value;
   int64_t* first_tile = a.view.first_tile;
   const auto tiles_in = [&](int seq) {
-    return heads_of(seq).count > 0 ? (batch[seq].q_len * a.group + tile_rows - 1) / rows : 0;
+    return heads_of(seq).count > 0 ? (batch[seq].rows + tile_rows - 1) / rows : 0;
   };
   const int count =
       scan(batch.size(), tiles_in, [&](int seq, int64_t before) { first_tile[seq] = before; });
@@ -26,7 +26,7 @@ __device__ int list_tiles(const AttentionArgs& a, const Batch& batch, Divisor ro
     const int seq = last_starting_by(i, batch.size(), [&](int seq) { return first_tile[seq]; });
     const Batch::Sequence s = batch[seq];
     const int row = (tiles_in(seq) - 1 - (i - first_tile[seq])) * tile_rows;
-    Tile tile = tile_of(a, seq, s, row, min(tile_rows, s.q_len * a.group - row));
+    Tile tile = tile_of(a, seq, s, row, min(tile_rows, s.rows - row));
     tile.heads = heads_of(seq);
     prefixes.shorten(tile);
     list[i] = tile;
@@ -43,18 +43,18 @@ struct Queued {
 // Queues the wide tiles that read widened keys, or the others.
 __device__ Queued queue_wide_tiles(const AttentionArgs& a, const Batch& batch, int narrow_limit,
                                    bool widened, const SharedPrefixes& prefixes, int first,
-                                   const LineLoad& line) {
+                                   const WideCosts& costs, const LineLoad& line) {
   const Schedule& s = a.schedule;
   const WideTiles& kind = s.wide[widened];
   const auto heads_of = [&](int seq) -> HeadRange {
     const int ready = s.widened_room > 0 ? a.view.widened[seq].num_heads : 0;
     if (widened) return {0, ready};
-    return {ready, batch[seq].q_len * a.group > narrow_limit ? a.cache.num_kv_heads - ready : 0};
+    return {ready, batch[seq].rows > narrow_limit ? a.cache.num_kv_heads - ready : 0};
   };
   const int num_tiles = list_tiles(a, batch, kind.rows, heads_of, prefixes, a.view.queue_tiles);
   if (num_tiles == 0) return {0, s.wide_blocks};
   const Queue queue(a, num_tiles, s.wide_blocks, s.wide_step, s.max_tile_pieces, s.max_cut_pieces,
-                    s.hopper, line);
+                    costs, line);
   const int pieces = queue.write_pieces(first, [&](Piece& piece, int earlier) {
     piece.partial = kind.partial + earlier * kind.rows.value;
     piece.partial_stride = kind.rows.value;
@@ -70,10 +70,13 @@ __device__ int plan_wide_tiles(const AttentionArgs& a, const Batch& batch, int n
   const int runs =
       a.schedule.widened_room > 0 ? choose_widened(a, batch, narrow_limit, line.steps > 0.f) : 0;
   if (threadIdx.x == 0) header.widened_runs = runs;
+  const WideCosts costs = a.schedule.hopper
+                              ? WideCosts::of_hopper(a.kernel_dim, a.quantized && runs == 0)
+                              : WideCosts::of_mma();
 #pragma unroll 1
   for (bool widened = false;; widened = true) {
     const bool last = widened || runs == 0;  // the line runs beside these
-    const Queued queued = queue_wide_tiles(a, batch, narrow_limit, widened, prefixes, first,
+    const Queued queued = queue_wide_tiles(a, batch, narrow_limit, widened, prefixes, first, costs,
                                            last ? line : LineLoad::none());
     if (threadIdx.x == 0) (widened ? header.num_widened : header.num_wide) = queued.pieces;
     if (last) return queued.line_blocks;
@@ -97,7 +100,7 @@ __global__ void __launch_bounds__(kPlannerThreads)
   const bool on_hopper = s.only_hopper || (gain > 0.f && shared.num_pieces == 0);
   const LineSchedule& narrow = s.lines[on_hopper];
   const auto narrow_heads = [&](int seq) -> HeadRange {
-    return {0, batch[seq].q_len * a.group > narrow.limit ? 0 : a.cache.num_kv_heads};
+    return {0, batch[seq].rows > narrow.limit ? 0 : a.cache.num_kv_heads};
   };
   const int num_tiles =
       list_tiles(a, batch, narrow.rows, narrow_heads, prefixes, a.view.narrow_tiles);

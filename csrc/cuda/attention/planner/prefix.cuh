@@ -20,7 +20,7 @@ class SharedPrefixes {
     leader_[seq] = -1;
     if (!a.schedule.find_shared) return {};
     const Batch::Sequence s = seq < batch.size() ? batch[seq] : Batch::Sequence{};
-    const bool narrow = s.q_len > 0 && s.q_len * a.group <= kNarrowRows;
+    const bool narrow = s.q_len > 0 && s.rows <= kNarrowRows;
     const int old_blocks = narrow ? max(s.seq_len - s.q_len, 0) / a.by_block : 0;
 
     const int depth = best_depth(a, old_blocks);
@@ -161,7 +161,7 @@ class SharedPrefixes {
     const int all_rows = int(totals) * a.group, stride = all_rows * a.cache.num_kv_heads;
     const Queue queue(a, totals >> 32, schedule.mma_line().blocks, schedule.mma_line().step,
                       min(schedule.shared_rows / stride, kMaxMmaPieces),
-                      kCutWaves * schedule.mma_line().blocks, /*hopper=*/false);
+                      kCutWaves * schedule.mma_line().blocks, WideCosts::of_mma());
     if (leads) own.count = queue.count_for(whole);
     const int num_pieces = queue.write_pieces(0, [&](Piece& piece, int) {
       piece.partial = schedule.shared_partial + piece.kv_head * all_rows + piece.q_begin * a.group +

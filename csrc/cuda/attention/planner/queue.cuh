@@ -12,28 +12,33 @@ class Queue {
   // At most `max_count` pieces to a tile, and `max_cut` pieces of cut tiles in all. `line` is what
   // else the `blocks` have to do.
   __device__ Queue(const AttentionArgs& a, int num_tiles, int blocks, int step, int max_count,
-                   int max_cut, bool hopper, LineLoad line = LineLoad::none())
+                   int max_cut, WideCosts costs, LineLoad line = LineLoad::none())
       : a_(a), tiles_(a.view.queue_tiles), num_tiles_(num_tiles), shift_(log2_of(step)) {
     const int most = piece_steps_ = longest(tiles_, num_tiles_, shift_);
-    const int64_t steps = num_tiles > blocks ? total_steps() : 0;
+    const int64_t steps = total_steps();
     if (steps >= int64_t{kUncutWaves} * blocks * most) {
-      line_blocks_ = divide_blocks(blocks, {0, float(steps), 0.f, 0.f}, line).line_blocks;
+      line_blocks_ = divide_blocks(blocks, {0, steps * costs.step, 0.f, 0.f}, line).line_blocks;
       return;
     }
-    // Each warp tries one count: 1 to 16, then evenly up to the one that fills the grid.
+    // Each warp tries one length of the pieces. Half of them cut the longest tile into 1 to 16, and
+    // the others go up from the length that would fill the grid once. Where those fall among the
+    // first 16, the estimate can tell them apart only if no block gets a second piece.
     static_assert(kPlannerThreads / 32 == 32);
-    const int largest = max(32, min(max_count, blocks / (num_tiles * a.cache.num_kv_heads)));
-    const auto count_of = [&](int warp) {
-      return warp < 16 ? warp + 1 : 16 + (warp - 15) * (largest - 16) / 16;
+    const int64_t even = max(ceil_div(steps, blocks), ceil_div(int64_t{most}, max_count));
+    const auto length_of = [&](int warp) -> int {
+      const int n = warp % 16;
+      return warp < 16 ? ceil_div(most, n + 1) : min(even + n + even * n * n / 64, int64_t{most});
     };
-    const int warp = threadIdx.x / 32, count = count_of(warp);
-    piece_steps_ = ceil_div(most, count);
-    const WideCosts costs(hopper, value_dim(a.kernel_dim));
-    const Division own = divide_blocks(blocks, load(costs, count <= max_count ? max_cut : 0), line);
+    const int warp = threadIdx.x / 32;
+    piece_steps_ = length_of(warp);
+    const int count = ceil_div(most, piece_steps_);
+    const QueueLoad tried = load(costs, count <= max_count ? max_cut : 0);
+    Division own = divide_blocks(blocks, tried, line);
+    if (warp >= 16 && count <= 16 && tried.pieces > blocks) own.time = INFINITY;
     __shared__ int line_blocks[32];
     if (lane_id() == 0) line_blocks[warp] = own.line_blocks;
     const int best = block_min(ranked(own.time + costs.merge(count), warp)) % 32;
-    piece_steps_ = ceil_div(most, count_of(best));
+    piece_steps_ = length_of(best);
     line_blocks_ = line_blocks[best];
   }
 
@@ -89,17 +94,16 @@ class Queue {
       const int own = count_for(tiles_[i]), heads = tiles_[i].heads.count;
       pieces += int64_t{own} * heads;
       cut += own > 1 ? int64_t{own} * heads : 0;
-      steps += float(steps_of(tiles_[i], shift_)) * heads;
-      shortest =
-          fminf(shortest, __fdividef(steps_of(tiles_[i], shift_), own) + (own > 1) * costs.cut);
+      const float time = steps_of(tiles_[i], shift_) * costs.step;
+      steps += time * heads;
+      shortest = fminf(shortest, __fdividef(time, own) + (own > 1) * costs.cut);
     }
     for (int lanes = 16; lanes > 0; lanes /= 2) steps += __shfl_xor_sync(kAllLanes, steps, lanes);
     pieces = warp_sum(pieces), cut = warp_sum(cut);
-    return {int(pieces), steps + pieces * costs.piece + cut * costs.cut,
-            __uint_as_float(__reduce_min_sync(kAllLanes, __float_as_uint(shortest))) + costs.piece,
-            cut > max_cut
-                ? INFINITY
-                : piece_steps_ + costs.piece + (cut > 0 && costs.hopper ? costs.cut : 0.f)};
+    shortest = __uint_as_float(__reduce_min_sync(kAllLanes, __float_as_uint(shortest)));
+    const float longest = piece_steps_ * costs.step + (cut > 0 && costs.hopper ? costs.cut : 0.f);
+    return {int(pieces), steps + pieces * costs.piece + cut * costs.cut, shortest + costs.piece,
+            cut > max_cut ? INFINITY : longest + costs.piece};
   }
 
   const AttentionArgs& a_;

@@ -47,7 +47,7 @@ uint64_t signature_of(const AttentionArgs& a) {
        {a.num_tokens, a.num_heads, a.cache.num_kv_heads, a.cache.head_dim, a.v_head_dim,
         a.cache.block_size, int{a.cache.format}, a.sequences.num_seqs, a.sequences.table_width,
         int{a.cu_seqlens_q != nullptr}, a.window_left, a.window_right, a.chunk_size,
-        int{a.tree_mask != nullptr}, a.deterministic, int{a.schedule.hopper},
+        int{a.tree_mask != nullptr}, a.deterministic, int{a.schedule.sm90},
         int{a.schedule.find_shared}, a.schedule.mma_line().blocks, int{a.schedule.only_hopper}}) {
     hash = (hash ^ static_cast<uint32_t>(field)) * 0x100000001b3;
   }
@@ -69,10 +69,15 @@ int part_values(const AttentionArgs& a, const Bounds& most) {
   return std::min<int64_t>(rows, kNarrowRows) * value_dim(a.kernel_dim);
 }
 
-// Whether the lengths on the device can make the batch read so many bytes.
-bool may_read(const AttentionArgs& a, const Bounds& most, int bytes) {
-  return a.sequences.num_seqs * std::min<int64_t>(most.keys, a.reach_left) >=
-         bytes / a.schedule.key_bytes;
+// Whether every sequence could have equally many tokens, as when drafts are verified.
+bool looks_like_drafts(const AttentionArgs& a) {
+  return a.num_tokens % std::max(a.sequences.num_seqs, 1) == 0 &&
+         a.num_tokens < kFewestBudgetTokens;
+}
+
+// Whether the sequences are narrow on average.
+bool has_few_rows(const AttentionArgs& a, const Bounds& most) {
+  return most.rows <= int64_t{kNarrowRows} * std::max(a.sequences.num_seqs, 1);
 }
 
 // Whether the one block that merges a tile in the mma kernel would set the time.
@@ -90,14 +95,14 @@ bool hopper_takes_narrow_tiles(const AttentionArgs& a, const Bounds& most, bool 
   if (a.group > kNarrowRows || (huge && !a.quantized)) return true;
   if (a.deterministic) return !huge;  // decode must multiply as prefill does
   const int seqs = std::max(a.sequences.num_seqs, 1);
-  const bool may_save = may_share && seqs > 2 && may_read(a, most, kMinSharingBytes);
-  if (huge || most.rows <= int64_t{kNarrowRows} * seqs)
-    return !may_save && merges_slowly(a, most, num_sms);
+  const bool large = seqs * std::min<int64_t>(most.keys, a.reach_left) >=
+                     kSecondLaunchBytes / a.schedule.key_bytes;
+  const bool may_save = may_share && seqs > 2 && large;
+  if (huge || has_few_rows(a, most)) return !may_save && merges_slowly(a, most, num_sms);
   // If each sequence verifies as many drafts, none is narrow.
-  const bool likely_drafts = a.num_tokens % seqs == 0 && a.num_tokens < kFewestBudgetTokens;
-  if (likely_drafts && (!a.quantized || a.num_tokens / seqs <= kMostDraftTokens)) return true;
-  const bool many_codes =
-      a.quantized && seqs >= kMinNarrowCodeSeqs && may_read(a, most, kMinNarrowCodeBytes);
+  if (looks_like_drafts(a) && (!a.quantized || a.num_tokens / seqs <= kMostDraftTokens))
+    return true;
+  const bool many_codes = a.quantized && seqs >= kMinNarrowCodeSeqs && large;
   return !many_codes && (!may_save || seqs < kMinSharingSeqs);
 }
 
@@ -112,19 +117,20 @@ LineSchedule line_of(const AttentionArgs& a, int rows, int blocks, int step, int
           Divisor::of(a.cache.num_kv_heads / abreast),
           blocks / abreast,
           a.deterministic ? 0 : piece_cost,  // its steps are whole segments
-          std::max(merge_cost, 1.f / kMergesPerStep)};
+          merge_cost};
 }
 
 void describe_lines(AttentionArgs& a, const Bounds& most, const DeviceInfo& device) {
   const int mma_blocks = std::max(1, device.shared_bytes_per_sm / (kMmaSharedBytes + 1024));
+  const float merge_cost =
+      std::max(float(part_values(a, most)) / kMergedValuesPerStep, 1.f / merges_per_step(false));
   a.schedule.lines[0] = line_of(a, kNarrowRows, device.num_sms * mma_blocks,
                                 mma_step_keys(a.kernel_dim, kFormats[a.cache.format].bits),
-                                a.quantized ? kQuantizedPieceCost : kPieceCost,
-                                float(part_values(a, most)) / kMergedValuesPerStep);
+                                a.quantized ? kQuantizedPieceCost : kPieceCost, merge_cost);
   const int piece_cost =
       hopper_narrow_piece_cost(a.kernel_dim, a.quantized, std::min(a.group, kWarpgroupRows));
-  a.schedule.lines[1] =
-      line_of(a, kWarpgroupRows, device.num_sms, hopper_step_keys(a.kernel_dim), piece_cost, 0.f);
+  a.schedule.lines[1] = line_of(a, kWarpgroupRows, device.num_sms, hopper_step_keys(a.kernel_dim),
+                                piece_cost, 1.f / merges_per_step(true));
 }
 
 void choose_kernels(AttentionArgs& a, const Bounds& most, const DeviceInfo& device) {
@@ -132,16 +138,19 @@ void choose_kernels(AttentionArgs& a, const Bounds& most, const DeviceInfo& devi
   const bool quantized = a.quantized, huge = is_huge(head_dim);
   Schedule& s = a.schedule;
   s.key_bytes = a.cache.num_kv_heads * (row_bytes(a.cache) + v_row_bytes(a.cache));
-  s.hopper = use_hopper_kernels(device);
+  s.sm90 = use_hopper_kernels(device);
   // Over a shared prefix all queries must see the same keys with the same bias.
   const bool may_share = !a.deterministic && !huge && a.window_left < 0 && a.chunk_size == 0 &&
                          !a.alibi_slopes && a.sequences.num_seqs > 1 &&
                          most.keys > kMinSharedTokens;
-  s.only_hopper = s.hopper && hopper_takes_narrow_tiles(a, most, may_share, device.num_sms);
+  s.only_hopper = s.sm90 && hopper_takes_narrow_tiles(a, most, may_share, device.num_sms);
+  // This saves a launch. Should a sequence be wide after all, the mma kernel can run it too.
+  const bool only_mma = !s.only_hopper && !huge && looks_like_drafts(a) && has_few_rows(a, most);
+  s.hopper = s.sm90 && !only_mma;
   s.find_shared = may_share && a.group <= kNarrowRows && !s.only_hopper;
   const LineSchedule& mma = s.mma_line();
   // Memory is slow to give less than 256 bytes at a time, unless the next head's follow at once.
-  s.paired = s.hopper && mma.abreast.value % 2 == 0 && row_bytes(a.cache) < 256 &&
+  s.paired = s.sm90 && mma.abreast.value % 2 == 0 && row_bytes(a.cache) < 256 &&
              a.cache.k.head_stride < a.cache.k.token_stride;
   s.plain_copies = !s.paired && !a.padded && a.packed_scales;
   // Huge heads fill a warp's registers, so the mma kernel has no wide form for them. Deterministic

@@ -84,6 +84,10 @@ class Batch {
  public:
   struct Sequence {
     int q_begin, q_len, seq_len;
+    int rows;  // of one KV head
+
+    // Whether it has more than `limit` rows, and keys for them.
+    __device__ bool attends_wide(int limit) const { return rows > limit && seq_len > 0; }
   };
 
   __device__ explicit Batch(const AttentionArgs& a) : a_(a) {
@@ -110,14 +114,18 @@ class Batch {
 
   __device__ Sequence operator[](int seq) const {
     const int begin = offsets_valid_ ? offset(seq) : 0;
-    if (seq == a_.sequences.num_seqs) return {begin, a_.num_tokens - begin, 0};
+    if (seq == a_.sequences.num_seqs) return sequence(begin, a_.num_tokens - begin, 0);
     const int q_len = offsets_valid_ ? offset(seq + 1) - begin : 0;
     const int seq_len = a_.sequences.seq_lens[seq];
-    return {begin, q_len, fits_table(seq_len) && fits_tree(q_len) ? seq_len : 0};
+    return sequence(begin, q_len, fits_table(seq_len) && fits_tree(q_len) ? seq_len : 0);
   }
 
  private:
   static constexpr int kTreeBits = 64;
+
+  __device__ Sequence sequence(int q_begin, int q_len, int seq_len) const {
+    return {q_begin, q_len, seq_len, q_len * a_.group};
+  }
 
   __device__ int offset(int seq) const { return a_.cu_seqlens_q ? a_.cu_seqlens_q[seq] : seq; }
   __device__ int capacity() const { return a_.sequences.table_width * a_.cache.block_size; }

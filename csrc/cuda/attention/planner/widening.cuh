@@ -8,7 +8,7 @@ namespace fd::cuda {
 // What that saves for one KV head of a wide sequence, in steps of a block.
 __device__ inline float widening_gain(const AttentionArgs& a, int seq, const Batch::Sequence& s) {
   return widening_tile_cost(a.kernel_dim) * wide_steps(a, seq, s, kWideningPieceCost) -
-         kWideningCost * wide_steps(a, tile_of(a, seq, s, 0, s.q_len * a.group));
+         kWideningCost * wide_steps(a, tile_of(a, seq, s, 0, s.rows));
 }
 
 // Deals out the scratch to the sequences that gain by it, and returns the runs taken.
@@ -17,7 +17,7 @@ __device__ inline int choose_widened(const AttentionArgs& a, const Batch& batch,
   const int heads = a.cache.num_kv_heads;
   const auto gain = [&](int seq) {
     const Batch::Sequence s = batch[seq];
-    return s.q_len * a.group > narrow_limit && s.seq_len > 0 ? widening_gain(a, seq, s) : -INFINITY;
+    return s.attends_wide(narrow_limit) ? widening_gain(a, seq, s) : -INFINITY;
   };
   const int64_t gains =
       sum_over(batch.size(), [&](int seq) { return int64_t(max(gain(seq), 0.f) * heads); });
@@ -26,7 +26,7 @@ __device__ inline int choose_widened(const AttentionArgs& a, const Batch& batch,
   // One that loses a little joins them, so that the phase before theirs may have nothing to do.
   const auto wanted = [&](int seq) -> WidenedKeys {
     const Batch::Sequence s = batch[seq];
-    const Tile all = tile_of(a, seq, s, 0, max(s.q_len * a.group, 1));
+    const Tile all = tile_of(a, seq, s, 0, max(s.rows, 1));
     WidenedKeys keys{all.kv_begin, all.kv_end, 0, 0};
     if (gain(seq) > -kWideningPieceCost) keys.num_heads = min(heads, room / keys.runs_per_head());
     return keys;

@@ -46,7 +46,7 @@ class MmaBlock {
       if (index >= num_pieces) return;
       const Piece piece = Coming(a_.view.queue, index).get();
       constexpr bool kWgmmaFits = kHasWgmma && !kQuantized && (kHeadDim == 64 || kHeadDim == 128);
-      if (kWgmmaFits && a_.schedule.hopper) {
+      if (kWgmmaFits && a_.schedule.sm90) {
         run_wide<kWgmmaFits>(piece, claim);
       } else {
         run_wide<false>(piece, claim);
@@ -97,8 +97,8 @@ class MmaBlock {
                           kColumnWarps == 1 ? Readers::kOwnWarp : Readers::kAllWarps, !kUsual>;
   using NarrowResult = Result<T, kValueDim, kOwnTiles, kAdjacentTiles>;
 
-  // Each warp takes 16 rows and every key. kTogether is for Hopper, where only shared prefixes come
-  // here, and the few blocks that read one do so at the same time.
+  // Each warp takes 16 rows and every key. kTogether is for Hopper, where mostly shared prefixes
+  // come here, and the few blocks that read one do so at the same time.
   // Calls claim() for the next piece while the result is stored.
   template <bool kTogether, typename Claim>
   __device__ void run_wide(const Piece& piece, Claim claim) {
