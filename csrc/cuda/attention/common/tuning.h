@@ -25,14 +25,19 @@ constexpr int quantized_narrow_stages(int key_bits, int value_bits) {
 // The steps that a block asks L2 for while the previous kernel ends.
 constexpr int prefetched_steps(bool quantized) { return quantized ? 4 : 1; }
 
-constexpr int hopper_step_keys(int head_dim) { return value_dim(head_dim) <= 128 ? 128 : 64; }
-// `widens`: tiles widen their codes, for which the producer takes the registers of a third
-// consumer. That warpgroup then idles.
-constexpr int hopper_consumers(int head_dim, bool widens) {
-  return head_dim == 64 && !widens ? 3 : 2;
+// Small heads keep the tensor cores busy only with a third consumer. With heads of 96 its registers
+// come from a shorter step, which would slow the widening of codes.
+constexpr bool has_half_steps(int head_dim, bool quantized) { return head_dim == 96 && !quantized; }
+constexpr int hopper_step_keys(int head_dim, bool quantized) {
+  return value_dim(head_dim) > 128 || has_half_steps(head_dim, quantized) ? 64 : 128;
 }
-constexpr int hopper_rows(int head_dim, bool widens) {
-  return is_huge(head_dim) ? 64 : 64 * hopper_consumers(head_dim, widens);
+// `widens`: tiles widen their codes, for which the producer takes the registers of the third
+// consumer. That warpgroup then idles.
+constexpr int hopper_consumers(int head_dim, bool quantized, bool widens) {
+  return (head_dim == 64 && !widens) || has_half_steps(head_dim, quantized) ? 3 : 2;
+}
+constexpr int hopper_rows(int head_dim, bool quantized, bool widens) {
+  return is_huge(head_dim) ? 64 : 64 * hopper_consumers(head_dim, quantized, widens);
 }
 
 // Costs, in steps.
@@ -62,7 +67,11 @@ constexpr int kGridPerSpread = 4;
 constexpr int kMostUnspreadSteps = 4;
 
 // What a cut piece of the Hopper kernel adds, to store its result and merge its share of the tile.
-constexpr float hopper_cut_cost(int v_head_dim) { return .5f + 2.f * v_head_dim / 128; }
+// Tiles with half steps have more rows, too.
+constexpr float hopper_cut_cost(int head_dim, bool quantized) {
+  return (.5f + 2.f * value_dim(head_dim) / 128) *
+         (has_half_steps(head_dim, quantized) ? 2.5f : 1.f);
+}
 
 // A step of the Hopper kernel's line takes this part of a wide one.
 constexpr float narrow_step_cost(int head_dim, bool quantized) {

@@ -13,9 +13,9 @@ struct WideCosts {
   __device__ static WideCosts of_mma() { return {false, 1.f, kPieceCost, kWideCutCost}; }
 
   // If every tile widens its own keys, it takes longer over them.
-  __device__ static WideCosts of_hopper(int head_dim, bool all_widen) {
-    const float step = all_widen ? 1.f + widening_tile_cost(head_dim) : 1.f;
-    return {true, step, kHopperPieceCost * step, hopper_cut_cost(value_dim(head_dim))};
+  __device__ static WideCosts of_hopper(const AttentionArgs& a, bool all_widen) {
+    const float step = all_widen ? 1.f + widening_tile_cost(a.kernel_dim) : 1.f;
+    return {true, step, kHopperPieceCost * step, hopper_cut_cost(a.kernel_dim, a.quantized)};
   }
 
   // One block of the mma kernel merges a whole tile. Those of the Hopper kernel take a share each.

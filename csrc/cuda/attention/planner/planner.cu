@@ -70,9 +70,8 @@ __device__ int plan_wide_tiles(const AttentionArgs& a, const Batch& batch, int n
   const int runs =
       a.schedule.widened_room > 0 ? choose_widened(a, batch, narrow_limit, line.steps > 0.f) : 0;
   if (threadIdx.x == 0) header.widened_runs = runs;
-  const WideCosts costs = a.schedule.hopper
-                              ? WideCosts::of_hopper(a.kernel_dim, a.quantized && runs == 0)
-                              : WideCosts::of_mma();
+  const WideCosts costs =
+      a.schedule.hopper ? WideCosts::of_hopper(a, a.quantized && runs == 0) : WideCosts::of_mma();
 #pragma unroll 1
   for (bool widened = false;; widened = true) {
     const bool last = widened || runs == 0;  // the line runs beside these

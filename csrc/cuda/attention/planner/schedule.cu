@@ -129,8 +129,9 @@ void describe_lines(AttentionArgs& a, const Bounds& most, const DeviceInfo& devi
                                 a.quantized ? kQuantizedPieceCost : kPieceCost, merge_cost);
   const int piece_cost =
       hopper_narrow_piece_cost(a.kernel_dim, a.quantized, std::min(a.group, kWarpgroupRows));
-  a.schedule.lines[1] = line_of(a, kWarpgroupRows, device.num_sms, hopper_step_keys(a.kernel_dim),
-                                piece_cost, 1.f / merges_per_step(true));
+  a.schedule.lines[1] =
+      line_of(a, kWarpgroupRows, device.num_sms, hopper_step_keys(a.kernel_dim, a.quantized),
+              piece_cost, 1.f / merges_per_step(true));
 }
 
 void choose_kernels(AttentionArgs& a, const Bounds& most, const DeviceInfo& device) {
@@ -161,8 +162,9 @@ void choose_kernels(AttentionArgs& a, const Bounds& most, const DeviceInfo& devi
   if (all_narrow) limit = INT_MAX;
   s.any_wide = most.seq_rows > limit;
   s.either = s.hopper && !s.only_hopper && s.any_wide && !huge;
-  s.wide[0].rows = Divisor::of(s.hopper ? hopper_rows(head_dim, quantized) : kMmaWideRows);
-  s.wide[1].rows = Divisor::of(hopper_rows(head_dim, false));
+  s.wide[0].rows =
+      Divisor::of(s.hopper ? hopper_rows(head_dim, quantized, /*widens=*/quantized) : kMmaWideRows);
+  s.wide[1].rows = Divisor::of(hopper_rows(head_dim, quantized, /*widens=*/false));
   s.wide_blocks = s.lines[s.hopper].blocks;
   s.wide_step = s.lines[s.hopper].step;
   s.max_tile_pieces = a.deterministic ? 1 : s.hopper ? s.wide_blocks : kMaxMmaPieces;

@@ -94,15 +94,18 @@ struct HopperShared {
   using ForWidened =
       HopperShared<T, kHeadDim, std::conditional_t<kWidensInTile, Widened<Format>, Format>>;
   static constexpr bool kMla = kHeadDim == kMlaHeadDim, kHuge = is_huge(kHeadDim);
-  static constexpr int kRows = hopper_rows(kHeadDim, kWidensInTile),
-                       kStep = hopper_step_keys(kHeadDim);
+  static constexpr int kRows = hopper_rows(kHeadDim, kQuantized, kWidensInTile),
+                       kStep = hopper_step_keys(kHeadDim, kQuantized);
   static constexpr int kPanels = key_panels(kHeadDim), kValuePanels = value_panels(kHeadDim);
   // Tiles of K, and of V: as many as there is room for.
-  static constexpr int kSlots = kHeadDim <= (kWidensInTile ? 64 : 128) ? 3 : kHuge && !kMla ? 1 : 2;
+  static constexpr int kSlots = has_half_steps(kHeadDim, kQuantized)     ? 5
+                                : kHeadDim <= (kWidensInTile ? 64 : 128) ? 3
+                                : kHuge && !kMla                         ? 1
+                                                                         : 2;
   // Whether there is room for a step's codes too. If not, they come straight from L2.
   static constexpr bool kStaged = kWidensInTile && (kHeadDim <= 128 || kHeadDim == 256);
-  static constexpr int kConsumers = hopper_consumers(kHeadDim, kWidensInTile);
-  static constexpr int kWarpgroups = 1 + hopper_consumers(kHeadDim, false);
+  static constexpr int kConsumers = hopper_consumers(kHeadDim, kQuantized, kWidensInTile);
+  static constexpr int kWarpgroups = 1 + hopper_consumers(kHeadDim, kQuantized, false);
   static constexpr int kThreads = kWarpgroups * kWarpgroup;
   // Of each thread. Widening spills with fewer than 88, but consumers with 256 columns cannot spare
   // so many. They get the rest of what the block starts with.
@@ -128,7 +131,7 @@ struct HopperShared {
   using Scales = RunScales<kMla>;
   // They outlive K's tile by a softmax, unless that is V's too.
   static constexpr int kTables = kHuge ? 2 : 4;
-  static_assert(kTables >= kSlots + !kMla);
+  static_assert(!kQuantized || kTables >= kSlots + !kMla);
 
   char q[QLayout::kBytes];
   char panels[kSlots * (kPanels + kValuePanels)][kPanelBytes];  // the tiles of K, then of V
