@@ -134,6 +134,7 @@ class KeyChain:
         self.hasher = self._new_hasher()
 
     def _new_hasher(self) -> Hasher:
+        """It holds on to the containers that it is given, so they may only change in place."""
         origin = sha256(field(b"R", self.root) + self._scope).digest()
         return Hasher(sha256, self.block_size, self.packed, self._image_fields, origin, self.known)
 
