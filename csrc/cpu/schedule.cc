@@ -12,6 +12,7 @@ namespace {
 constexpr int kMaxTreeTokens = 64;
 constexpr int kTasksPerThread = 4;  // so that threads of unequal speed finish together
 constexpr int64_t kMinPieceKeys = 256;
+constexpr int kFewRows = 16;       // their states are small enough to keep one for each segment
 constexpr int kRowsToReadKey = 3;  // reading a key takes as long as this many rows use it
 
 int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
@@ -66,17 +67,19 @@ double work_of(const FdAttentionParams& p, const Tile& tile, Range keys) {
          (p.cache.head_dim + p.v_head_dim);
 }
 
-// The length of the pieces that bring a tile's work down to `share` each.
-int64_t piece_keys(const FdAttentionParams& p, Range keys, double work, double share) {
-  if (p.deterministic) return kSegmentKeys;
+// The length of a tile's pieces, should it be cut. It depends on one head's work alone, and whole
+// segments give the bits of an uncut tile, so `join_heads` changes no bit.
+int64_t piece_keys(const FdAttentionParams& p, const Tile& tile, double share) {
+  const double work = work_of(p, tile, tile.keys) * tile.head_rows / tile.num_rows;
+  if (p.deterministic || work <= share) return kSegmentKeys;
   const auto pieces = static_cast<int64_t>(std::ceil(work / share));
-  const int64_t steps = ceil_div(keys.end - keys.begin, pieces * kStepKeys);
-  return std::max(kMinPieceKeys, steps * kStepKeys);
+  const int64_t steps = ceil_div(tile.keys.end - tile.keys.begin, pieces * kStepKeys);
+  const int64_t length = std::max(kMinPieceKeys, steps * kStepKeys);
+  return tile.head_rows <= kFewRows ? std::min(length, kSegmentKeys) : length;
 }
 
 // In a token-major cache a head's rows lie far apart, and memory is slow to give them alone. So
-// small tiles of neighbouring heads become one, as long as that needs no cutting. Rows do not
-// affect each other, so this changes no bit.
+// small tiles of neighbouring heads become one, as long as no task then exceeds `share`.
 void join_heads(const FdAttentionParams& p, double share, std::vector<Tile>& tiles) {
   if (!p.cache.v.data || p.cache.k.token_stride <= p.cache.k.head_stride) return;
   std::vector<Tile> joined;
@@ -84,7 +87,9 @@ void join_heads(const FdAttentionParams& p, double share, std::vector<Tile>& til
     if (tile.kv_head > 0 && tile.first_row == 0 && joined.back().first_row == 0) {
       Tile& last = joined.back();
       const int rows = last.num_rows + tile.num_rows, heads = rows / tile.num_rows;
-      if (rows <= tile_rows(p.cache) && heads * work_of(p, tile, tile.keys) <= share) {
+      int64_t keys = tile.keys.end - tile.keys.begin;
+      if (tile.head_rows <= kFewRows) keys = std::min(keys, piece_keys(p, tile, share));
+      if (rows <= tile_rows(p.cache) && heads * work_of(p, tile, {0, keys}) <= share) {
         last.num_rows = rows;
         continue;
       }
@@ -101,7 +106,7 @@ void add_tasks(const FdAttentionParams& p, int64_t index, double share, Schedule
     schedule.tasks.push_back({index, tile.keys, 0, 1, 0, work});
     return;
   }
-  const int64_t length = piece_keys(p, tile.keys, work, share);
+  const int64_t length = piece_keys(p, tile, share);
   const int64_t first = tile.keys.begin / length;
   const auto pieces = static_cast<int32_t>(ceil_div(tile.keys.end, length) - first);
   for (int32_t piece = 0; piece < pieces; ++piece) {

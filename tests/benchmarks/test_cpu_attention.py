@@ -54,6 +54,7 @@ WORKLOADS = {
     "decode_d96": decode(head_dim=96),
     "decode_d256": decode(head_dim=256),
     "decode_1x32k": decode(num_seqs=1, length=32768, num_heads=8, num_kv_heads=1),
+    "decode_1x32k_8_kv_heads": decode(num_seqs=1, length=32768),
     "decode_deterministic": decode(deterministic=True),
     "prefill": prefill(target=1),
     "prefill_fp8": prefill(fp8=True),
@@ -67,6 +68,7 @@ VIEWS = {
     "token_major": (0, 1, 3, 2, 4),
     "one_page": (1, 0, 2, 3, 4),
     "token_major_page": (1, 0, 3, 2, 4),
+    "one_row": (1, 2, 3, 0, 4),
 }
 VIEW_SLOWDOWN = 1.15  # views should be within 5%; a shared machine adds up to 10%
 # An odd size, and the next round one: whole vectors in every kernel set, or a power of two.
@@ -249,7 +251,7 @@ def viewed(call, order):
 
 @pytest.mark.benchmark(group="cpu attention")
 @pytest.mark.parametrize("view", VIEWS)
-@pytest.mark.parametrize("name", ["decode", "decode_fp8", "prefill"])
+@pytest.mark.parametrize("name", ["decode", "decode_fp8", "decode_1x32k_8_kv_heads", "prefill"])
 def test_a_view_beside_a_contiguous_cache(benchmark, name, view):
     w = WORKLOADS[name]
     call = our_call(w, *random_qkv(w))

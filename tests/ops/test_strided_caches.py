@@ -138,6 +138,8 @@ def test_other_dtypes(backend, base, layout):
 @pytest.mark.parametrize("layout", ["token_major", *HARDEST])
 @each("shape", {
     "long": dict(seqs=decode(3000, 1)),
+    "long_for_few_heads": dict(seqs=decode(9000), num_kv_heads=2, num_heads=16),
+    "long_window": dict(seqs=decode(3000), num_kv_heads=9, num_heads=36, window_left=2500),
     "mixed": dict(seqs=BATCHES["mixed"], block_size=32),
     "large_blocks": dict(seqs=BATCHES["prefill"], block_size=256),
     "window": dict(seqs=BATCHES["mixed"], block_size=16, window_left=40),

@@ -80,8 +80,8 @@ void attend_as(const FdAttentionParams& p, const Tile& tile, Range keys, Workspa
   const FdCache& cache = p.cache;
   const Matrix q = read_queries<KeyOperands, Keys>(p, tile, workspace.queries);
   const FdPaged& stored_v = cache.v.data ? cache.v : cache.k;
-  const int64_t row_bytes = cache.head_dim * Keys::kBits / 8;
-  const int64_t v_row_bytes = cache.v_head_dim * Values::kBits / 8;
+  const FetchOrder fetches(cache, tile, cache.head_dim * Keys::kBits / 8,
+                           cache.v_head_dim * Values::kBits / 8);
   // Panels add a logit's terms in another order than dots do. Nothing else depends on the tile.
   // AMX always takes panels.
   const int rows = tile.head_rows;
@@ -95,8 +95,7 @@ void attend_as(const FdAttentionParams& p, const Tile& tile, Range keys, Workspa
     if (origin / kStepKeys % kTouchedSteps == 0) touch_later_steps(p, tile, step);
     Runs k{};
     for_heads(tile, [&](int head, int row) {
-      const auto ahead = cache.v.data ? Prefetcher::for_head(tile, head, step, cache.v, v_row_bytes)
-                                      : Prefetcher::for_head(tile, head, next, cache.k, row_bytes);
+      const auto ahead = fetches.during_keys(head, step, next);
       prefetch_scales(cache, next, head);
       if constexpr (KeyOperands::kIntegers) {
         k = Keys::as_integers(step.in(cache.k, head), cache.head_dim, workspace);
@@ -116,7 +115,7 @@ void attend_as(const FdAttentionParams& p, const Tile& tile, Range keys, Workspa
     });
     const float* decay = softmax.advance(step, Keys::kScaleFactor);
     for_heads(tile, [&](int head, int row) {
-      const auto ahead = Prefetcher::for_head(tile, head, next, cache.k, row_bytes);
+      const auto ahead = fetches.during_values(head, next);
       // MLA's tiles have one KV head, and its values are its keys, unless those became integers.
       const Runs v = cache.v.data || KeyOperands::kIntegers
                          ? Values::readable(step.in(stored_v, head), p.v_head_dim, workspace)

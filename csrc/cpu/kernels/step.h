@@ -99,15 +99,6 @@ class Prefetcher {
     at_ = span_ + part * lines_ % span_lines * kLineBytes;
   }
 
-  // The share of one of a tile's KV heads. Where their rows adjoin, it is a stretch of all their
-  // rows, which memory gives faster than one head's alone.
-  static FD_INLINE Prefetcher for_head(const Tile& tile, int kv_head, const Step& step,
-                                       const FdPaged& tensor, int64_t row_bytes) {
-    if (tensor.head_stride != row_bytes) return {step.in(tensor, kv_head), row_bytes};
-    const int heads = tile.num_rows / tile.head_rows;
-    return {step.in(tensor, tile.kv_head), heads * row_bytes, kv_head - tile.kv_head, heads};
-  }
-
   void spread_over(int slices) { slice_lines_ = ceil_div(lines_ * kUnit, slices); }
 
   FD_INLINE void fetch_slice() {
@@ -127,6 +118,45 @@ class Prefetcher {
   int64_t lines_;  // of each run
   int64_t slice_lines_ = 0, due_ = 0;
   int64_t span_, at_;  // bytes into each run
+};
+
+// What a tile fetches while it multiplies a KV head's keys, and while it adds that head's values.
+// Memory gives adjoining rows faster in the order of their addresses than in that of their use.
+class FetchOrder {
+ public:
+  FetchOrder(const FdCache& cache, const Tile& tile, int64_t k_bytes, int64_t v_bytes)
+      : cache_(cache), tile_(tile), k_bytes_(k_bytes), v_bytes_(v_bytes) {
+    const FdPaged &k = cache.k, &v = cache.v;
+    one_row_ = v.data == static_cast<char*>(k.data) + k_bytes && v.block_stride == k.block_stride &&
+               v.head_stride == k.head_stride && v.token_stride == k.token_stride;
+  }
+
+  FD_INLINE Prefetcher during_keys(int kv_head, const Step& step, const Step& next) const {
+    if (one_row_) return share(kv_head, next, cache_.k, k_bytes_ + v_bytes_, 0, 2);
+    if (cache_.v.data) return share(kv_head, step, cache_.v, v_bytes_);
+    return share(kv_head, next, cache_.k, k_bytes_);
+  }
+
+  FD_INLINE Prefetcher during_values(int kv_head, const Step& next) const {
+    if (one_row_) return share(kv_head, next, cache_.k, k_bytes_ + v_bytes_, 1, 2);
+    return share(kv_head, next, cache_.k, k_bytes_);
+  }
+
+ private:
+  // A head's share of one of `parts`. If the heads' rows adjoin, it is a stretch of all of them.
+  FD_INLINE Prefetcher share(int kv_head, const Step& step, const FdPaged& tensor,
+                             int64_t row_bytes, int part = 0, int parts = 1) const {
+    if (tensor.head_stride >= row_bytes + kLineBytes)
+      return {step.in(tensor, kv_head), row_bytes, part, parts};
+    const int heads = tile_.num_rows / tile_.head_rows;
+    return {step.in(tensor, tile_.kv_head), (heads - 1) * tensor.head_stride + row_bytes,
+            part * heads + kv_head - tile_.kv_head, parts * heads};
+  }
+
+  const FdCache& cache_;
+  const Tile& tile_;
+  int64_t k_bytes_, v_bytes_;
+  bool one_row_;  // a token's K is followed by its V
 };
 
 }  // namespace fd::cpu::FD_ISA
