@@ -7,7 +7,7 @@ import fd_ops
 from .batches import random_batch
 from .cases import BF16, FP8, INTEGER_FORMATS, MLA_DIM, decode, each
 from .checks import assert_matches
-from .plans import assert_counters_are_reset, header_of
+from .plans import assert_counters_are_reset, header_of, queued_seqs
 from .steps import same_shapes
 from .test_shared_prefix import SHARING
 
@@ -21,6 +21,15 @@ DECODES = decode(*range(2050, 2066))
 def on_hopper(kernels):
     if kernels != "sm90":
         pytest.skip("the other cards have one attention kernel")
+
+
+@pytest.fixture
+def blocks():
+    """Of the Hopper kernel's grid, for the tests whose batches are made to fit it."""
+    count = pytest.importorskip("torch").cuda.get_device_properties(0).multi_processor_count
+    if count != 132:
+        pytest.skip("needs a card with 132 SMs")
+    return count
 
 
 def planned_and_checked(backend, batch, arguments, plan=None):
@@ -126,11 +135,9 @@ def test_a_chunk_among_what_looks_like_drafts(backend, base, options):
     assert (header.num_shared > 0) == ("shared" in options)
 
 
-def test_unequal_chunks_are_cut_to_fill_the_grid_once(backend):
-    seqs = (64, 3200), (64, 9200), (64, 11600)
-    assert (
-        120 < header_for(backend, BF16.but(seqs=seqs, num_heads=32, num_kv_heads=8)).num_wide <= 132
-    )
+def test_unequal_chunks_are_cut_to_fill_the_grid_once(backend, blocks):
+    case = BF16.but(seqs=((64, 3200), (64, 9200), (64, 11600)), num_heads=32, num_kv_heads=8)
+    assert 120 < header_for(backend, case).num_wide <= blocks
 
 
 def test_one_long_tile_among_many_is_cut_finely(backend):
@@ -138,3 +145,23 @@ def test_one_long_tile_among_many_is_cut_finely(backend):
         backend, BF16.but(seqs=((16, 131072), (2048, 2048)), num_heads=8, num_kv_heads=1)
     )
     assert header.num_wide > 128 + 16
+
+
+@pytest.mark.parametrize(
+    ("lengths", "order"),
+    [((2048, 4096), (1, 0)), ((2048, 1024, 4096), (1, 2, 0))],
+    ids=["longest_first", "the_shortest_lead_what_exceeds_a_wave"],
+)
+def test_a_short_queue_is_sorted(backend, blocks, lengths, order):
+    seqs = tuple((256, length) for length in lengths)  # 64 pieces each, since none is cut
+    batch = random_batch(BF16.but(seqs=seqs, num_heads=32, num_kv_heads=8, deterministic=True))
+    plan = planned_and_checked(backend, batch, backend.upload(batch))
+    queued = queued_seqs(backend, plan, narrow_pieces=blocks + 8 * (len(seqs) + 1))
+    assert queued == [seq for seq in order for _ in range(64)]
+
+
+@each("base", BASES)
+@pytest.mark.parametrize("count", [500, 520], ids=["sorted", "too_many_to_sort"])
+def test_many_short_tiles_before_a_long_one(backend, base, count):
+    seqs = (*((65 + n % 9, 80 + n // 2) for n in range(count)), (70, 9000))
+    assert header_for(backend, base.but(seqs=seqs, num_heads=1, num_kv_heads=1)).num_wide > count

@@ -90,16 +90,20 @@ constexpr int kManyNarrowPieces = 1536;
 constexpr int kCutWaves = 3;
 // No tile is cut if each block has work for so many of the longest.
 constexpr int kUncutWaves = 16;
+// With work for fewer than so many of the longest, the queue is sorted. A longer one would lose by
+// that, since tiles of one sequence no longer find each other's keys in L2.
+constexpr int kSortedWaves = 3;
+constexpr int kMostSortedTiles = 512;  // each is compared with all the others
 
 // What a tile loses in each step by widening its own keys, and the steps that its start counts as.
 constexpr float widening_tile_cost(int head_dim) {
-  return head_dim > 64 && head_dim < 256 ? 0.3f : 0.4f;
+  return head_dim == 256 ? 0.5f : head_dim == 64 || is_huge(head_dim) ? 0.4f : 0.3f;
 }
 constexpr float kWideningPieceCost = 2.f;
 // Widening beforehand costs this for each step of keys, which memory sets.
 constexpr float kWideningCost = 2.8f;
 // And every block loses this. If it has a share of the line, it must first merge that too.
-constexpr int widening_phase_cost(bool after_line) { return after_line ? 7 : 2; }
+constexpr float widening_phase_cost(bool after_line) { return after_line ? 7.f : 1.25f; }
 // A plan has scratch for one sequence of keys for every so many rows of the batch.
 constexpr int kMinWidenedRows = 512;
 // Batches with no more tokens a sequence than this verify drafts, and get no scratch for that.

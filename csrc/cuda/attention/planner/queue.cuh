@@ -1,5 +1,5 @@
-// Wide tiles: a queue of pieces. Tiles are cut only if they are too few or too unequal to keep
-// every block busy.
+// Wide tiles: a queue of pieces. Tiles are cut or sorted only if they are too few or too unequal
+// to keep every block busy.
 #pragma once
 
 #include "cuda/attention/planner/estimate.cuh"
@@ -40,6 +40,8 @@ class Queue {
     const int best = block_min(ranked(own.time + costs.merge(count), warp)) % 32;
     piece_steps_ = length_of(best);
     line_blocks_ = line_blocks[best];
+    if (costs.hopper && steps < int64_t{kSortedWaves} * blocks * most)
+      sort(costs, line.steps > 0.f ? 1 : blocks);
   }
 
   __device__ int line_blocks() const { return line_blocks_; }
@@ -83,6 +85,28 @@ class Queue {
       return int64_t{steps_of(tiles_[i], shift_)} * tiles_[i].heads.count;
     };
     return sum_over(num_tiles_, steps);
+  }
+
+  // Longest first, so that the blocks end together. But the pieces beyond whole waves, which are
+  // the shortest, go in front: their blocks then have time for one more.
+  __device__ void sort(const WideCosts& costs, int wave) const {
+    static_assert(kMostSortedTiles <= kPlannerThreads);
+    if (num_tiles_ > kMostSortedTiles) return;
+    __shared__ int times[kPlannerThreads], pieces[kPlannerThreads];
+    const int own = threadIdx.x;
+    const Tile tile = tiles_[min(own, num_tiles_ - 1)];
+    const int count = count_for(tile);
+    times[own] = ceil_div(steps_of(tile, shift_), count) + (count > 1) * costs.cut;
+    pieces[own] = count * tile.heads.count;
+    __syncthreads();
+    int place = 0, ahead = 0, all = 0;  // tiles before this one, their pieces, and all pieces
+    for (int i = 0; i < num_tiles_ && own < num_tiles_; ++i) {
+      if (times[i] + (i < own) > times[own]) ++place, ahead += pieces[i];
+      all += pieces[i];
+    }
+    const int shortest = __syncthreads_count(all > wave && ahead + pieces[own] > all - all % wave);
+    if (own < num_tiles_) tiles_[(place + shortest) % num_tiles_] = tile;
+    __syncthreads();
   }
 
   // With pieces of at most piece_steps_. Over `max_cut` pieces of cut tiles rule that out.
