@@ -141,7 +141,7 @@ def test_many_short_sequences(backend, base, num_seqs, most_new):
 @pytest.mark.sanitize
 @pytest.mark.parametrize("head_dim", [64, 120, 128, 256])
 def test_short_and_tall_tiles_of_codes_in_turn(backend, head_dim):
-    """Each thread block runs several. A consumer that has no rows of one helps to convert it."""
+    """Each thread block runs several. The second consumer has no rows of the short ones."""
     rng = np.random.default_rng(head_dim)
     seqs = zip([5, 20] * 80, rng.integers(20, 700, 160).tolist(), strict=True)
     backend.check(FP8.but(seqs=tuple(seqs), num_heads=16, num_kv_heads=4, head_dim=head_dim))

@@ -49,8 +49,8 @@ class Barrier {
     asm volatile("mbarrier.inval.shared.b64 [%0];" ::"r"(address()) : "memory");
   }
 
-  __device__ void arrive(uint32_t count = 1) {
-    asm volatile("mbarrier.arrive.shared.b64 _, [%0], %1;" ::"r"(address()), "r"(count) : "memory");
+  __device__ void arrive() {
+    asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(address()) : "memory");
   }
 
   // One arrival, after all that the warp's lanes have done.

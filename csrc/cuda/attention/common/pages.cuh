@@ -108,11 +108,6 @@ class PageWalk {
     return slab;
   }
 
-  __device__ void skip(const AttentionArgs& a) {
-    if (lane_ == 0) resolve(a);
-    lane_ = (lane_ + kRuns) % 32;
-  }
-
  private:
   __device__ void look_up(const AttentionArgs& a) {
     block_ = key_ < end_ ? table_row(a, seq_)[key_ / a.by_block] : 0;

@@ -4,7 +4,6 @@
 #include "cuda/attention/sm90/merge.cuh"
 #include "cuda/attention/sm90/queries.cuh"
 #include "cuda/attention/sm90/softmax.cuh"
-#include "cuda/attention/sm90/tile_widener.cuh"
 #include "cuda/ptx/wgmma.cuh"
 
 namespace fd::cuda {
@@ -12,8 +11,8 @@ namespace fd::cuda {
 template <typename Shared>
 class Consumer {
  public:
-  __device__ Consumer(const AttentionArgs& a, const CacheMaps& maps, Shared& shared)
-      : a_(a), maps_(maps), shared_(shared), warp_(warp_id() - kLoadingWarps), index_(warp_ / 4) {}
+  __device__ Consumer(const AttentionArgs& a, Shared& shared)
+      : a_(a), shared_(shared), warp_(warp_id() - kLoadingWarps), index_(warp_ / 4) {}
 
   // As a call, it would have ptxas wait for each wgmma.
   __device__ __forceinline__ void run() {
@@ -28,12 +27,7 @@ class Consumer {
         index_ == 0 ? lead(piece) : follow(piece);
       } else {
         const bool together = rows > kWarpgroupRows;
-        const bool helped = Shared::is_helped(piece);
-        if (together || index_ == 0) {
-          attend(piece, together, /*releases_for=*/1 + helped);
-        } else {
-          helped ? help(uniform(piece)) : sit_out(piece);
-        }
+        together || index_ == 0 ? attend(piece, together) : sit_out(piece);
       }
       if (uniform(piece.count) > 1) merger.count(piece, shared_.piece_ids[piece_use_ % 4]);
     }
@@ -104,7 +98,7 @@ class Consumer {
 
   // Each consumer takes 64 rows. In its turn it issues a step's values and the next step's scores.
   // The tensor cores then serve another, while it computes the softmax.
-  __device__ void attend(const Piece& piece, bool together, int releases_for) {
+  __device__ void attend(const Piece& piece, bool together) {
     const Logits logits(a_, piece, 16 * warp_);
     const Rows rows = prepare_queries(piece);
     auto &k_pipe = shared_.kv_pipes[0], &v_pipe = shared_.kv_pipes[1];
@@ -117,8 +111,8 @@ class Consumer {
         const auto scales = step_scales();
         wait_for_wgmma(scores);
         pin(values);
-        k_pipe.release(kv_use_, releases_for);
-        if (step > 0) v_pipe.release(kv_use_ - 1, releases_for);
+        k_pipe.release(kv_use_);
+        if (step > 0) v_pipe.release(kv_use_ - 1);
         if (!kHoldsQueries && last && step == steps - 1) shared_.q_pipe.release(piece_use_);
         Probabilities probabilities;
         Step(scores, rows, step == 0, softmax, values, probabilities)
@@ -129,7 +123,7 @@ class Consumer {
       }
       if (together) pass_turn();
       wait_for_wgmma(values);
-      v_pipe.release(kv_use_ - 1, releases_for);
+      v_pipe.release(kv_use_ - 1);
     };
     for_segments(piece, 16 * warp_, 0, sum);
   }
@@ -143,30 +137,6 @@ class Consumer {
         pipe.release(kv_use_);
       }
     }
-  }
-
-  // One warpgroup widens codes more slowly than memory brings them. Q is released last, so that the
-  // next piece finds every tile of this one filled.
-  __device__ void help(const Piece& piece) {
-    const auto steps = Shared::steps_of(a_, piece);
-    if constexpr (Shared::kWidensInTile) {
-      a_.padded ? widen_odd_steps<true>(piece, steps) : widen_odd_steps<false>(piece, steps);
-    }
-    kv_use_ += steps.count;
-    shared_.q_pipe.release(piece_use_);
-  }
-
-  template <bool kPadded>
-  __device__ void widen_odd_steps(const Piece& piece, const Steps<kStep>& steps) {
-    static_assert(Shared::kSlots >= 2, "a wait could be taken for that of the step before");
-    if (steps.count == 1) return;
-    const int warp = warp_ % kLoadingWarps;
-    const uint32_t lane = __shfl_sync(kAllLanes, lane_id(), lane_id());
-    PageWalk<kStep> walk(a_, piece, steps.key(1), warp);
-    uint32_t unstaged = 0;
-    TileWidener<Shared, Source::kL2, kPadded, 32>(a_, maps_, shared_, warp, lane,
-                                                  policy_for(a_, piece), true)
-        .run(walk, kv_use_ + 1, kv_use_ + steps.count, unstaged, [](uint32_t) {});
   }
 
   // A huge head's 512 columns of V fill both consumers' registers, so they share 64 rows. The first
@@ -298,7 +268,6 @@ class Consumer {
   }
 
   const AttentionArgs& a_;
-  const CacheMaps& maps_;
   Shared& shared_;
   int warp_, index_;
   int quad_lane_ =

@@ -28,26 +28,30 @@ class GridWidener {
  public:
   __device__ explicit GridWidener(const AttentionArgs& a) : a_(a) {}
 
-  // Every thread of the grid calls it. The work goes in shares to whichever blocks are running, so
-  // none waits for a block that has not started.
-  __device__ void run(int num_runs, int& taken) const {
-    Progress& progress = *a_.view.progress;
-    const int shares = num_shares(num_runs);
-    for (;;) {
-      if (threadIdx.x == 0) taken = atomicInc(&progress.widening_cursor, shares + gridDim.x - 1);
+  // Every thread of the grid calls it. There are as many equal shares as blocks. They go to
+  // whichever are running, so none waits for one that has not started. Returns how many this took.
+  __device__ int run(int num_runs, int& taken) const {
+    for (int count = 0;; ++count) {
+      const int drawn =
+          threadIdx.x == 0 ? atomicInc(&a_.view.progress->widening_cursor, 2 * gridDim.x - 1) : 0;
+      __syncthreads();
+      if (threadIdx.x == 0) taken = drawn;
       __syncthreads();
       const int share = uniform(taken);
-      if (share >= shares) return;
-      for (int i = share * kWarps + warp_id(); i < num_runs * kParts; i += shares * kWarps)
+      if (share >= gridDim.x) return count;
+      for (int i = share + gridDim.x * warp_id(); i < num_runs * kParts; i += gridDim.x * kWarps)
         widen(i / kParts, i % kParts * kPartPanels);
-      __syncthreads();
-      if (threadIdx.x == 32) add_release(&progress.widening_done, 1);
     }
   }
 
+  // This waits for the block's stores, so a consumer does it while the producer finds its piece.
+  __device__ static void report(const AttentionArgs& a, int shares) {
+    if (shares > 0 && threadIdx.x == kWarpgroup)
+      add_release(&a.view.progress->widening_done, shares);
+  }
+
   __device__ static void await(const AttentionArgs& a) {
-    const int shares = num_shares(a.view.header->widened_runs);
-    while (load_acquire(&a.view.progress->widening_done) < shares) __nanosleep(50);
+    while (load_acquire(&a.view.progress->widening_done) < gridDim.x) __nanosleep(50);
   }
 
  private:
@@ -60,15 +64,11 @@ class GridWidener {
   static constexpr int kWarps = Shared::kThreads / 32;
   using Codes = uint2[kPartPanels][kKeys];
 
-  __device__ static int num_shares(int num_runs) {
-    return min(ceil_div(num_runs * kParts, kWarps), gridDim.x);
-  }
-
   struct Slab {
     Run runs[1];
   };
 
-  // Neighbouring warps take neighbouring heads, which lie side by side in a token-major cache.
+  // Neighbouring shares take neighbouring heads, which lie side by side in a token-major cache.
   __device__ void widen(int index, int first_panel) const {
     const int seq = last_starting_by(index, a_.sequences.num_seqs,
                                      [&](int seq) { return a_.view.widened[seq].first_run; });

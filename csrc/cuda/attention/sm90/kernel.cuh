@@ -33,7 +33,7 @@ __device__ __forceinline__ void run_pieces(const AttentionArgs& a, const CacheMa
     meet(), grow_registers<Shared::kLaunchRegisters>();
   } else if (Shared::kWarpgroups == 1 + Shared::kConsumers || warpgroup <= Shared::kConsumers) {
     grow_registers<Shared::kConsumerRegisters>();
-    Consumer<Shared>(a, maps, shared).run();
+    Consumer<Shared>(a, shared).run();
     if (!more()) end_thread();
     meet(), shrink_registers<Shared::kLaunchRegisters>();
   } else {
@@ -49,14 +49,16 @@ template <typename Shared>
 __device__ __forceinline__ void run_phases(const AttentionArgs& a, const CacheMaps& maps,
                                            Shared& shared, const PlanHeader& header) {
   constexpr bool kMayWiden = Shared::kWidensInTile && !Shared::Format::kGathered;
+  int unreported = 0;
   if constexpr (kMayWiden) {
     if (__builtin_expect(header.num_widened > 0, false)) {
       if (threadIdx.x == 0) shared.any_widened = true;
-      GridWidener<Shared>(a).run(header.widened_runs, shared.widening_share);
+      unreported = GridWidener<Shared>(a).run(header.widened_runs, shared.widening_share);
     }
   }
   const auto any_later = [&] { return kMayWiden && shared.any_widened; };
   if (header.num_wide > 0 || header.hopper_shares > 0) {
+    GridWidener<Shared>::report(a, unreported), unreported = 0;
     run_pieces(a, maps, shared, any_later);
   } else if (!any_later()) {
     leave();
@@ -70,6 +72,7 @@ __device__ __forceinline__ void run_phases(const AttentionArgs& a, const CacheMa
       rebuilt.tickets = tickets;
     }
     __syncthreads();
+    GridWidener<Shared>::report(a, unreported);
     run_pieces(a, maps, rebuilt, [] { return false; });
   }
 }

@@ -6,6 +6,11 @@
 
 namespace fd::cuda {
 
+// No other tile reads the keys of a sequence whose rows fit in one.
+__device__ inline uint64_t policy_for(const AttentionArgs& a, const Piece& piece) {
+  return piece.q_len * a.group == piece.num_rows ? evict_first() : evict_normally();
+}
+
 template <typename Shared>
 class Producer {
  public:
@@ -56,13 +61,15 @@ class Producer {
     using Layout = typename Shared::QLayout;
     Piece piece = shared_.piece(piece_use_);
     __builtin_assume(!piece.is_shared_prefix());
+    // Read anew, or these addresses would take registers from the loop that widens.
+    const uint32_t thread = Shared::kWidensInTile ? fresh_thread_id() : thread_;
     // Eight lanes copy a row, a panel at a time.
-    const int chunk = thread_ % 8;
-    const uint32_t target = shared_address(shared_.q) + Layout::offset(thread_ / 8, chunk);
+    const int chunk = thread % 8;
+    const uint32_t target = shared_address(shared_.q) + Layout::offset(thread / 8, chunk);
     Barrier& full = shared_.q_pipe.acquire(piece_use_);
 #pragma unroll 4
     for (int first = 0; first < Shared::kRows; first += kWarpgroup / 8) {
-      const int row = first + thread_ / 8;
+      const int row = first + thread / 8;
       const T* source = Query(a_, piece, min(row, piece.num_rows - 1)).in<T>(a_.q) + 8 * chunk;
 #pragma unroll
       for (int panel = 0; panel < Shared::kPanels; ++panel) {
@@ -161,16 +168,14 @@ class Producer {
 
   template <bool kPadded>
   __device__ void widen_steps(const Piece& piece) {
-    constexpr Source kSource = Shared::kStaged ? Source::kStaging : Source::kL2;
     const auto steps = Shared::steps_of(a_, piece);
     Walk walk(a_, piece, steps.first_key, warp_);
     const bool early = kv_use_ == 0;
     if (early) send_queries();
     const uint32_t first = kv_use_;
     kv_use_ += steps.count;
-    TileWidener<Shared, kSource, kPadded, Shared::kStaged ? 16 : 32>(
-        a_, maps_, shared_, warp_, thread_ % 32, policy_for(a_, piece), Shared::is_helped(piece))
-        .run(walk, first, kv_use_, staging_use_, [&](uint32_t use) {
+    TileWidener<Shared, kPadded>(a_, maps_, shared_, warp_, thread_ % 32, policy_for(a_, piece))
+        .run(walk, first, kv_use_, [&](uint32_t use) {
           if (use == first && !early) send_queries();
         });
   }
@@ -228,7 +233,7 @@ class Producer {
   int warp_;
   // Taken by shuffle, or it would be read anew at each use, behind wgmma's shared-memory traffic.
   uint32_t thread_ = __shfl_sync(kAllLanes, threadIdx.x, lane_id());
-  uint32_t piece_use_ = 0, kv_use_ = 0, staging_use_ = 0;
+  uint32_t piece_use_ = 0, kv_use_ = 0;
 };
 
 }  // namespace fd::cuda

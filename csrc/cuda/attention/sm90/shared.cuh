@@ -42,9 +42,9 @@ struct Pipe {
 
   __device__ void wait(uint32_t use) { full[use % kCount].wait(use / kCount); }
 
-  // Each warp calls it, for so many consumers.
-  __device__ void release(uint32_t use, int consumers = 1) {
-    if (elect()) empty[use % kCount].arrive(consumers);
+  // Each warp calls it.
+  __device__ void release(uint32_t use) {
+    if (elect()) empty[use % kCount].arrive();
   }
 };
 
@@ -77,11 +77,6 @@ class Handover {
   uint4 probabilities_[kStep / 16][kWarpgroup];
   float2 top_[kWarpgroup / 4], sum_[kWarpgroup / 4];  // of each quad's two rows
 };
-
-// No other tile reads the keys of a sequence whose rows fit in one.
-__device__ inline uint64_t policy_for(const AttentionArgs& a, const Piece& piece) {
-  return piece.q_len * a.group == piece.num_rows ? evict_first() : evict_normally();
-}
 
 template <typename T_, int kHeadDim_, typename Format_>
 struct HopperShared {
@@ -190,11 +185,6 @@ struct HopperShared {
   __host__ __device__ static bool uses_maps(const AttentionArgs& a) {
     return !Format::kGathered && !Format::kWidened &&
            !(kWidensInTile ? a.padded : copied_by_lanes(a));
-  }
-
-  // Whether the second consumer, which has no rows of this piece, widens its odd steps.
-  __device__ static bool is_helped(const Piece& piece) {
-    return kWidensInTile && !kHuge && uniform(piece.num_rows) <= kWarpgroupRows;
   }
 
   __device__ auto& scales(uint32_t use) { return tables[use % kTables]; }

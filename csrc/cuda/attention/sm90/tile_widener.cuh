@@ -5,9 +5,6 @@
 
 namespace fd::cuda {
 
-// Where the codes are brought before they are read.
-enum class Source { kStaging, kL2 };
-
 // The staging area's rows, for `copy_padded_run`.
 template <int kRowBytes>
 struct Unswizzled {
@@ -22,66 +19,52 @@ struct Unswizzled {
 // would take over kCodeRegisters, in two halves of its keys. Four lanes take a key's panel, so that
 // two keys' stores meet every bank. A `part` must be known when compiling.
 // kPadded: the rows need not be aligned to 16 bytes, so TMA cannot bring them.
-template <typename Shared, Source kSource, bool kPadded, int kCodeRegisters>
+template <typename Shared, bool kPadded>
 class TileWidener {
   using Format = typename Shared::Format;
   using Walk = WalkOf<Format, Shared::kStep>;
   using Slab = typename Walk::Slab;
 
  public:
-  // `in_turns`: another warpgroup takes every second step (HopperShared::is_helped).
   __device__ TileWidener(const AttentionArgs& a, const CacheMaps& maps, Shared& shared, int warp,
-                         uint32_t lane, uint64_t policy, bool in_turns)
-      : a_(a),
-        maps_(maps),
-        shared_(shared),
-        warp_(warp),
-        lane_(lane),
-        policy_(policy),
-        in_turns_(in_turns) {}
+                         uint32_t lane, uint64_t policy)
+      : a_(a), maps_(maps), shared_(shared), warp_(warp), lane_(lane), policy_(policy) {}
 
   // Fills the pipes' uses from `use` to `end`. Calls started(use) after each step's first part.
   //
   // The fence behind a widened tile waits for every load, so loads cannot run ahead of it. TMA
-  // can: it is asked for each part as soon as the one before has been widened.
+  // can: it is asked for each part of the next step as soon as there is room for it.
   template <typename Started>
-  __device__ void run(Walk& walk, uint32_t use, uint32_t end, uint32_t& staging_use,
-                      Started started) {
+  __device__ void run(Walk& walk, uint32_t use, uint32_t end, Started started) {
     Slab slab = walk.next(a_);
     SlabScales<Shared> scales(a_, lane_);
     scales.fetch(slab);
 #pragma unroll
     for (int part = 0; part < kParts; ++part) request(part, slab);
-    for (bool more = true; more; staging_use += kStaged) {
-      const uint32_t following = use + 1 + in_turns_;
-      more = int(end - following) > 0;
+    for (bool more = true; more; ++use) {
+      more = use + 1 != end;
       Slab next;
 #pragma unroll
       for (int part = 0; part < kParts; ++part) {
-        fetch(part, slab, staging_use);
-        if (part == 0) next = next_slab(walk);
+        fetch(part, slab, use);
+        if (part == 0) next = walk.next(a_);
+        if (more && !kStaged) request(part, next);
         if (part == kParts - 1) scales.fetch(next);
         widen(part, use, scales);
-        if (more) request(part, next);
+        if (more && kStaged) request(part, next);
         if (part == 0) started(use);
       }
-      slab = next, use = following;
+      slab = next;
     }
   }
 
  private:
-  static constexpr bool kStaged = kSource == Source::kStaging;
+  static constexpr bool kStaged = Shared::kStaged;
+  static constexpr int kCodeRegisters = kStaged ? 16 : 32;
   static constexpr int kHalves = Shared::kHeadDim * Walk::kSlabKeys > 128 * kCodeRegisters ? 2 : 1;
   static constexpr int kParts = (Shared::kMla ? 1 : 2) * kHalves;
   static constexpr int kKeys = Walk::kSlabKeys / 8 / kHalves;  // that a lane holds of a part
   static_assert(kParts > 1, "the next scales are fetched after these are published");
-
-  __device__ Slab next_slab(Walk& walk) const {
-    if constexpr (!Shared::kHuge) {
-      if (in_turns_) walk.skip(a_);
-    }
-    return walk.next(a_);
-  }
 
   // Asks for a part to be brought nearer: into the staging area, which has been read, or into L2.
   __device__ void request(int part, const Slab& slab) const {
@@ -112,7 +95,7 @@ class TileWidener {
   }
 
   // Starts a part's loads. Keys outside the piece get codes of zero.
-  __device__ void fetch(int part, const Slab& slab, uint32_t staging_use) {
+  __device__ void fetch(int part, const Slab& slab, uint32_t use) {
     const int of_v = part / kHalves, bits = Format::bits(of_v);
     if constexpr (kPadded && !kStaged) {
       const int columns = columns_of(of_v);
@@ -124,7 +107,7 @@ class TileWidener {
       });
     } else if constexpr (kStaged) {
       auto& staging = shared_.staging[warp_];
-      staging.landed[of_v].wait(staging_use);
+      staging.landed[of_v].wait(use);
       fetch_each(part, slab, [&](const Row&, int key, uint32_t column) {
         const char* codes =
             staging.codes[of_v] + key * row_bytes(of_v) + Format::bytes_of(of_v, column);
@@ -132,7 +115,9 @@ class TileWidener {
       });
     } else {
       fetch_each(part, slab, [&](const Row& row, int, uint32_t column) {
-        const char* codes = row.in(rows_of(of_v)) + Format::bytes_of(of_v, column);
+        // In two sums, so that the panels' addresses differ by constants.
+        const char* own = advance(row.in(rows_of(of_v)), lane_ % 4, Format::bytes_of(of_v, 16));
+        const char* codes = own + Format::bytes_of(of_v, column - 16 * (lane_ % 4));
         return bits == 4 ? load_nibbles(codes) : load_once(reinterpret_cast<const uint4*>(codes));
       });
     }
@@ -235,7 +220,6 @@ class TileWidener {
   int warp_;
   uint32_t lane_;
   uint64_t policy_;
-  bool in_turns_;
   uint4 codes_[kKeys][Shared::kPanels];
   half2 v_scale_;  // of the lane's key in this step
 };
