@@ -40,8 +40,10 @@ class Queue {
     const int best = block_min(ranked(own.time + costs.merge(count), warp)) % 32;
     piece_steps_ = length_of(best);
     line_blocks_ = line_blocks[best];
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL  // elsewhere the planner has no shared memory left for it
     if (costs.hopper && steps < int64_t{kSortedWaves} * blocks * most)
       sort(costs, line.steps > 0.f ? 1 : blocks);
+#endif
   }
 
   __device__ int line_blocks() const { return line_blocks_; }
