@@ -73,6 +73,9 @@ constexpr float hopper_cut_cost(int head_dim, bool quantized) {
          (has_half_steps(head_dim, quantized) ? 2.5f : 1.f);
 }
 
+// Beside a line, which keeps memory busy, each further wave of cut pieces costs so many cuts more.
+constexpr float kCutWaveCost = 2.f;
+
 // A step of the Hopper kernel's line takes this part of a wide one.
 constexpr float narrow_step_cost(int head_dim, bool quantized) {
   return quantized ? 1.3f : is_huge(head_dim) ? 1.f : 0.8f;
@@ -97,13 +100,16 @@ constexpr int kMostSortedTiles = 512;  // each is compared with all the others
 
 // What a tile loses in each step by widening its own keys, and the steps that its start counts as.
 constexpr float widening_tile_cost(int head_dim) {
-  return head_dim == 256 ? 0.5f : head_dim == 64 || is_huge(head_dim) ? 0.4f : 0.3f;
+  if (head_dim < 128) return head_dim == 64 ? 0.35f : 0.25f;
+  return head_dim == 256 ? 0.5f : is_huge(head_dim) ? 0.4f : 0.3f;
 }
 constexpr float kWideningPieceCost = 2.f;
 // Widening beforehand costs this for each step of keys, which memory sets.
 constexpr float kWideningCost = 2.8f;
 // And every block loses this. If it has a share of the line, it must first merge that too.
 constexpr float widening_phase_cost(bool after_line) { return after_line ? 7.f : 1.25f; }
+// That share is then a phase of its own, which the widened pieces of its block must wait for.
+constexpr float kLinePhaseCost = 12.f;
 // A plan has scratch for one sequence of keys for every so many rows of the batch.
 constexpr int kMinWidenedRows = 512;
 // Batches with no more tokens a sequence than this verify drafts, and get no scratch for that.

@@ -40,13 +40,12 @@ struct QueueLoad {
 struct LineLoad {
   float steps;    // of all blocks together
   float reading;  // the least time in which memory can give its keys
+  float ending;   // what each of its blocks takes besides
   int abreast;    // its blocks are a multiple of this
 
-  __device__ static LineLoad none() { return {0.f, 0.f, 1}; }
+  __device__ static LineLoad none() { return {0.f, 0.f, 0.f, 1}; }
 
-  __device__ float time_on(int blocks) const {
-    return fmaxf(steps / blocks, reading) + kNarrowCutCost;
-  }
+  __device__ float time_on(int blocks) const { return fmaxf(steps / blocks, reading) + ending; }
 };
 
 // What the sequences of up to `limit` rows would give the Hopper kernel's line to do.
@@ -62,7 +61,8 @@ __device__ inline LineLoad line_load(const AttentionArgs& a, const Batch& batch,
   const float tiles = sums >> kStepBits, steps = sums & (int64_t{1} << kStepBits) - 1;
   const float with_starts = steps + tiles * s.hopper_line().piece_cost;
   return {with_starts * a.cache.num_kv_heads * narrow_step_cost(a.kernel_dim, a.quantized),
-          steps * s.wide_step * s.key_bytes / kBytesPerWideStep, s.hopper_line().abreast.value};
+          steps * s.wide_step * s.key_bytes / kBytesPerWideStep, kNarrowCutCost,
+          s.hopper_line().abreast.value};
 }
 
 __device__ inline float wide_steps(const AttentionArgs& a, const Tile& tile) {
@@ -100,14 +100,18 @@ struct Division {
   int line_blocks;
 };
 
+// A line that takes all blocks gives them back.
+__device__ inline int queue_blocks(int blocks, int line_blocks) {
+  return line_blocks < blocks ? blocks - line_blocks : blocks;
+}
+
 // The line waits for memory and the queue for the tensor cores, so they mostly end soonest side by
 // side. Each lane of a warp tries one number of blocks for the line. The last gives it them all,
 // and the queue follows.
 __device__ inline Division divide_blocks(int blocks, const QueueLoad& queue, const LineLoad& line) {
   if (line.steps == 0.f) return {queue.time_on(blocks), blocks};
   const int own = max(blocks * (lane_id() + 1) / (32 * line.abreast), 1) * line.abreast;
-  const float narrow = line.time_on(own),
-              wide = queue.time_on(own < blocks ? blocks - own : blocks);
+  const float narrow = line.time_on(own), wide = queue.time_on(queue_blocks(blocks, own));
   // Among equals, the line gets the blocks that the queue can spare.
   const float time = (own < blocks ? fmaxf(narrow, wide) : narrow + wide) + line.steps / own / 32;
   const uint32_t best = __reduce_min_sync(kAllLanes, ranked(time, lane_id()));

@@ -65,11 +65,12 @@ __device__ Queued queue_wide_tiles(const AttentionArgs& a, const Batch& batch, i
 
 // Fills the queue from `first` on, and returns the blocks that the line may take.
 __device__ int plan_wide_tiles(const AttentionArgs& a, const Batch& batch, int narrow_limit,
-                               const SharedPrefixes& prefixes, int first, const LineLoad& line) {
+                               const SharedPrefixes& prefixes, int first, LineLoad line) {
   PlanHeader& header = *a.view.header;
   const int runs =
       a.schedule.widened_room > 0 ? choose_widened(a, batch, narrow_limit, line.steps > 0.f) : 0;
   if (threadIdx.x == 0) header.widened_runs = runs;
+  if (runs > 0) line.ending += kLinePhaseCost;
   const WideCosts costs =
       a.schedule.hopper ? WideCosts::of_hopper(a, a.quantized && runs == 0) : WideCosts::of_mma();
 #pragma unroll 1

@@ -41,8 +41,6 @@ class SharedPrefixes {
   }
 
  private:
-  static constexpr int kSlots = 2 * kPlannerThreads;
-
   // Indexed by its leader.
   struct Group {
     int keys, tokens, first_token;
@@ -51,17 +49,19 @@ class SharedPrefixes {
 
   // Sequences with the same `block` meet in one slot of a hash table, which starts at `initial`.
   // Returns null for a negative block.
-  __device__ int* meet(int block, int initial) {
+  __device__ static int* meet(int block, int initial) {
+    constexpr int kSlots = PairTable::kSize;
+    auto& [blocks, values] = PairTable::of_block();
     __syncthreads();
     for (int i = threadIdx.x; i < kSlots; i += kPlannerThreads) {
-      slot_block_[i] = -1;
-      slot_value_[i] = initial;
+      blocks[i] = -1;
+      values[i] = initial;
     }
     __syncthreads();
     if (block < 0) return nullptr;
     for (uint32_t i = block * 0x9e3779b1u >> 16;; ++i) {
-      const int found = atomicCAS(slot_block_ + i % kSlots, -1, block);
-      if (found == -1 || found == block) return slot_value_ + i % kSlots;
+      const int found = atomicCAS(blocks + i % kSlots, -1, block);
+      if (found == -1 || found == block) return values + i % kSlots;
     }
   }
 
@@ -171,7 +171,6 @@ class SharedPrefixes {
     return {num_pieces, all_rows};
   }
 
-  int slot_block_[kSlots], slot_value_[kSlots];
   Group groups_[kPlannerThreads];
   int leader_[kPlannerThreads];  // the group's lowest sequence, or -1
   int common_[kPlannerThreads];  // blocks in common with the leader

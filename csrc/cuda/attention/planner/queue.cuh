@@ -35,15 +35,16 @@ class Queue {
     const QueueLoad tried = load(costs, count <= max_count ? max_cut : 0);
     Division own = divide_blocks(blocks, tried, line);
     if (warp >= 16 && count <= 16 && tried.pieces > blocks) own.time = INFINITY;
+    if (count > 1 && line.steps > 0.f) {
+      const int waves = ceil_div(tried.pieces, queue_blocks(blocks, own.line_blocks));
+      own.time += (waves - 1) * kCutWaveCost * costs.cut;
+    }
     __shared__ int line_blocks[32];
     if (lane_id() == 0) line_blocks[warp] = own.line_blocks;
     const int best = block_min(ranked(own.time + costs.merge(count), warp)) % 32;
     piece_steps_ = length_of(best);
     line_blocks_ = line_blocks[best];
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL  // elsewhere the planner has no shared memory left for it
-    if (costs.hopper && steps < int64_t{kSortedWaves} * blocks * most)
-      sort(costs, line.steps > 0.f ? 1 : blocks);
-#endif
+    if (steps < int64_t{kSortedWaves} * blocks * most) sort(costs, line.steps > 0.f ? 1 : blocks);
   }
 
   __device__ int line_blocks() const { return line_blocks_; }
@@ -94,15 +95,18 @@ class Queue {
   __device__ void sort(const WideCosts& costs, int wave) const {
     static_assert(kMostSortedTiles <= kPlannerThreads);
     if (num_tiles_ > kMostSortedTiles) return;
-    __shared__ int times[kPlannerThreads], pieces[kPlannerThreads];
+    auto& [times, pieces] = PairTable::of_block();
     const int own = threadIdx.x;
     const Tile tile = tiles_[min(own, num_tiles_ - 1)];
     const int count = count_for(tile);
     times[own] = ceil_div(steps_of(tile, shift_), count) + (count > 1) * costs.cut;
     pieces[own] = count * tile.heads.count;
     __syncthreads();
+    if (__syncthreads_and(times[own] == times[0])) return;
     int place = 0, ahead = 0, all = 0;  // tiles before this one, their pieces, and all pieces
-    for (int i = 0; i < num_tiles_ && own < num_tiles_; ++i) {
+    const int others = own < num_tiles_ ? num_tiles_ : 0;
+#pragma unroll 8
+    for (int i = 0; i < others; ++i) {
       if (times[i] + (i < own) > times[own]) ++place, ahead += pieces[i];
       all += pieces[i];
     }

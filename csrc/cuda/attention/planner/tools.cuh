@@ -12,6 +12,18 @@ namespace fd::cuda {
 
 constexpr int kPlannerThreads = 1024;
 
+// Shared memory for pairs of numbers. The stages use it in turn, since a block has only 48 KiB.
+struct PairTable {
+  static constexpr int kSize = 2 * kPlannerThreads;
+
+  int keys[kSize], values[kSize];
+
+  __device__ static PairTable& of_block() {
+    __shared__ PairTable table;
+    return table;
+  }
+};
+
 // Of values from 0 to 2^52.
 __device__ inline int64_t warp_sum(int64_t value) {
   const uint32_t high = value >> 26, low = value & ((1 << 26) - 1);
