@@ -139,12 +139,15 @@ def test_many_short_sequences(backend, base, num_seqs, most_new):
 
 @pytest.mark.cuda
 @pytest.mark.sanitize
-@pytest.mark.parametrize("head_dim", [64, 120, 128, 256])
-def test_short_and_tall_tiles_of_codes_in_turn(backend, head_dim):
+@pytest.mark.parametrize(
+    ("head_dim", "narrow_v"), [*((dim, None) for dim in (64, 80, 96, 120, 128, 256)), (192, 128)]
+)
+def test_short_and_tall_tiles_of_codes_in_turn(backend, head_dim, narrow_v):
     """Each thread block runs several. The second consumer has no rows of the short ones."""
     rng = np.random.default_rng(head_dim)
     seqs = zip([5, 20] * 80, rng.integers(20, 700, 160).tolist(), strict=True)
-    backend.check(FP8.but(seqs=tuple(seqs), num_heads=16, num_kv_heads=4, head_dim=head_dim))
+    heads = dict(num_heads=16, num_kv_heads=4, head_dim=head_dim, narrow_v=narrow_v)
+    backend.check(FP8.but(seqs=tuple(seqs), **heads))
 
 
 def test_more_than_a_thousand_short_prefills(backend):

@@ -15,7 +15,7 @@ struct Unswizzled {
   }
 };
 
-// One warp's slabs of a run of steps. A slab goes in parts: K and then V, each whole or, if it
+// One warp's slabs of a piece. A slab goes in parts: K and then V, each whole or, if it
 // would take over kCodeRegisters, in two halves of its keys. Four lanes take a key's panel, so that
 // two keys' stores meet every bank. A `part` must be known when compiling.
 // kPadded: the rows need not be aligned to 16 bytes, so TMA cannot bring them.
@@ -99,7 +99,8 @@ class TileWidener {
     const int of_v = part / kHalves, bits = Format::bits(of_v);
     if constexpr (kPadded && !kStaged) {
       const int columns = columns_of(of_v);
-      fetch_each(part, slab, [&](const Row& row, int, uint32_t column) {
+      fetch_each(part, slab, [&](const Row& row, int, uint32_t panel) {
+        const uint32_t column = column_in(panel);
         const char* codes = row.in(rows_of(of_v)) + Format::bytes_of(of_v, column);
         const uint2 low = column < columns ? load_eight(codes, bits) : uint2{},
                     high = column + 8 < columns ? load_eight(codes + bits, bits) : uint2{};
@@ -108,16 +109,20 @@ class TileWidener {
     } else if constexpr (kStaged) {
       auto& staging = shared_.staging[warp_];
       staging.landed[of_v].wait(use);
-      fetch_each(part, slab, [&](const Row&, int key, uint32_t column) {
+      fetch_each(part, slab, [&](const Row&, int key, uint32_t panel) {
         const char* codes =
-            staging.codes[of_v] + key * row_bytes(of_v) + Format::bytes_of(of_v, column);
+            staging.codes[of_v] + key * row_bytes(of_v) + Format::bytes_of(of_v, column_in(panel));
+        if (is_half(panel)) {
+          const uint2 eight = load_eight(codes, bits);
+          return uint4{eight.x, eight.y, 0, 0};
+        }
         return bits == 4 ? load_nibbles(codes) : *reinterpret_cast<const uint4*>(codes);
       });
     } else {
-      fetch_each(part, slab, [&](const Row& row, int, uint32_t column) {
+      fetch_each(part, slab, [&](const Row& row, int, uint32_t panel) {
         // In two sums, so that the panels' addresses differ by constants.
         const char* own = advance(row.in(rows_of(of_v)), lane_ % 4, Format::bytes_of(of_v, 16));
-        const char* codes = own + Format::bytes_of(of_v, column - 16 * (lane_ % 4));
+        const char* codes = own + Format::bytes_of(of_v, kPanelColumns * panel);
         return bits == 4 ? load_nibbles(codes) : load_once(reinterpret_cast<const uint4*>(codes));
       });
     }
@@ -127,19 +132,19 @@ class TileWidener {
     const int of_v = part / kHalves, half = part % kHalves;
     auto& pipe = shared_.kv_pipes[of_v];
     if (half == 0) pipe.acquire(use);
-    char* tile = shared_.tile(of_v, use) + (warp_ * Walk::kSlabKeys + lane_ / 4) * 128;
-    const uint32_t first = (lane_ % 4 * 2 ^ lane_ / 4) * 16;
+    char* tile = shared_.tile(of_v, use) + (warp_ * Walk::kSlabKeys + own_key()) * 128;
+    const uint32_t first = (lane_ % 4 * 2 ^ own_key()) * 16;
 #pragma unroll
     for (int i = 0; i < kKeys; ++i) {
       const int eight = half * kKeys + i;
-      const half2 scale = of_v ? __shfl_sync(kAllLanes, v_scale_, 8 * eight + lane_ / 4) : half2{};
+      const half2 scale = of_v ? __shfl_sync(kAllLanes, v_scale_, 8 * eight + own_key()) : half2{};
 #pragma unroll
       for (int n = 0; n < 2 * Shared::kPanels; ++n) {
-        if (n / 2 >= panels_of(of_v)) break;
+        if (n / 2 >= panels_of(of_v) || (is_half(n / 2) && n % 2)) break;
         const uint4& codes = codes_[i][n / 2];
         const uint2 chunk = {n % 2 ? codes.z : codes.x, n % 2 ? codes.w : codes.y};
-        char* target =
-            tile + (first ^ n % 2 * 16) + panel(n / 2) * Shared::kPanelBytes + 8 * 128 * eight;
+        const uint32_t place = is_half(n / 2) ? (lane_ % 4 ^ own_key()) * 16 : first ^ n % 2 * 16;
+        char* target = tile + place + panel(n / 2) * Shared::kPanelBytes + 8 * 128 * eight;
         *reinterpret_cast<uint4*>(target) =
             of_v ? scale_eight(widen_eight<typename Format::Value>(chunk), scale)
                  : widen_eight<typename Format::Key>(chunk);
@@ -188,25 +193,33 @@ class TileWidener {
     return {words.x, 0, words.y, 0};
   }
 
-  // load(row in the cache, key in the slab, column) gives 16 codes.
+  // load(row in the cache, key in the slab, panel) gives the lane's codes.
   template <typename Load>
   __device__ void fetch_each(int part, const Slab& slab, Load load) {
 #pragma unroll
     for (int i = 0; i < kKeys; ++i) {
       const int eight = part % kHalves * kKeys + i;
       const auto& run = slab.runs[eight / 2];
-      const uint32_t key = eight % 2 * 8 + lane_ / 4;
+      const uint32_t key = eight % 2 * 8 + own_key();
       const Row row = run.row(key);
 #pragma unroll
       for (int n = 0; n < Shared::kPanels; ++n) {
         if (n >= panels_of(part / kHalves)) break;
-        const uint32_t column = 64 * panel(n) + 16 * (lane_ % 4);
-        const bool inside = Shared::kHeadDim % 64 == 0 || column < Shared::kHeadDim;
         codes_[i][n] = {};
-        if (run.bits >> key & 1 && inside) codes_[i][n] = load(row, 8 * eight + lane_ / 4, column);
+        if (run.bits >> key & 1) codes_[i][n] = load(row, 8 * eight + own_key(), panel(n));
       }
     }
   }
+
+  // Heads of 96 end in half a panel, of which a lane takes 8 codes and not 16.
+  __device__ static bool is_half(uint32_t panel) { return Shared::kHeadDim == 96 && panel == 1; }
+
+  __device__ uint32_t column_in(uint32_t panel) const {
+    return kPanelColumns * panel + (is_half(panel) ? 8 : 16) * (lane_ % 4);
+  }
+
+  // The lane's key among eight. Two keys' half panels meet every bank only if they are 4 apart.
+  __device__ uint32_t own_key() const { return is_half(1) ? lane_ / 4 ^ (lane_ & 4) : lane_ / 4; }
 
   // The lane's n-th panel. Staged rows of 128 or 256 bytes all start in one bank, so odd keys take
   // theirs in the other order.
