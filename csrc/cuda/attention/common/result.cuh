@@ -258,6 +258,7 @@ class Result {
   }
 
   // The four lanes of a row trade their pairs of four tiles, so that each stores a whole tile's.
+  // The output is to leave L2 before the keys and queries that are yet to be read.
   __device__ void store_tiles(T* out, uint32_t (&pairs)[kTiles], int columns) const {
     const int first = 8 * (first_tile_ + lane_id() % 4);
 #pragma unroll
@@ -274,8 +275,8 @@ class Result {
         }
       }
       if (8 * j < columns - first) {
-        *reinterpret_cast<uint4*>(out + first + 8 * j) = {pairs[j], pairs[j + 1], pairs[j + 2],
-                                                          pairs[j + 3]};
+        __stcs(reinterpret_cast<uint4*>(out + first + 8 * j),
+               uint4{pairs[j], pairs[j + 1], pairs[j + 2], pairs[j + 3]});
       }
     }
   }

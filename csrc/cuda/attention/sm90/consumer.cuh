@@ -16,7 +16,7 @@ class Consumer {
 
   // As a call, it would have ptxas wait for each wgmma.
   __device__ __forceinline__ void run() {
-    Merger<T, kValueDim, 4 * Shared::kConsumers> merger(a_);
+    const Merger<Shared> merger(a_);
     if (index_ == Shared::kConsumers - 1) pass_turn();
     for (;; ++piece_use_) {
       shared_.q_pipe.wait(piece_use_);
@@ -29,10 +29,10 @@ class Consumer {
         const bool together = rows > kWarpgroupRows;
         together || index_ == 0 ? attend(piece, together) : sit_out(piece);
       }
-      if (uniform(piece.count) > 1) merger.count(piece, shared_.piece_ids[piece_use_ % 4]);
+      if (uniform(piece.count) > 1) merger.count(piece);
     }
     if (index_ == 0) await_turn();
-    merger.merge_shares(warp_);
+    merger.merge_shares(shared_.cuts, warp_);
   }
 
  private:
@@ -45,8 +45,9 @@ class Consumer {
   static constexpr int kValueDim = Shared::kValueDim;
   static constexpr int kOwnTiles = kValueDim / (Shared::kHuge ? 16 : 8);
   // Where there are registers to spare, Q stays in them, which spares shared memory its reads.
-  static constexpr bool kHoldsQueries =
-      !Shared::kWidensInTile && (Shared::kHeadDim == 96 || Shared::kHeadDim == 128);
+  static constexpr bool kHoldsQueries = Shared::kWidensInTile
+                                            ? Shared::kHeadDim <= 96
+                                            : Shared::kHeadDim == 96 || Shared::kHeadDim == 128;
   using Scores = float[kStep / 8][4];
   using Probabilities = uint4[kStep / 16];
   using Values = float[kOwnTiles][4];
@@ -81,7 +82,7 @@ class Consumer {
       Result<T, kValueDim, kOwnTiles> result(a_, copy, first_row, first_tile, own, softmax);
       if (copy.count > 1) {
         const int scratch = copy.partial + (copy.index + segment) * copy.partial_stride;
-        with_part_type<T, kValueDim>(a_, copy, [&](auto element) {
+        with_part_type<Shared>(a_, copy, [&](auto element) {
           result.template store_partial<decltype(element)>(scratch);
         });
         continue;

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "cuda/attention/common/result.cuh"
+#include "cuda/attention/sm90/cuts.cuh"
 
 namespace fd::cuda {
 
@@ -13,66 +14,57 @@ __device__ inline int parts_of(const AttentionArgs& a, const Piece& piece) {
 }
 
 // Calls visit(Element{}) with the type that a piece's parts are stored in. Storing and merging many
-// rows of a huge head takes as long as several steps, so those are rounded like the output.
-// float16 lacks the range for that, and deterministic parts must give the bits of `Result::fold`.
-template <typename T, int kValueDim, typename Visit>
+// long rows takes as long as several steps, so those are rounded like the output. Beside the error
+// of codes that is worth it sooner. float16 lacks the range for it, and deterministic parts must
+// give the bits of `Result::fold`.
+template <typename Shared, typename Visit>
 __device__ inline void with_part_type(const AttentionArgs& a, const Piece& piece, Visit visit) {
-  if constexpr (is_huge(kValueDim) && std::is_same_v<T, bf16>) {
-    if (!a.deterministic && piece.num_rows > kNarrowRows) return visit(T{});
+  constexpr bool kLongRows = Shared::kValueDim >= (Shared::kQuantized ? 256 : 512);
+  if constexpr (kLongRows && std::is_same_v<typename Shared::T, bf16>) {
+    if (!a.deterministic && piece.num_rows > kNarrowRows) return visit(bf16{});
   }
   visit(float{});
 }
 
-// Each of the block's kWarps consumer warps has one.
-template <typename T, int kValueDim, int kWarps>
+// Each consumer warp has one.
+template <typename Shared>
 class Merger {
  public:
   __device__ explicit Merger(const AttentionArgs& a) : a_(a) {}
 
   // Call once this warp has stored its rows of the piece's parts.
-  __device__ void count(const Piece& piece, int id) {
+  __device__ void count(const Piece& piece) const {
     __syncwarp();
-    if (lane_id() == 0) {
-      link(piece) = last_;
-      add_release(counters(piece) + kStored, parts_of(a_, piece));
-    }
-    last_ = id;
+    if (lane_id() == 0) add_release(words_of(a_, piece, 0) + kStored, parts_of(a_, piece));
   }
 
-  __device__ void merge_shares(int warp) {
-    while (last_ >= 0) {
-      const Piece piece = Coming(a_.view.narrow, last_).get();
+  // The oldest comes first, since its tile is the likeliest to be complete.
+  __device__ void merge_shares(const CutList& cuts, int warp) const {
+    int left = uniform(cuts.size());
+    if (left == 0) return;
+    for (Coming next(a_.view.narrow, cuts.first()); left > 0; --left) {
+      const Piece piece = next.get();
       const uint32_t parts = parts_of(a_, piece), all = piece.count * kWarps;
-      uint32_t* counter = counters(piece);
-      const int earlier = lane_id() == 0 ? link(piece) : 0;
-      while (__any_sync(kAllLanes, load_acquire(counter + kStored) < all)) __nanosleep(50);
-      const uint32_t before = lane_id() == 0 ? atomicAdd(counter + kSeen, parts) : 0;
-      with_part_type<T, kValueDim>(a_, piece, [&](auto element) {
+      uint32_t* counters = words_of(a_, piece, 0);
+      const int next_id = left > 1 ? *CutList::link(a_, piece) : -1;
+      while (__any_sync(kAllLanes, load_acquire(counters + kStored) < all)) __nanosleep(50);
+      const uint32_t before = lane_id() == 0 ? atomicAdd(counters + kSeen, parts) : 0;
+      next = Coming(a_.view.narrow, next_id);
+      with_part_type<Shared>(a_, piece, [&](auto element) {
         using Pack = ScratchPack<kValueDim, decltype(element)>;
         // Whichever takes fewer trips to memory.
         const bool long_share = piece.num_rows * Pack::kInRow > 2 * 32 * kWarps * piece.count;
         piece.count <= 8 || long_share ? merge<Pack, sizeof element, 8>(piece, parts, warp)
                                        : merge<Pack, 1, 16>(piece, parts, warp);
       });
-      if (lane_id() == 0 && before + parts == all) counter[kStored] = counter[kSeen] = 0;
+      if (lane_id() == 0 && before + parts == all) counters[kStored] = counters[kSeen] = 0;
       __syncwarp();
-      last_ = uniform(earlier);
     }
   }
 
  private:
-  // A tile's counters grow by a piece's parts for each warp: when it has stored them, and when it
-  // has seen that all are stored. The third word, at a piece's own first row, is its link.
-  enum { kStored, kSeen, kLink };
-
-  __device__ uint32_t* counters(const Piece& piece, int part = 0) const {
-    return a_.view.counters + (piece.partial + part * piece.partial_stride) * kCountersPerTile;
-  }
-
-  // The cut piece that this block ran before.
-  __device__ uint32_t& link(const Piece& piece) const {
-    return counters(piece, piece.index)[kLink];
-  }
+  using T = typename Shared::T;
+  static constexpr int kValueDim = Shared::kValueDim, kWarps = 4 * Shared::kConsumers;
 
   // A thread takes a strand: kPacks packs that are spread evenly over a row. It has kParts parts
   // under way. This code runs once, and takes longer to fetch than to run, so it is kept short.
@@ -147,7 +139,6 @@ class Merger {
   }
 
   const AttentionArgs& a_;
-  int last_ = -1;  // the latest cut piece
 };
 
 }  // namespace fd::cuda

@@ -6,11 +6,6 @@
 
 namespace fd::cuda {
 
-// No other tile reads the keys of a sequence whose rows fit in one.
-__device__ inline uint64_t policy_for(const AttentionArgs& a, const Piece& piece) {
-  return piece.q_len * a.group == piece.num_rows ? evict_first() : evict_normally();
-}
-
 template <typename Shared>
 class Producer {
  public:
@@ -51,7 +46,7 @@ class Producer {
     for (piece.num_rows = 0; piece.num_rows == 0; id = -1) {
       if (id < 0 && (id = shared_.tickets.take(a_, Format::kWidened)) < 0) return;
       piece = a_.view.narrow[id];
-      shared_.piece_ids[piece_use_ % 4] = id;
+      if (piece.count > 1) shared_.cuts.append(a_, piece, id);
     }
   }
 
@@ -66,6 +61,8 @@ class Producer {
     // Eight lanes copy a row, a panel at a time.
     const int chunk = thread % 8;
     const uint32_t target = shared_address(shared_.q) + Layout::offset(thread / 8, chunk);
+    // Widened keys need the room in L2.
+    constexpr Reuse kReuse = Format::kWidened ? Reuse::kOnce : Reuse::kShared;
     Barrier& full = shared_.q_pipe.acquire(piece_use_);
 #pragma unroll 4
     for (int first = 0; first < Shared::kRows; first += kWarpgroup / 8) {
@@ -74,8 +71,8 @@ class Producer {
 #pragma unroll
       for (int panel = 0; panel < Shared::kPanels; ++panel) {
         const int column = panel * kPanelColumns;
-        copy_async<Reuse::kShared>(target + Layout::offset(first, 8 * panel), source + column,
-                                   row < piece.num_rows && column + 8 * chunk < a_.cache.head_dim);
+        copy_async<kReuse>(target + Layout::offset(first, 8 * panel), source + column,
+                           row < piece.num_rows && column + 8 * chunk < a_.cache.head_dim);
       }
     }
     publish_queries(full);
@@ -86,11 +83,18 @@ class Producer {
     if (thread_ == 0) full.arrive();  // for the piece, which this thread stored
   }
 
+  // No later piece reads these keys if the sequence has one tile, or if all pieces run at once.
+  __device__ uint64_t policy_for(const Piece& piece) const {
+    const bool one_tile = piece.q_len * a_.group == piece.num_rows;
+    return uniform(int{one_tile || shared_.tickets.fit_one_wave()}) ? evict_first()
+                                                                    : evict_normally();
+  }
+
   // A cache of 16 bits.
   __device__ void copy_piece(const Piece& piece) {
     const auto steps = Shared::steps_of(a_, piece);
     Walk walk(a_, piece, steps.first_key, warp_);
-    const uint64_t policy = policy_for(a_, piece);
+    const uint64_t policy = policy_for(piece);
     const bool early = kv_use_ == 0;
     if (early) send_queries();
     for (int step = 0; step < steps.count; ++step, ++kv_use_) {
@@ -174,7 +178,7 @@ class Producer {
     if (early) send_queries();
     const uint32_t first = kv_use_;
     kv_use_ += steps.count;
-    TileWidener<Shared, kPadded>(a_, maps_, shared_, warp_, thread_ % 32, policy_for(a_, piece))
+    TileWidener<Shared, kPadded>(a_, maps_, shared_, warp_, thread_ % 32, policy_for(piece))
         .run(walk, first, kv_use_, [&](uint32_t use) {
           if (use == first && !early) send_queries();
         });

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/attention/common/gather.cuh"
+#include "cuda/attention/sm90/cuts.cuh"
 #include "cuda/attention/sm90/scales.cuh"
 #include "cuda/attention/sm90/tickets.cuh"
 #include "cuda/ptx/barrier.cuh"
@@ -134,8 +135,8 @@ struct HopperShared {
   std::conditional_t<kHuge, Handover<kStep>, Nothing> handover;
   std::conditional_t<kQuantized, Scales[kStep / kRunTokens], Nothing> tables[kTables];
 
-  Piece pieces[4];   // the producer is at most two pieces ahead
-  int piece_ids[4];  // where they lie in the plan, in pieces from PlanView::narrow
+  Piece pieces[4];  // the producer is at most two pieces ahead
+  CutList cuts;
   Tickets tickets;
   int widening_share;
   bool any_widened;  // a later phase has pieces
@@ -145,6 +146,7 @@ struct HopperShared {
   // One thread calls these, before the block's first piece and after its last.
   __device__ void open() {
     any_widened = false;
+    cuts.clear();
     q_pipe.init(kWarpgroup + 1, kConsumers);
     // With huge heads only the first consumer reads K, unless it is V too.
     kv_pipes[0].init(kLoadingWarps, kHuge && !kMla ? 1 : kConsumers);
