@@ -140,6 +140,17 @@ def test_unequal_chunks_are_cut_to_fill_the_grid_once(backend, blocks):
     assert 120 < header_for(backend, case).num_wide <= blocks
 
 
+def test_a_chunk_beside_many_decodes_is_not_cut_into_several_waves(backend, blocks):
+    case = BF16.but(seqs=(*decode(*range(290, 407)), (256, 5960)), num_heads=40, num_kv_heads=8)
+    assert 0 < header_for(backend, case).num_wide <= blocks
+
+
+def test_few_decodes_delay_few_blocks_on_their_way_to_widened_keys(backend, blocks):
+    seqs = (*decode(200, 300, 500, 600), (256, 2726), (256, 1024), (256, 2261))
+    header = header_for(backend, FP8.but(seqs=seqs, num_heads=64, num_kv_heads=8, head_dim=64))
+    assert header.num_widened > 0 and 0 < header.hopper_shares < blocks / 4
+
+
 def test_one_long_tile_among_many_is_cut_finely(backend):
     header = header_for(
         backend, BF16.but(seqs=((16, 131072), (2048, 2048)), num_heads=8, num_kv_heads=1)

@@ -116,7 +116,7 @@ def test_matches_the_reference(backend, attend_widened, case):
 
 
 @pytest.mark.sanitize
-@pytest.mark.parametrize(("head_dim", "tiles"), [(64, 15), (128, 23)])
+@pytest.mark.parametrize(("head_dim", "tiles"), [(64, 15), (128, 23), (256, 23)])
 def test_few_long_tiles_of_both_kinds_are_cut(backend, attend_widened, head_dim, tiles):
     seqs = (90, 12_000), (4, 9000)
     batch = random_batch(FP8.but(seqs=seqs, num_heads=32, num_kv_heads=1, head_dim=head_dim))

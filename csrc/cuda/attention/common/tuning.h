@@ -73,7 +73,7 @@ constexpr float hopper_cut_cost(int head_dim, bool quantized) {
          (has_half_steps(head_dim, quantized) ? 2.5f : 1.f);
 }
 
-// Beside a line, which keeps memory busy, each further wave of cut pieces costs so many cuts more.
+// In a batch with a line, each further wave of a queue with cuts costs so many cuts more.
 constexpr float kCutWaveCost = 2.f;
 
 // A step of the Hopper kernel's line takes this part of a wide one.
@@ -108,7 +108,7 @@ constexpr float kWideningPieceCost = 2.f;
 constexpr float kWideningCost = 2.8f;
 // And every block loses this. If it has a share of the line, it must first merge that too.
 constexpr float widening_phase_cost(bool after_line) { return after_line ? 7.f : 1.25f; }
-// That share is then a phase of its own, which the widened pieces of its block must wait for.
+// That is a mean over the grid. Such a block itself starts on its widened pieces so much later.
 constexpr float kLinePhaseCost = 12.f;
 // A plan has scratch for one sequence of keys for every so many rows of the batch.
 constexpr int kMinWidenedRows = 512;

@@ -46,7 +46,7 @@ class Producer {
     for (piece.num_rows = 0; piece.num_rows == 0; id = -1) {
       if (id < 0 && (id = shared_.tickets.take(a_, Format::kWidened)) < 0) return;
       piece = a_.view.narrow[id];
-      if (piece.count > 1) shared_.cuts.append(a_, piece, id);
+      if (piece.num_rows > 0 && piece.count > 1) shared_.cuts.append(a_, piece, id);
     }
   }
 
@@ -83,11 +83,11 @@ class Producer {
     if (thread_ == 0) full.arrive();  // for the piece, which this thread stored
   }
 
-  // No later piece reads these keys if the sequence has one tile, or if all pieces run at once.
+  // No later piece reads these keys if the sequence has one tile, or if all tiles run at once.
   __device__ uint64_t policy_for(const Piece& piece) const {
     const bool one_tile = piece.q_len * a_.group == piece.num_rows;
-    return uniform(int{one_tile || shared_.tickets.fit_one_wave()}) ? evict_first()
-                                                                    : evict_normally();
+    const int once = one_tile || shared_.tickets.queue_is_one_wave();
+    return uniform(once) ? evict_first() : evict_normally();
   }
 
   // A cache of 16 bits.

@@ -37,7 +37,7 @@ class Tickets {
     return ticket < num_shares_ ? ticket : ticket + to_queue_;
   }
 
-  __device__ bool fit_one_wave() const { return count_ <= gridDim.x; }
+  __device__ bool queue_is_one_wave() const { return num_shares_ < count_ && count_ <= gridDim.x; }
 
  private:
   static constexpr uint32_t kNone = UINT32_MAX;

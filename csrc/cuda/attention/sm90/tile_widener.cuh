@@ -60,6 +60,7 @@ class TileWidener {
 
  private:
   static constexpr bool kStaged = Shared::kStaged;
+  static constexpr bool kEndsInHalfPanel = Shared::kHeadDim % kPanelColumns != 0;
   static constexpr int kCodeRegisters = kStaged ? 16 : 32;
   static constexpr int kHalves = Shared::kHeadDim * Walk::kSlabKeys > 128 * kCodeRegisters ? 2 : 1;
   static constexpr int kParts = (Shared::kMla ? 1 : 2) * kHalves;
@@ -211,15 +212,20 @@ class TileWidener {
     }
   }
 
-  // Heads of 96 end in half a panel, of which a lane takes 8 codes and not 16.
-  __device__ static bool is_half(uint32_t panel) { return Shared::kHeadDim == 96 && panel == 1; }
+  // Of half a panel a lane takes 8 codes, and not 16.
+  __device__ static bool is_half(uint32_t panel) {
+    return kEndsInHalfPanel && panel == Shared::kPanels - 1;
+  }
 
   __device__ uint32_t column_in(uint32_t panel) const {
     return kPanelColumns * panel + (is_half(panel) ? 8 : 16) * (lane_ % 4);
   }
 
-  // The lane's key among eight. Two keys' half panels meet every bank only if they are 4 apart.
-  __device__ uint32_t own_key() const { return is_half(1) ? lane_ / 4 ^ (lane_ & 4) : lane_ / 4; }
+  // The lane's key among eight. To meet every bank, two keys must differ in bit 0 for a whole
+  // panel, and in bit 2 for a half.
+  __device__ uint32_t own_key() const {
+    return kEndsInHalfPanel ? lane_ / 4 ^ (lane_ & 4) : lane_ / 4;
+  }
 
   // The lane's n-th panel. Staged rows of 128 or 256 bytes all start in one bank, so odd keys take
   // theirs in the other order.
