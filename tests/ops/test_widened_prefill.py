@@ -126,6 +126,12 @@ def test_few_long_tiles_of_both_kinds_are_cut(backend, attend_widened, head_dim,
     assert_matches(batch, out, lse)
 
 
+def test_a_chunk_that_loses_little_is_widened_with_the_prompt(backend, attend_widened):
+    batch = random_batch(FP8.but(seqs=((2000, 2000), (40, 600)), num_heads=8, num_kv_heads=2))
+    out, lse = attend_widened(backend.upload(batch), lambda header: header.num_wide == 0)
+    assert_matches(batch, out, lse)
+
+
 @pytest.mark.sanitize
 def test_beside_a_shared_prefix(backend, attend_widened):
     batch = random_batch(LONG.but(seqs=(*SEQS, (1, 16_000))))

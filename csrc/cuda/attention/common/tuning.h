@@ -100,7 +100,7 @@ constexpr int kMostSortedTiles = 512;  // each is compared with all the others
 
 // What a tile loses in each step by widening its own keys, and the steps that its start counts as.
 constexpr float widening_tile_cost(int head_dim) {
-  if (head_dim < 128) return head_dim == 64 ? 0.35f : 0.25f;
+  if (head_dim < 128) return head_dim == 64 ? 0.35f : 0.2f;
   return head_dim == 256 ? 0.5f : is_huge(head_dim) ? 0.4f : 0.3f;
 }
 constexpr float kWideningPieceCost = 2.f;
@@ -110,6 +110,8 @@ constexpr float kWideningCost = 2.8f;
 constexpr float widening_phase_cost(bool after_line) { return after_line ? 7.f : 1.25f; }
 // That is a mean over the grid. Such a block itself starts on its widened pieces so much later.
 constexpr float kLinePhaseCost = 12.f;
+// What the grid loses, at least, if a few tiles that widen their own keys come before the others.
+constexpr float kInTilePhaseCost = 1.f;
 // A plan has scratch for one sequence of keys for every so many rows of the batch.
 constexpr int kMinWidenedRows = 512;
 // Batches with no more tokens a sequence than this verify drafts, and get no scratch for that.

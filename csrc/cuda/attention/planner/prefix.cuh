@@ -51,17 +51,17 @@ class SharedPrefixes {
   // Returns null for a negative block.
   __device__ static int* meet(int block, int initial) {
     constexpr int kSlots = PairTable::kSize;
-    auto& [blocks, values] = PairTable::of_block();
+    PairTable& table = PairTable::of_block();
     __syncthreads();
     for (int i = threadIdx.x; i < kSlots; i += kPlannerThreads) {
-      blocks[i] = -1;
-      values[i] = initial;
+      table.keys[i] = -1;
+      table.values[i] = initial;
     }
     __syncthreads();
     if (block < 0) return nullptr;
     for (uint32_t i = block * 0x9e3779b1u >> 16;; ++i) {
-      const int found = atomicCAS(blocks + i % kSlots, -1, block);
-      if (found == -1 || found == block) return values + i % kSlots;
+      const int found = atomicCAS(table.keys + i % kSlots, -1, block);
+      if (found == -1 || found == block) return table.values + i % kSlots;
     }
   }
 

@@ -19,16 +19,24 @@ __device__ inline int choose_widened(const AttentionArgs& a, const Batch& batch,
     const Batch::Sequence s = batch[seq];
     return s.attends_wide(narrow_limit) ? widening_gain(a, seq, s) : -INFINITY;
   };
-  const int64_t gains =
-      sum_over(batch.size(), [&](int seq) { return int64_t(max(gain(seq), 0.f) * heads); });
-  const bool pays = gains >= widening_phase_cost(after_line) * a.schedule.wide_blocks;
+  const auto total_with = [&](float sign) {
+    return sum_over(batch.size(), [&](int seq) -> int64_t {
+      const float own = gain(seq);
+      return own == -INFINITY ? 0.f : max(sign * own, 0.f) * heads;
+    });
+  };
+  const int blocks = a.schedule.wide_blocks;
+  const bool pays = total_with(+1.f) >= widening_phase_cost(after_line) * blocks;
   const int room = pays ? a.schedule.widened_room : 0;
-  // One that loses a little joins them, so that the phase before theirs may have nothing to do.
+  // Those that lose little, alone or all together, join them. The phase before theirs may then have
+  // nothing to do.
+  const bool all_join = pays && total_with(-1.f) < kInTilePhaseCost * blocks;
+  const float least_gain = all_join ? -INFINITY : -kWideningPieceCost;
   const auto wanted = [&](int seq) -> WidenedKeys {
     const Batch::Sequence s = batch[seq];
     const Tile all = tile_of(a, seq, s, 0, max(s.rows, 1));
     WidenedKeys keys{all.kv_begin, all.kv_end, 0, 0};
-    if (gain(seq) > -kWideningPieceCost) keys.num_heads = min(heads, room / keys.runs_per_head());
+    if (gain(seq) > least_gain) keys.num_heads = min(heads, room / keys.runs_per_head());
     return keys;
   };
   const auto runs_of = [&](int seq) {
