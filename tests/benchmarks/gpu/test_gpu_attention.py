@@ -117,9 +117,7 @@ def test_rivals(benchmark, record, rivals, section, name):
 @pytest.mark.parametrize("name", ["prefill4x4k", "prefill4x4k_fp8"])
 def test_deterministic_prefill_beside_rival(benchmark, record, rivals, name):
     step = Step(REFERENCE[name])
-    row = dict(
-        section="deterministic beside FA3", workload=name, target=None if step.workload.fp8 else 0.9
-    )
+    row = dict(section="deterministic beside FA3", workload=name, target=0.9)
     race_rival(benchmark, record, step, rivals, deterministic=True, **row)
 
 
