@@ -33,7 +33,7 @@ CARDS = {
     "l40s": Card(48, 864, 362, 4),
     "l4": Card(24, 300, 121, 4),
 }
-# What our kernels and swaps reach on an H100. Other cards and the weights are assumed to do alike.
+# Near what our kernels and swaps reach on an H100. Other cards and the weights are taken to match.
 _BANDWIDTH_SHARE = 3100 / CARDS["h100"].gb_per_s
 _COMPUTE_SHARE = 600 / CARDS["h100"].tflops
 _PCIE_5_GB_PER_S = 55
